@@ -78,7 +78,11 @@ def _with_outcome(engine: Engine, record: Record, grace: float, failure: str, ke
     if record.is_reusable and (shim := record.shim()):
         with contextlib.closing(shim), contextlib.suppress(SdockerError, OSError), launch.knock(record.door) as door:
             record, grace = replace(record, is_sealed=keep and seal(shim)), max(grace, record.is_idle())
-            launch.linger(door, False)
+            try:
+                # Now, since a second try, after Docker has failed to answer, finds no process to seal by.
+                records.save(record)
+            finally:
+                launch.linger(door, False)
     killed = stop(record, grace)
     if failure or killed or record.result:
         return replace(record, result=failure or record.result or "killed", status=EXIT_KILLED, ended=now())

@@ -1,7 +1,7 @@
 """pyxis's --container-name and --container-save, and .sqsh files."""
 
 import pytest
-from lab import driving
+from lab import driving, nodes
 
 pytestmark = pytest.mark.usefixtures("own_images")
 ERROR = "2>&1 | grep -o 'sdocker: error: .*' || true"
@@ -25,6 +25,26 @@ def test_files_last_between_steps_with_other_mounts(user):
     user.refused("srun --container-name=c true", "no container named c", "one job")
     driving.settle()
     assert not [tag for tag in driving.private_tags() if "/job/" in tag]
+
+
+def test_files_last_if_docker_hangs_as_the_step_ends(user):
+    script = """
+    after() { until [ -e $1 ]; do sleep 0.1; done; }
+    after hung | srun --container-image=lab/busybox --container-name=c sh -c 'echo kept > /tmp/f; echo up; cat'
+    after back; srun --container-name=c cat /tmp/f
+    """
+    job = user.batch(script)
+    user.wait_for("up")
+    (name,) = driving.containers()
+    log = nodes.path("node1", "/var/log/lab/sdockerd.log")
+    driving.service("pause", "dockerd")
+    try:
+        user.write("hung", "")
+        driving.until(lambda: f"{name} stays for now" in log.read_text(), "sdockerd to give up on Docker")
+    finally:
+        driving.service("resume", "dockerd")
+    user.write("back", "")
+    assert user.wait_job(job) == "up\nkept\n"
 
 
 def test_a_running_container_is_joined(user):
