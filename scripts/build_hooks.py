@@ -1,4 +1,4 @@
-"""setuptools commands, named in setup.cfg: compile the shim, and ship what `admin install` needs."""
+"""setuptools commands, named in setup.cfg: compile the C programs, and ship what `admin install` needs."""
 
 import os
 import shlex
@@ -6,6 +6,7 @@ import shutil
 import subprocess
 from pathlib import Path
 
+from setuptools import Command
 from setuptools.command.bdist_wheel import bdist_wheel
 from setuptools.command.build_py import build_py
 from setuptools.command.sdist import sdist
@@ -13,6 +14,24 @@ from setuptools.errors import CompileError
 
 SHIM = Path("slurm_docker/shim")
 SHIPPED = ("spank", "conf")
+PROGRAMS = ("sdocker", "sdocker-spank")
+
+
+def _compile(program: Path, *arguments: str | Path) -> None:
+    """Static, because the shim runs in images that have another libc or none, and a wheel then fits any host's."""
+    command = [
+        *shlex.split(os.environ.get("CC", "cc")),
+        *("-std=gnu11", "-D_GNU_SOURCE", "-O2", "-Wall", "-Wextra", "-static", "-s"),
+        *shlex.split(os.environ.get("CFLAGS", "")),
+    ]
+    program.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        subprocess.run([*command, "-o", program, *arguments], check=True)
+    except (OSError, subprocess.CalledProcessError) as error:
+        raise CompileError(
+            f"can't compile {program.name} ({error}). It needs a C compiler and a static libc: "
+            "gcc and libc6-dev on Debian or Ubuntu, gcc and glibc-static on RHEL"
+        ) from None
 
 
 class BuildPy(build_py):
@@ -21,20 +40,26 @@ class BuildPy(build_py):
         package = Path("." if self.editable_mode else self.build_lib, "slurm_docker")
         for name in SHIPPED:
             shutil.copytree(name, package / "data" / name, dirs_exist_ok=True)
-        # Static, because it runs in images that have another libc or none.
-        command = [
-            *shlex.split(os.environ.get("CC", "cc")),
-            *("-std=gnu11", "-D_GNU_SOURCE", "-O2", "-Wall", "-Wextra", "-static", "-s"),
-            *shlex.split(os.environ.get("CFLAGS", "")),
-            *("-o", str(package / "data/sdocker-shim"), *sorted(map(str, SHIM.glob("*.c")))),
-        ]
-        try:
-            subprocess.run(command, check=True)
-        except (OSError, subprocess.CalledProcessError) as error:
-            raise CompileError(
-                f"can't compile sdocker's shim ({error}). It needs a C compiler and a static libc: "
-                "gcc and libc6-dev on Debian or Ubuntu, gcc and glibc-static on RHEL"
-            ) from None
+        _compile(package / "data/sdocker-shim", *sorted(SHIM.glob("*.c")))
+
+
+class BuildScripts(Command):
+    """Compiles what setup.cfg lists as `scripts`, where setuptools would copy it."""
+
+    build_dir: str | None
+
+    def initialize_options(self) -> None:
+        self.build_dir = None
+
+    def finalize_options(self) -> None:
+        self.set_undefined_options("build", ("build_scripts", "build_dir"))
+
+    def get_source_files(self) -> list[str]:
+        return [*(self.distribution.scripts or ())]
+
+    def run(self) -> None:
+        for name in PROGRAMS:
+            _compile(Path(self.build_dir or "", name), f'-DPROGRAM="{name}"', *self.get_source_files())
 
 
 class PlatformWheel(bdist_wheel):

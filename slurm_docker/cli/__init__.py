@@ -14,7 +14,7 @@ def is_docker() -> bool:
     return os.path.basename(sys.argv[0]) == "docker"
 
 
-def _dispatch(words: list[str]) -> None:
+def dispatch(words: list[str]) -> None:
     # Every rank comes this way, and importing click would cost each of them more than the rest does.
     if words[:2] in (["container", "run"], ["container", "exec"]):
         words = words[1:]
@@ -30,6 +30,9 @@ def guarded(work: Callable[[], None]) -> None:
     # Until the command runs, a signal ends us as it would end the command.
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
+    if sys.flags.ignore_environment:
+        # Last, so that it hides nothing of ours. pip leaves out of a venv what it finds there, as in a site's modules.
+        sys.path += filter(os.path.isabs, os.environ.get("PYTHONPATH", "").split(":"))
     try:
         work()
     except SdockerError as error:
@@ -44,4 +47,4 @@ def guarded(work: Callable[[], None]) -> None:
 
 
 def main() -> None:
-    guarded(lambda: _dispatch(sys.argv[1:]))
+    guarded(lambda: dispatch(sys.argv[1:]))

@@ -7,7 +7,7 @@ import shlex
 from collections.abc import Mapping, Sequence
 from typing import NoReturn
 
-from ..client import observe
+from ..client import observe, signals
 from ..client.run import Run
 from ..errors import SdockerError
 from ..frozen import replace
@@ -71,6 +71,7 @@ def _move_into_the_job(first: launcher.Host, words: Sequence[str], host: Mapping
     """salloc's shell may be on a login node."""
     srun, env = launcher.on_node(first, host)
     env[JOB_LAYOUT] = host["SLURM_TASKS_PER_NODE"]
+    signals.restore()
     os.execvpe(srun[0], [*srun, *launcher.SELF, "launch", *words], env)
 
 

@@ -3,7 +3,6 @@
 import os
 import pwd
 import re
-import sys
 from collections.abc import Callable, Mapping, Sequence
 
 from ..client import files, observe, run, services, sources
@@ -13,7 +12,7 @@ from ..frozen import replace
 from ..model import SLURM_COMMANDS, Mount, Notes, Plan, Request, Reuse, Seat
 from ..mpi import wiring
 from ..plan.command import Command
-from . import guarded, mount_syntax, values
+from . import mount_syntax, values
 
 PASSED = "SDOCKER_SPANK_"
 # The image may lack the host's locale, and the host's search paths would break the image's programs.
@@ -174,13 +173,9 @@ def build(argv: Sequence[str], host: Mapping[str, str]) -> run.Run:
     )
 
 
-def _start() -> None:
+def start(words: Sequence[str]) -> None:
     host = observe.environment()
     # Before Slurm 23.11 the plugin can only replace the command's first word.
-    wanted = build([*filter(None, [host.get(f"{PASSED}COMMAND")]), *sys.argv[1:]], host)
+    wanted = build([*filter(None, [host.get(f"{PASSED}COMMAND")]), *words], host)
     sources.check(wanted.request.mounts, ())
     run.start(wanted, host)
-
-
-def main() -> None:
-    guarded(_start)

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import resource
-import signal
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, NoReturn, Protocol
@@ -15,7 +14,7 @@ from ..model import Mount, Plan, Request, Seat, Selection, TaskView
 from ..plan import command as commands
 from ..shim import wire
 from ..slurm import conf
-from . import observe, sources
+from . import observe, signals, sources
 from .asked import Upload, User
 from .monitor import Monitor
 from .site import Site
@@ -79,9 +78,7 @@ def become_client(
     spec_fd = wire.as_file(spec)
     for fd in (monitor, spec_fd):
         os.set_inheritable(fd, True)
-    # Python ignores these, and that would be inherited.
-    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
-    signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
+    signals.restore()
     os.execve(shim.PROGRAM, ["sdocker", "client", str(monitor), str(spec_fd), options, *afterwards], env or {})
 
 

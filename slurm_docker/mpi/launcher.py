@@ -25,7 +25,8 @@ PER_TASK = re.compile(
 )
 SSH_OPTIONS = "1246AaCfGgKkMNnqsTtVvXxYyB:b:c:D:E:e:F:I:i:J:L:l:m:O:o:P:p:Q:R:S:W:w:"
 # Not `-m`, which would let a file like random.py in the user's directory stand in for Python's own.
-SELF = [sys.executable, "-c", "import sys; sys.path[:] = filter(None, sys.path); import slurm_docker.__main__"]
+MAIN = "import sys; sys.path[:] = filter(None, sys.path); import slurm_docker.__main__"
+SELF = [sys.executable, *["-E"] * sys.flags.ignore_environment, "-c", MAIN]
 
 
 @dataclass(frozen=True)

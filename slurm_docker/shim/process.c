@@ -155,9 +155,7 @@ void exec_command(const struct spec *spec)
     errno = EACCES;
     if (*denied)
         refuse(denied);
-    if (!strcmp(name, "nvidia-smi"))
-        fail(EXIT_NOT_FOUND, "it comes with the driver, which comes with a GPU: srun --gres=gpu:1 ...",
-             "%s: not found in the container's PATH (%s)", name, search);
-    fail(EXIT_NOT_FOUND, "commands are looked up in the image, not on the host",
-         "%s: not found in the container's PATH (%s)", name, search);
+    const char *hint = strcmp(name, "nvidia-smi") ? "commands are looked up in the image, not on the host"
+                                                  : "it comes with the driver, which comes with a GPU: srun --gres=gpu:1 ...";
+    fail(EXIT_NOT_FOUND, hint, "%s: not found in the container's PATH (%s)", name, search);
 }

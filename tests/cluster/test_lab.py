@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import sysconfig
 
 from lab import driving, host
 from lab.settings import CHECKOUT, OPTIONS
@@ -38,6 +39,11 @@ def test_installs_from_a_git_url_and_from_a_wheel(tmp_path):
     assert "--gpus" in host.run(tmp_path / "site/bin/sdocker", "run", "--help", cwd="/", env=env)
     shim = subprocess.run([tmp_path / "site/slurm_docker/data/sdocker-shim"], capture_output=True, text=True)
     assert shim.returncode == 125 and "part of sdocker" in shim.stderr
+    # As at a site whose modules bring the libraries.
+    host.run(sys.executable, "-m", "venv", "--without-pip", tmp_path / "venv")
+    host.run(*pip, "--python", tmp_path / "venv/bin/python", "install", "--no-deps", wheel)
+    env = {"PYTHONPATH": sysconfig.get_path("purelib")}
+    assert "--gpus" in host.run(tmp_path / "venv/bin/sdocker", "run", "--help", cwd="/", env=env)
 
 
 def test_docker_runs_as_the_labs_options_say(root):

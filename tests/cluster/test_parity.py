@@ -7,7 +7,7 @@ PROBE = "./probe native sdocker run lab/debian ./probe inside"
 # Unusual values, so that agreeing on defaults proves nothing.
 ODD = "umask 027; ulimit -Sn 777; ulimit -Ss 4000; ulimit -Sc 5; ulimit -Sl 64;"
 WRAPPED = (
-    "trap '' HUP; ulimit -Hn 5000; exec 7</etc/hostname 3>>log; "
+    "trap '' HUP PIPE; ulimit -Hn 5000; exec 7</etc/hostname 3>>log; "
     f"nice -n 3 choom -n 250 -- numactl --interleave=all {PROBE}"
 )
 LAUNCHES = {

@@ -10,6 +10,7 @@ from typing import Any
 import click
 
 from ... import protocol
+from ...client import signals
 from ...client.asked import User
 from ...client.run import backend
 from ...client.site import Site, needs_daemon
@@ -41,6 +42,7 @@ def image_keeper(user: User | None = None) -> Site:
     for directory in (*os.get_exec_path(), "/usr/bin"):
         docker = shutil.which("docker", path=directory)
         if docker and os.path.basename(os.path.realpath(docker)) != "sdocker":
+            signals.restore()
             os.execv(docker, ["docker", *sys.argv[1:]])
     raise SdockerError("without sdockerd this is a job for Docker's own command, which is missing", "install it")
 

@@ -1,0 +1,41 @@
+"""What the task sets for itself must neither be lost in Python's start, nor break it."""
+
+import signal
+
+import pytest
+
+# The control: Python alone, with no program of ours before it.
+BARE = "/opt/sdocker/bin/python -m slurm_docker"
+STATUS = "grep SigIgn /proc/self/status"
+
+
+@pytest.mark.parametrize("name", ["PIPE", "XFSZ"])
+def test_an_ignored_signal_stays_ignored(user, name):
+    script = f"""
+    trap '' {name}
+    {STATUS}
+    sdocker run lab/busybox {STATUS}
+    SDOCKER_CONTAINER_IMAGE=lab/busybox /opt/sdocker/bin/sdocker-spank {STATUS}
+    {BARE} run lab/busybox {STATUS}
+    """
+    user.write("task", script)
+    native, run, spank, control = (int(line.split()[1], 16) for line in user.out("srun bash -e task").splitlines())
+    assert native == run == spank and native ^ control == 1 << signal.Signals[f"SIG{name}"] - 1
+
+
+@pytest.mark.parametrize("variable", ["PYTHONHOME", "PYTHONPATH"])
+def test_a_jobs_python_settings_are_for_its_own_python(anyone, variable):
+    for module in ("json", "click", "docker"):
+        anyone.write(f"{module}.py", "raise SystemExit('the wrong module')")
+    setting = f"export {variable}=$PWD;"
+    assert anyone.out(f"{setting} srun sdocker run -e {variable} lab/debian printenv {variable}") == anyone.directory
+    assert anyone.out(f"{setting} srun --container-image=lab/debian printenv {variable}") == anyone.directory
+    assert anyone.out(f"{setting} salloc --quiet sdocker launch lab/debian ssh node1 echo ran") == "ran"
+    assert "Usage" in anyone.out(f"{setting} sdocker --help")
+    assert anyone.run(f"{setting} srun {BARE} run lab/debian true").returncode == 1
+
+
+def test_a_copy_of_the_program_says_what_to_do(user):
+    assert "Usage" in user.out("ln -s /usr/local/bin/sdocker link; ./link --help")
+    user.refused("cp /usr/local/bin/sdocker copy; ./copy --help", f"{user.directory}/_sdocker", "make a link")
+    user.refused("/opt/sdocker/bin/_sdocker --help", "no command of its own")
