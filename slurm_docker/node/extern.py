@@ -39,12 +39,10 @@ def _remove(directory: str) -> None:
 
 
 def reap() -> None:
-    links = {link: os.readlink(link) for link in glob.glob(f"{MADE}/*")}
-    alone = [link for link, made in links.items() if not cgroups.is_populated(_job_directory(made), apart_from=made)]
-    running = cgroups.jobs_with_steps() if alone else set()
-    for link in alone:
-        if os.path.basename(link).partition("-")[0] not in running:
+    for link in glob.glob(f"{MADE}/*"):
+        made, job = os.readlink(link), os.path.basename(link).partition("-")[0]
+        if not cgroups.is_populated(_job_directory(made), apart_from=made) and not cgroups.has_steps(job):
             # One that is still busy is tried again.
             with contextlib.suppress(OSError):
-                _remove(links[link])
+                _remove(made)
                 os.unlink(link)

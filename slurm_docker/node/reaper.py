@@ -198,10 +198,8 @@ def reap_strays(config: Config, in_use: Callable[[str], bool]) -> None:
 
 def reap_job_files() -> None:
     """The prolog's records of jobs whose epilog was missed."""
-    old = [path for path in glob.glob(f"{JOBS}/*") if _age(path) > 60]
-    running = cgroups.jobs_with_steps() if old else set()
-    for path in old:
-        if os.path.basename(path) not in running:
+    for path in glob.glob(f"{JOBS}/*"):
+        if _age(path) > 60 and not cgroups.has_steps(os.path.basename(path)):
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(path)
 

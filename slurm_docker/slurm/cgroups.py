@@ -17,6 +17,8 @@ V1 = re.compile(rf"(?P<top>.*/slurm(?:_[^/]+)?/uid_\d+/job_(?P<job>\d+)){STEP}(?
 # From Slurm 26.05 on, the job's directory is named by its SLUID.
 V2 = re.compile(rf"(?P<top>.*/(?:[^/]+_)?slurmstepd\.scope/(?:job_(?P<job>\d+)|s[0-9A-Z]{{13}})){STEP}/user/task_\w+")
 UNLIMITED = 2**62
+# For each job, the directory in /proc at which one of its slurmstepds was last seen.
+_stepds: dict[str, str] = {}
 
 
 @dataclass(frozen=True)
@@ -168,11 +170,16 @@ def of_extern_step(cgroups: list[Cgroup], place: Place) -> list[Cgroup] | None:
     return found
 
 
-def jobs_with_steps() -> set[str]:
-    """The numbers of the jobs that have a slurmstepd on this node."""
-    running = set()
-    for process in glob.glob("/proc/[0-9]*"):
-        # Not by the owner of these files, which is root for any process that can't be dumped.
-        if _read(f"{process}/comm") == "slurmstepd" and "\nUid:\t0\t" in _read(f"{process}/status"):
-            running.update(re.findall(r"\[(\d+)\.", _read(f"{process}/cmdline")))
-    return running
+def _jobs_of(process: str) -> list[str]:
+    # Not by the owner of these files, which is root for any process that can't be dumped.
+    if _read(f"{process}/comm") == "slurmstepd" and "\nUid:\t0\t" in _read(f"{process}/status"):
+        return re.findall(r"\[(\d+)\.", _read(f"{process}/cmdline"))
+    return []
+
+
+def has_steps(job: str) -> bool:
+    """Whether the job has a slurmstepd on this node. Reading all of /proc every time would disturb the jobs."""
+    global _stepds
+    if job not in _stepds or job not in _jobs_of(_stepds[job]):
+        _stepds = {found: process for process in glob.glob("/proc/[0-9]*") for found in _jobs_of(process)}
+    return job in _stepds
