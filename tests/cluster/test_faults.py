@@ -149,6 +149,23 @@ def test_a_pull_that_is_stopped_at_the_floor_gives_its_space_back(user, root):
         driving.until(lambda: user.run(f"{RUN} node1:5000/test/small echo next").stdout == "next\n", "room for a pull")
 
 
+def test_control_the_containerd_store_keeps_a_stopped_pull(user, root):
+    if not driving.has_containerd_store():
+        pytest.skip("only the containerd store has this fault")
+
+    def megabytes():
+        return int(root.out("df --output=used --block-size=1M /small | tail -n 1"))
+
+    with registry(user, "trickle", 50) as (large, _), small_disk(root, "60m", "1k"):
+        pull = root.start(f"docker pull {large} & read; kill $!; wait")
+        driving.until(lambda: megabytes() >= 10, "a part of the image")
+        pull.finish()
+        root.out("docker pull node1:5000/test/small; sleep 3")
+        assert megabytes() >= 10 and large not in root.out("docker images")
+        root.out("docker image prune --force")
+        driving.until(lambda: megabytes() < 10, "the space to come back")
+
+
 def test_sdockerds_disk_is_full(user, root):
     state = "/var/lib/sdocker/containers"
     root.out(f"mount -t tmpfs -o size=4k,mode=700 tmpfs {state}; cat /dev/zero > {state}/.filler; true")
