@@ -18,6 +18,8 @@ from ..errors import SdockerError
 # Later versions change the shapes of answers, and Docker 29 accepts nothing earlier.
 NEWEST_API = (1, 44)
 PING_SECONDS = 10
+# Under systemd, Docker's socket outlives a restart, so its age alone can't show that an answer is still right.
+FACT_SECONDS = 90
 CONTAINERD_CONFIG = "/etc/containerd/config.toml"
 Watch = Callable[[Callable[[], None]], None]
 _facts: dict[str, tuple[object, float, Any]] = {}
@@ -35,8 +37,8 @@ class Refused(SdockerError):
 
 
 class Engine:
-    def __init__(self, config: Docker) -> None:
-        self.config = config
+    def __init__(self, config: Docker, fact_seconds: float = FACT_SECONDS) -> None:
+        self.config, self._fact_seconds = config, fact_seconds
 
     @contextlib.contextmanager
     def _connect(self, version: str, seconds: float) -> Iterator[Any]:
@@ -106,8 +108,8 @@ class Engine:
             raise self.unreachable(error, 0) from None
         stamp = (status.st_ino, status.st_ctime_ns)
         known = _facts.get(name)
-        if known is None or known[0] != stamp or known[1] < time.monotonic():
-            known = _facts[name] = stamp, time.monotonic() + 60, ask()
+        if known is None or known[0] != stamp or known[1] + self._fact_seconds < time.monotonic():
+            known = _facts[name] = stamp, time.monotonic(), ask()
         return known[2]
 
     def api_version(self) -> str:
@@ -145,3 +147,11 @@ class Engine:
             return [own, root or "/var/lib/containerd"]
 
         return list(self._fact("directories", ask))
+
+
+def refresh_facts(config: Docker) -> None:
+    """Ahead of time, or on a quiet node each task would wait for these answers."""
+    engine = Engine(config, FACT_SECONDS / 3)
+    engine.api_version()
+    engine.info()
+    engine.directories()

@@ -17,7 +17,7 @@ import click
 from .. import __version__, protocol
 from .. import config as configuration
 from ..config import Config
-from ..engine.api import Engine
+from ..engine.api import Engine, refresh_facts
 from ..errors import SdockerError, report
 from ..plan import references
 from ..privileged import mounts
@@ -74,6 +74,7 @@ def _reap_forever(policy: Policy, node: Node) -> None:
             extern.reap()
             reaper.reap_records(reaper.impatient(policy.last_good), pool.in_use)
             if thorough:
+                refresh_facts(reaper.impatient(policy.last_good).docker)
                 reaper.reap_strays(reaper.impatient(policy.last_good), pool.in_use)
                 node.ledger.make_room(Engine(policy.last_good.docker), policy.last_good)
             last_trouble, thorough = "", False

@@ -10,15 +10,12 @@ from ..units import as_os_text
 from . import gpus
 
 DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
-INHERITED = re.compile(
-    r"(SLURMD?|SRUN|PMIX?|OMPI|PRTE|HYDRA|HYDI|MPI|MPICH|MPIR|I_MPI|NCCL|TORCH_NCCL|GLOO|UCX|FI|OMP|RCCL|CUDA_MPS|__GLX|__NV)_\w+"
-    r"|TERM|COLORTERM|(?i:(http|https|ftp|all|no)_proxy)"
-    r"|MASTER_ADDR|MASTER_PORT|RANK|LOCAL_RANK|WORLD_SIZE|LOCAL_WORLD_SIZE"
-)
-# Paths into the host's MPI would break the image's, and the plugin's options would start a container in a container.
-HOST_ONLY = re.compile(
-    r"SLURM_SPANK_\w+|\w+_(ROOT|HOME|PREFIX|DIR|BIN|LIB|INCLUDE|PROVIDER_PATH|component_path)(?<!SLURM_SUBMIT_DIR)"
-)
+# As words, since compiling them into patterns would be a twentieth of each rank's start.
+FAMILIES = "SLURM SLURMD SRUN PMI PMIX OMPI PRTE HYDRA HYDI MPI MPICH MPIR I_MPI NCCL TORCH_NCCL GLOO UCX FI OMP RCCL"
+STARTS = tuple(f"{family}_" for family in (*FAMILIES.split(), "CUDA_MPS", "__GLX", "__NV"))
+NAMES = ("TERM", "COLORTERM", "MASTER_ADDR", "MASTER_PORT", "RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
+PROXIES = ("http_proxy", "https_proxy", "ftp_proxy", "all_proxy", "no_proxy")
+PATH_ENDS = ("_ROOT", "_HOME", "_PREFIX", "_DIR", "_BIN", "_LIB", "_INCLUDE", "_PROVIDER_PATH", "_component_path")
 
 
 @dataclass(frozen=True)
@@ -45,6 +42,13 @@ def argv(command: Command, plan: Plan) -> list[str]:
     return words
 
 
+def _is_inherited(name: str) -> bool:
+    # Paths into the host's MPI would break the image's, and the plugin's options would start a container in this one.
+    if name.startswith("SLURM_SPANK_") or (name.endswith(PATH_ENDS) and name != "SLURM_SUBMIT_DIR"):
+        return False
+    return (name.startswith(STARTS) and name.isidentifier()) or name in NAMES or name.lower() in PROXIES
+
+
 def _append(env: dict[str, str], name: str, directory: str) -> None:
     if directory not in env.get(name, "").split(":"):
         env[name] = ":".join(filter(None, [env.get(name), directory]))
@@ -56,7 +60,7 @@ def environment(command: Command, plan: Plan, host: Mapping[str, str]) -> dict[s
     configured = {as_os_text(name): as_os_text(value) for name, value in (plan.image.env | plan.site_env).items()}
     by_munge = {"PMIX_MCA_psec": "munge"} if plan.root and "PMIX_MCA_psec" in command.defaults else {}
     env = {**command.defaults, **by_munge, **command.base_env, "PATH": DEFAULT_PATH, **configured}
-    env |= {name: value for name, value in host.items() if INHERITED.fullmatch(name) and not HOST_ONLY.fullmatch(name)}
+    env |= {name: value for name, value in host.items() if _is_inherited(name)}
     login = "root" if plan.root else user.name
     env |= {"HOME": user.home, "USER": login, "LOGNAME": login, "PWD": plan.workdir}
     env = {name: value for name, value in (env | command.env).items() if value or name not in command.defaults}

@@ -68,12 +68,14 @@ class Bench:
 
     def start(self):
         step = "srun ./timer {name}%s {way} true"
-        both = self.medians(self.each_way(f"{step % ''}; {PAUSE}; {step % '-later'}"))
+        # Single starts vary by a fifth, and the ways lie closer together than that.
+        rounds = 3 * self.rounds
+        both = self.medians(self.each_way(f"{step % ''}; {PAUSE}; {step % '-later'}"), rounds=rounds)
         self.row("one task", both)
         self.row("a later step", both, "-later")
         with_gpu = {"docker": f"{DOCKER} --device nvidia.com/gpu=0 lab/debian"}
         with_gpu["apptainer"] = self.ways["apptainer"] and self.ways["apptainer"].replace(" exec", " exec --nv")
-        self.row("one task with a GPU", self.medians(self.each_way(step % "", **with_gpu), "--gres=gpu:1"))
+        self.row("one task with a GPU", self.medians(self.each_way(step % "", **with_gpu), "--gres=gpu:1", rounds))
 
     def ranks(self):
         self.row("srun -n16", self.medians(self.each_way("./timer {name} srun {way} true"), "-n16"))
@@ -89,7 +91,8 @@ class Bench:
         self.row("1 GiB to stdout", self.medians(commands))
         # From its first byte to its last, and so without the start.
         timed = "{way} head -c 1G /dev/zero | {{ head -c 1 > /dev/null; ./timer {name} wc -c; }}"
-        self.row("the same, once flowing", self.medians(self.each_way(timed, docker=None, apptainer=None, direct=None)))
+        flowing = self.each_way(timed, docker=None, direct=None)
+        self.row("the same, once flowing", self.medians(flowing, rounds=3 * self.rounds))
 
     def cost(self):
         def resident(pids):
