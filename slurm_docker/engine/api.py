@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import threading
 import time
 from collections.abc import Callable, Generator, Iterator
 from typing import Any
@@ -21,6 +22,8 @@ PING_SECONDS = 10
 # Under systemd, Docker's socket outlives a restart, so its age alone can't show that an answer is still right.
 FACT_SECONDS = 90
 CONTAINERD_CONFIG = "/etc/containerd/config.toml"
+# There while Docker runs a containerd of its own, which keeps its layers below Docker's directory.
+OWN_CONTAINERD = "/run/docker/containerd/containerd.sock"
 Watch = Callable[[Callable[[], None]], None]
 _facts: dict[str, tuple[object, float, Any]] = {}
 
@@ -34,6 +37,33 @@ class Refused(SdockerError):
         super().__init__(f"Docker: {explanation}", "if the cause is not in your command, tell the admins")
         self.status = status
         self.explanation = explanation
+
+
+class Transfers:
+    """Our pulls, loads, saves, commits and builds that are under way. A prune would take their layers from them."""
+
+    def __init__(self) -> None:
+        self._lock, self._count = threading.Lock(), 0
+
+    @contextlib.contextmanager
+    def one(self) -> Iterator[None]:
+        with self._lock:
+            self._count += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._count -= 1
+
+    def if_none(self, work: Callable[[], object]) -> bool:
+        """Returns whether the work was done. None begins meanwhile."""
+        with self._lock:
+            if not self._count:
+                work()
+            return not self._count
+
+
+TRANSFERS = Transfers()
 
 
 class Engine:
@@ -80,7 +110,8 @@ class Engine:
         Leaving the block ends the request. `seconds` limits each silence. `watch` is given a function that ends it
         from another thread.
         """
-        with self.call() as client:
+        counted = contextlib.nullcontext() if path.startswith("/containers/") else TRANSFERS.one()
+        with counted, self.call() as client:
             url = f"{client.base_url}/v{client.api_version}{path}"
             with client.request(method, url, stream=True, timeout=seconds, **options) as response:
                 if not response.ok:
@@ -138,8 +169,7 @@ class Engine:
 
         def ask() -> list[str]:
             own = self.info()["DockerRootDir"]
-            # The second is the root of a containerd that Docker starts itself.
-            if not self.has_containerd_store() or os.path.isdir(f"{own}/containerd/daemon"):
+            if not self.has_containerd_store() or os.path.exists(OWN_CONTAINERD):
                 return [own]
             root = ""
             with contextlib.suppress(OSError, ValueError), open(CONTAINERD_CONFIG, "rb") as file:
@@ -152,6 +182,7 @@ class Engine:
 def refresh_facts(config: Docker) -> None:
     """Ahead of time, or on a quiet node each task would wait for these answers."""
     engine = Engine(config, FACT_SECONDS / 3)
-    engine.api_version()
-    engine.info()
-    engine.directories()
+    with contextlib.suppress(SdockerError):
+        engine.api_version()
+        engine.info()
+        engine.directories()

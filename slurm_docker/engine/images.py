@@ -12,7 +12,7 @@ from ..errors import SdockerError
 from ..model import EMPTY_IMAGE, Image, Login
 from ..plan.references import HUB, Reference
 from ..streams import CHUNK
-from .api import Engine, Refused, Unreachable
+from .api import TRANSFERS, Engine, Refused, Unreachable
 
 STALLED = "nothing arrived for {} s"
 
@@ -152,12 +152,19 @@ def remove(engine: Engine, name: str, force: bool = False) -> list[dict[str, str
         raise
 
 
-def drop_broken_pulls(engine: Engine) -> None:
-    """The containerd store keeps what a cancelled pull had fetched for 8 hours, or until any prune."""
-    if engine.has_containerd_store():
+def drop_broken_pulls(engine: Engine) -> bool:
+    """The containerd store keeps what a cancelled pull had fetched for 8 hours, or until any prune.
+
+    Returns False if that has to wait for a transfer, or for someone else's prune.
+    """
+    if not engine.has_containerd_store():
+        return True
+    try:
         with engine.call() as client:
             # An image's author could give it any label that was known.
-            client.prune_images({"label": secrets.token_hex(16)})
+            return TRANSFERS.if_none(lambda: client.prune_images({"label": secrets.token_hex(16)}))
+    except Refused:
+        return False
 
 
 def load(engine: Engine, archive: Iterable[bytes]) -> None:

@@ -149,6 +149,32 @@ def test_a_pull_that_is_stopped_at_the_floor_gives_its_space_back(user, root):
         driving.until(lambda: user.run(f"{RUN} node1:5000/test/small echo next").stdout == "next\n", "room for a pull")
 
 
+def test_no_prune_while_an_image_is_being_saved(user, other, root):
+    """It would drop the lease by which Docker holds the layers of that save."""
+    if not driving.has_containerd_store():
+        pytest.skip("only the containerd store needs a prune")
+
+    def leases():
+        socket = "$(ls /run/docker/containerd/containerd.sock /run/containerd/containerd.sock 2> /dev/null)"
+        return set(root.out(f"ctr --address {socket} --namespace moby leases list --quiet").split())
+
+    before = leases()
+    other.out("mkfifo go")
+    saving = other.start("sdocker save lab/debian | { head -c 1 > /dev/null; echo begun; read < go; cat > /dev/null; }")
+    saving.expect("begun")
+    (held,) = leases() - before
+    with driving.policy('[images]\nevict_below = "1000t"'):
+        # The first leaves a broken pull, for the second to prune.
+        for _ in range(2):
+            assert "not found" in user.run("sdocker pull node1:5000/mistyped").stderr
+    assert held in leases()
+    # The control.
+    root.out("docker image prune --force --filter label=none-has-this")
+    assert held not in leases()
+    other.out("echo > go")
+    saving.finish()
+
+
 def test_control_the_containerd_store_keeps_a_stopped_pull(user, root):
     if not driving.has_containerd_store():
         pytest.skip("only the containerd store has this fault")

@@ -59,7 +59,6 @@ class Ledger:
         self._lock = threading.Lock()
         self._evicting = threading.Lock()
         self._held: collections.Counter[str] = collections.Counter()
-        self._pulls = 0
         # At first, those of the sdockerd before us.
         self._has_broken_pulls = True
         if directory:
@@ -97,16 +96,12 @@ class Ledger:
 
     @contextlib.contextmanager
     def pulling(self) -> Iterator[None]:
-        with self._evicting:
-            self._pulls += 1
-        is_whole = False
         try:
             yield
-            is_whole = True
-        finally:
+        except BaseException:
             with self._evicting:
-                self._pulls -= 1
-                self._has_broken_pulls |= not is_whole
+                self._has_broken_pulls = True
+            raise
 
     def _by_last_use(self) -> list[str]:
         with self._lock:
@@ -135,10 +130,8 @@ class Ledger:
         if not self._directory or _free(engine) - coming >= max(wanted, floor):
             return
         with self._evicting:
-            # It would break a pull that is under way.
-            if self._has_broken_pulls and not self._pulls:
-                images.drop_broken_pulls(engine)
-                self._has_broken_pulls = False
+            if self._has_broken_pulls:
+                self._has_broken_pulls = not images.drop_broken_pulls(engine)
             if not wanted:
                 return
             in_use = containers.images_in_use(engine)
