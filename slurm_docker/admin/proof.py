@@ -2,13 +2,13 @@
 
 import os
 import subprocess
-import sys
 
 from .. import shim
 from ..client import observe
 from ..client.run import backend
 from ..errors import SdockerError
 from ..model import EMPTY_IMAGE, INSIDE, Finding
+from ..mpi import launcher
 
 
 def _facts(report: str) -> dict[str, list[str]]:
@@ -42,7 +42,7 @@ def isolation() -> Finding:
         devices = sorted({gpu.device for gpu in own if gpu.vendor == "nvidia"})
     except SdockerError as error:
         return Finding("isolation", "fail", error.message, error.hint)
-    run = [sys.executable, "-m", "slurm_docker", "run", "--gpus=all", EMPTY_IMAGE, f"{INSIDE}/shim", "report"]
+    run = [*launcher.SELF, "run", "--gpus=all", EMPTY_IMAGE, f"{INSIDE}/shim", "report"]
     native, inside = (
         subprocess.run(argv, stdin=subprocess.DEVNULL, capture_output=True, text=True, cwd="/", check=False)
         for argv in ([shim.PROGRAM, "report"], run)

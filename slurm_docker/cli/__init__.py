@@ -30,7 +30,7 @@ def guarded(work: Callable[[], None]) -> None:
     # Until the command runs, a signal ends us as it would end the command.
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
-    if sys.flags.ignore_environment:
+    if sys.flags.ignore_environment and not sys.flags.isolated:
         # Last, so that it hides nothing of ours. pip leaves out of a venv what it finds there, as in a site's modules.
         sys.path += filter(os.path.isabs, os.environ.get("PYTHONPATH", "").split(":"))
     try:

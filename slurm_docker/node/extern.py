@@ -42,7 +42,7 @@ def reap() -> None:
     for link in glob.glob(f"{MADE}/*"):
         made, job = os.readlink(link), os.path.basename(link).partition("-")[0]
         if not cgroups.is_populated(_job_directory(made), apart_from=made) and not cgroups.has_steps(job):
-            # One that is still busy is tried again.
-            with contextlib.suppress(OSError):
+            # One that is still busy is tried again. One that a user has nested too deep must not stop the reaper.
+            with contextlib.suppress(OSError, RecursionError):
                 _remove(made)
                 os.unlink(link)

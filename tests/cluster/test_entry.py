@@ -1,5 +1,6 @@
 """What the task sets for itself must neither be lost in Python's start, nor break it."""
 
+import json
 import signal
 
 import pytest
@@ -31,7 +32,8 @@ def test_a_jobs_python_settings_are_for_its_own_python(anyone, variable):
     assert anyone.out(f"{setting} srun sdocker run -e {variable} lab/debian printenv {variable}") == anyone.directory
     assert anyone.out(f"{setting} srun --container-image=lab/debian printenv {variable}") == anyone.directory
     assert anyone.out(f"{setting} salloc --quiet sdocker launch lab/debian ssh node1 echo ran") == "ran"
-    assert "Usage" in anyone.out(f"{setting} sdocker --help")
+    findings = json.loads(anyone.run(f"{setting} srun sdocker doctor --json").stdout)["findings"]
+    assert [each["status"] for each in findings if each["check"] == "isolation"] == ["ok"]
     assert anyone.run(f"{setting} srun {BARE} run lab/debian true").returncode == 1
 
 
