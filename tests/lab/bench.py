@@ -93,6 +93,9 @@ class Bench:
         timed = "{way} head -c 1G /dev/zero | {{ head -c 1 > /dev/null; ./timer {name} wc -c; }}"
         flowing = self.each_way(timed, docker=None, direct=None)
         self.row("the same, once flowing", self.medians(flowing, rounds=3 * self.rounds))
+        # As a task's output usually goes: by way of slurmstepd, which would take a minute for each GiB.
+        relayed = self.each_way(f"srun {timed.replace('1G', '32M')}", docker=None, direct=None)
+        self.row("32 MiB flowing via srun", self.medians(relayed))
 
     def cost(self):
         def resident(pids):
@@ -178,7 +181,7 @@ class Bench:
         ]
         with driving.policy("[docker]\nspare_containers = false"):
             # Many turns close together: on a virtual machine, where the two CPUs lie changes from second to second.
-            results = self.turns(["\n".join(commands * 4 * self.rounds)], "-n2 --gres=gpu:2", rounds=1, warm=False)
+            results = self.turns(["\n".join(commands * 4)], "-n2 --gres=gpu:2", warm=False)
         print(f"\n{'MPI, median (range)':20}{'8 B latency, ns':>26}{'4 MiB bandwidth, GB/s':>26}")
         for name in ways:
             cells = (
@@ -190,10 +193,7 @@ class Bench:
 def run(parts, rounds):
     bench = Bench(rounds)
     try:
-        print(
-            f"{f'ms, median of {rounds}':24}"
-            + "".join(f"{name:>11}" for name in (*bench.ways, "/docker", "/apptainer"))
-        )
+        print(f"{'medians, ms':24}" + "".join(f"{name:>11}" for name in (*bench.ways, "/docker", "/apptainer")))
         for part in parts or PARTS:
             getattr(bench, part)()
     finally:

@@ -24,7 +24,7 @@ def _parser():
     )
     bench_parser = commands.add_parser("bench", help="measure against no container, Docker and Apptainer")
     bench_parser.add_argument("--only", action="append", choices=bench.PARTS, help="can be repeated")
-    bench_parser.add_argument("--rounds", type=int, default=7, help="jobs for each median (default: 7)")
+    bench_parser.add_argument("--rounds", type=int, default=7, help="jobs for a median, tripled for some (default: 7)")
     soak_parser = commands.add_parser("soak", help="run many mixed jobs with random cancels, and look for leaks")
     soak_parser.add_argument("--jobs", type=int, default=500)
     commands.add_parser("vm", help="run `demo` or `test ...` inside QEMU, with cgroup v2 and systemd", add_help=False)
