@@ -40,7 +40,10 @@ class Refused(SdockerError):
 
 
 class Transfers:
-    """Our pulls, loads, saves, commits and builds that are under way. A prune would take their layers from them."""
+    """Our pulls, commits and builds that are under way. A prune would take their new layers from them.
+
+    Not saves and loads, which a user can stall for good, and whose layers Docker holds through a prune.
+    """
 
     def __init__(self) -> None:
         self._lock, self._count = threading.Lock(), 0
@@ -110,8 +113,7 @@ class Engine:
         Leaving the block ends the request. `seconds` limits each silence. `watch` is given a function that ends it
         from another thread.
         """
-        counted = contextlib.nullcontext() if path.startswith("/containers/") else TRANSFERS.one()
-        with counted, self.call() as client:
+        with self.call() as client:
             url = f"{client.base_url}/v{client.api_version}{path}"
             with client.request(method, url, stream=True, timeout=seconds, **options) as response:
                 if not response.ok:

@@ -7,7 +7,7 @@ from typing import Any
 import docker
 
 from ..model import Allocation, Build
-from .api import Engine, Watch
+from .api import TRANSFERS, Engine, Watch
 
 
 def context_names(directory: str, ignored: list[str]) -> list[str]:
@@ -32,6 +32,7 @@ def build(
         "memory": allocation.memory,
         "memswap": allocation.memory,
     }
-    return engine.events(
-        "/build", watch=watch, data=context, params=options, headers={"Content-Type": "application/x-tar"}
-    )
+    with TRANSFERS.one():
+        yield from engine.events(
+            "/build", watch=watch, data=context, params=options, headers={"Content-Type": "application/x-tar"}
+        )

@@ -12,7 +12,7 @@ from ..devices.cdi import KIND
 from ..errors import SdockerError
 from ..model import Mount, Order, Plan
 from ..streams import CHUNK, as_file
-from .api import Engine, Refused, Watch
+from .api import TRANSFERS, Engine, Refused, Watch
 
 # The limits that Docker's defaults could hold below the task's. The shim lowers all of them exactly.
 RAISED_LIMITS = {
@@ -169,7 +169,8 @@ def names(engine: Engine) -> list[str]:
 
 def commit(engine: Engine, name: str, image: str) -> None:
     repository, version = image.rsplit(":", 1)
-    with engine.stream("POST", "/commit", params={"container": name, "repo": repository, "tag": version, "pause": "0"}):
+    wanted = {"container": name, "repo": repository, "tag": version, "pause": "0"}
+    with TRANSFERS.one(), engine.stream("POST", "/commit", params=wanted):
         pass
 
 

@@ -107,7 +107,7 @@ def pull(
     events = engine.events("/images/create", params=wanted, headers=_authority(login), seconds=stall_seconds)
     latest: dict[object, object] = {}
     changed = time.monotonic()
-    with _asking_a_registry(stall_seconds), contextlib.closing(events):
+    with TRANSFERS.one(), _asking_a_registry(stall_seconds), contextlib.closing(events):
         for event in events:
             # The containerd store is not silent when nothing arrives: it repeats itself ten times a second.
             if latest.get(event.get("id")) != event:

@@ -34,15 +34,16 @@ def _remove(directory: str) -> None:
         with contextlib.closing(Process(pid)) as process:
             if pid in cgroups.pids(directory):
                 process.kill()
-    for path, _, _ in os.walk(_job_directory(directory), topdown=False):
-        os.rmdir(path)
+    for path in reversed(list(cgroups.tree(_job_directory(directory)))):
+        with contextlib.suppress(FileNotFoundError):
+            os.rmdir(path)
 
 
 def reap() -> None:
     for link in glob.glob(f"{MADE}/*"):
         made, job = os.readlink(link), os.path.basename(link).partition("-")[0]
         if not cgroups.is_populated(_job_directory(made), apart_from=made) and not cgroups.has_steps(job):
-            # One that is still busy is tried again. One that a user has nested too deep must not stop the reaper.
-            with contextlib.suppress(OSError, RecursionError):
+            # One that is still busy is tried again.
+            with contextlib.suppress(OSError):
                 _remove(made)
                 os.unlink(link)

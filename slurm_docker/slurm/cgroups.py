@@ -136,16 +136,18 @@ def pids(directory: str) -> list[int]:
     return [*map(int, _read(f"{directory}/cgroup.procs").split())]
 
 
-def is_populated(directory: str, apart_from: str = "") -> bool:
-    """Not by os.walk, which recurses before Python 3.12: a user may own a step's cgroup, and nest more in it."""
+def tree(directory: str, apart_from: str = "") -> Iterator[str]:
+    """Parents first. Not os.walk, which recurses before Python 3.12: a user may nest cgroups in a step's."""
     waiting = [directory]
     while waiting:
         if (path := waiting.pop()) != apart_from:
-            if pids(path):
-                return True
+            yield path
             with contextlib.suppress(OSError), os.scandir(path) as entries:
                 waiting += [entry.path for entry in entries if entry.is_dir()]
-    return False
+
+
+def is_populated(directory: str, apart_from: str = "") -> bool:
+    return any(map(pids, tree(directory, apart_from)))
 
 
 def of_extern_step(cgroups: list[Cgroup], place: Place) -> list[Cgroup] | None:

@@ -8,6 +8,7 @@ import pytest
 from lab import driving, nodes
 
 RUN = "srun sdocker run"
+PRUNE = "docker image prune --force --filter label=none-has-this"
 ECHO = "lab/busybox sh -c 'echo up; cat; exit 5'"
 
 
@@ -149,30 +150,49 @@ def test_a_pull_that_is_stopped_at_the_floor_gives_its_space_back(user, root):
         driving.until(lambda: user.run(f"{RUN} node1:5000/test/small echo next").stdout == "next\n", "room for a pull")
 
 
-def test_no_prune_while_an_image_is_being_saved(user, other, root):
-    """It would drop the lease by which Docker holds the layers of that save."""
+@pytest.fixture
+def leases(root):
+    """By these Docker holds the layers that it is working on. A prune drops them."""
     if not driving.has_containerd_store():
         pytest.skip("only the containerd store needs a prune")
+    socket = "$(ls /run/docker/containerd/containerd.sock /run/containerd/containerd.sock 2> /dev/null)"
+    root.out(PRUNE)
+    return lambda: set(root.out(f"ctr --address {socket} --namespace moby leases list --quiet").split())
 
-    def leases():
-        socket = "$(ls /run/docker/containerd/containerd.sock /run/containerd/containerd.sock 2> /dev/null)"
-        return set(root.out(f"ctr --address {socket} --namespace moby leases list --quiet").split())
 
-    before = leases()
-    other.out("mkfifo go")
-    saving = other.start("sdocker save lab/debian | { head -c 1 > /dev/null; echo begun; read < go; cat > /dev/null; }")
-    saving.expect("begun")
-    (held,) = leases() - before
+def ask_for_a_prune(user):
     with driving.policy('[images]\nevict_below = "1000t"'):
         # The first leaves a broken pull, for the second to prune.
         for _ in range(2):
             assert "not found" in user.run("sdocker pull node1:5000/mistyped").stderr
-    assert held in leases()
-    # The control.
-    root.out("docker image prune --force --filter label=none-has-this")
+
+
+def test_a_prune_waits_for_a_pull(user, other, root, leases):
+    before = leases()
+    with registry(user, "stall") as (name, server):
+        pulling = other.start(f"srun sdocker pull {name}")
+        server.expect("GET .*/blobs/")
+        (held,) = leases() - before
+        ask_for_a_prune(user)
+        assert held in leases()
+        # The control.
+        root.out(PRUNE)
+        assert held not in leases()
+        driving.cancel_jobs()
+        pulling.finish()
+
+
+def test_a_stalled_save_neither_delays_a_prune_nor_suffers_from_it(user, other, leases):
+    before = leases()
+    other.out("mkfifo go; sdocker save lab/debian > whole.tar")
+    saving = other.start("sdocker save lab/debian | { head -c 1; echo begun >&2; read < go; cat; } > stalled.tar")
+    saving.expect("begun")
+    (held,) = leases() - before
+    ask_for_a_prune(user)
     assert held not in leases()
     other.out("echo > go")
-    saving.finish()
+    assert saving.finish() == 0
+    other.out("cmp whole.tar stalled.tar")
 
 
 def test_control_the_containerd_store_keeps_a_stopped_pull(user, root):
