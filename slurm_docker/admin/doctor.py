@@ -39,7 +39,8 @@ def _config(config: Config) -> Finding:
 
 
 def _node(config: Config) -> Iterator[Finding]:
-    if os.path.exists(protocol.SOCKET) and os.environ.get("SDOCKER_MODE") != "direct":
+    is_site = os.environ.get("SDOCKER_MODE") != "direct"
+    if is_site and os.path.exists(protocol.SOCKET):
         try:
             found = Site().health()
             yield Finding("mode", "ok", "site mode: sdockerd answers")
@@ -47,6 +48,9 @@ def _node(config: Config) -> Iterator[Finding]:
             return
         except SdockerError as error:
             yield Finding("mode", "fail", error.message, "systemctl restart sdockerd")
+    elif is_site and os.path.exists(layout.UNIT):
+        # Also for root, whose own containers would run in direct mode.
+        yield Finding("mode", "fail", "sdockerd is installed, and is not running", "systemctl restart sdockerd")
     elif os.access(config.docker.socket, os.W_OK):
         detail = (
             "direct mode: Slurm can't count, suspend or OOM-report a container, "

@@ -15,6 +15,8 @@ def is_docker() -> bool:
 
 
 def dispatch(words: list[str]) -> None:
+    if words[:1] == ["help"]:
+        words = [*words[1:], "--help"]
     # Every rank comes this way, and importing click would cost each of them more than the rest does.
     if words[:2] in (["container", "run"], ["container", "exec"]):
         words = words[1:]

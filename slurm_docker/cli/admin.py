@@ -71,6 +71,8 @@ def install(
     from ..admin import install as installer
 
     target = _target(**where)
+    if where["slurm_conf_dir"] and target.root == "/" and not os.path.isdir(target.slurm_directory):
+        raise SdockerError(f"--slurm-conf-dir {target.slurm_directory} is no directory", "name the one with slurm.conf")
     own = sys.executable if sys.argv[0].endswith(".py") else os.path.realpath(sys.argv[0])
     programs = bin_dir or os.path.join("/", os.path.dirname(own).removeprefix(f"{target.root}/"))
     _print(installer.install(target, programs, not no_plugin, slurm_include, option_prefix))

@@ -47,7 +47,7 @@ class Group(click.Group):
         return super().resolve_command(ctx, args)
 
 
-@click.group(cls=Group, context_settings={"max_content_width": 110})
+@click.group(cls=Group, context_settings={"max_content_width": 110, "help_option_names": ["-h", "--help"]})
 @click.version_option(__version__, "--version", "-v", prog_name="sdocker")
 def sdocker() -> None:
     """Run Docker containers under Slurm, with only the GPUs, CPUs and memory that Slurm gave the task.
@@ -93,7 +93,7 @@ for command in (
     _like_docker_run(
         "launch",
         flags.LAUNCH + flags.RUN,
-        "Run mpirun or its like in a container, with ranks on all of the job's nodes.",
+        "Run mpirun or its like in containers on the job's nodes.",
     ),
     submit.submit,
     admin.admin,
@@ -135,6 +135,6 @@ def main(words: Sequence[str]) -> None:
     except click.ClickException as error:
         context = getattr(error, "ctx", None)
         raise SdockerError(
-            error.format_message(), f"see `{context.command_path if context else 'sdocker'} --help`"
+            " ".join(error.format_message().split()), f"see `{context.command_path if context else 'sdocker'} --help`"
         ) from None
     sys.exit(status if isinstance(status, int) else 0)

@@ -7,11 +7,14 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
+from ..client import sources
 from ..client.run import Run, backend
 from ..model import Gpu, Plan
 from ..plan import command
 from ..units import show_size
 from .values import LIMITS
+
+KINDS = {"scratch": "a temporary directory"}
 
 
 def describe_gpu(gpu: Gpu) -> dict[str, Any]:
@@ -44,7 +47,7 @@ def _describe(run: Run, plan: Plan, mode: str, host: Mapping[str, str]) -> dict[
         "mounts": [
             {"type": mount.kind, "source": mount.source or None, "target": mount.target, "read_only": mount.read_only}
             for mount in plan.mounts
-            if mount.kind != "directory"
+            if mount.kind != "directory" and not sources.is_left_out(mount)
         ],
         "ulimits": {LIMITS[number]: limits for number, limits in run.ulimits.items()},
         "env": command.environment(run.command, plan, host),
@@ -69,7 +72,10 @@ def _lines(plan: dict[str, Any], given: Mapping[str, str]) -> list[tuple[str, st
         ("sharing", f"network {plan['network']}, ipc {plan['ipc']}, pid {plan['pid']}"),
         ("root", "read-only" if plan["read_only"] else "as the image's modes allow"),
         *(
-            ("mount", f"{m['source'] or m['type']} at {m['target']}{', read-only' * m['read_only']}")
+            (
+                "mount",
+                f"{m['source'] or KINDS.get(m['type'], m['type'])} at {m['target']}{', read-only' * m['read_only']}",
+            )
             for m in plan["mounts"]
         ),
         *(("ulimit", f"{name}={soft}:{hard}") for name, (soft, hard) in plan["ulimits"].items()),

@@ -54,6 +54,16 @@ def check(mounts: Sequence[Mount], creatable: Sequence[str]) -> None:
                     raise _refusal(mount.source, error) from None
 
 
+def is_left_out(mount: Mount) -> bool:
+    """What the user didn't ask for is mounted only if they can reach it."""
+    if mount.kind == "bind" and mount.origin != "user":
+        try:
+            os.close(_open(mount.source).fd)
+        except OSError:
+            return True
+    return False
+
+
 def make_directories(path: str, undo: contextlib.ExitStack) -> None:
     if not os.path.lexists(path):
         make_directories(os.path.dirname(path), undo)

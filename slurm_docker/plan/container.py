@@ -168,7 +168,7 @@ def make(request: Request, caller: Caller, image: Image, selection: Selection, d
     if root:
         # PMIx knows a rank by its uid, and from inside only munge can tell it the real one.
         request = replace(request, mounts=(*request.mounts, Mount("bind", MUNGE, MUNGE, True, origin="launcher")))
-    arranged, workdir = mounts.arrange(request, image, identity.home, config)
+    arranged, workdir, unmounted = mounts.arrange(request, image, identity.home, config)
     return Plan(
         image=image,
         identity=identity,
@@ -188,7 +188,7 @@ def make(request: Request, caller: Caller, image: Image, selection: Selection, d
         name=request.name,
         engine_env=_engine_env(request, image, selection, driver),
         site_env=config.environment,
-        warnings=warnings,
+        warnings=warnings + unmounted,
         root=root,
         # With no way out, a low port can't pass for root's with anyone.
         low_ports=request.network == "none" or config.networks.low_ports,

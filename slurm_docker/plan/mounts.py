@@ -78,8 +78,10 @@ def home_inside(name: str, home: str) -> str:
     return f"/home/{name}" if not home.startswith("/") or _hides_system(clean_path(home)) else clean_path(home)
 
 
-def arrange(request: Request, image: Image, home: str, config: Config) -> tuple[tuple[Mount, ...], str]:
-    """The mounts, parents first, and the working directory."""
+def arrange(
+    request: Request, image: Image, home: str, config: Config
+) -> tuple[tuple[Mount, ...], str, tuple[str, ...]]:
+    """The mounts, parents first, the working directory, and warnings."""
     site = [Mount("bind", m.target or m.source, m.source, m.read_only, origin="site") for m in config.mounts.site]
     if any(mount.origin == "site" for mount in request.mounts):
         raise SdockerError("only the site's policy can make a site mount")
@@ -104,8 +106,12 @@ def arrange(request: Request, image: Image, home: str, config: Config) -> tuple[
 
     here, image_workdir = request.task.directory, clean_path(image.workdir or "/")
     hides_workdir = image_workdir != here and is_within(image_workdir, here)
+    warnings: tuple[str, ...] = ()
     if request.mount_directory and here and not (_hides_system(here) or hides_workdir or _covered(here, mounts)):
-        mounts += filter(None, [_checked(Mount("bind", here, here, origin="default"), config)])
+        if allowed := _checked(Mount("bind", here, here, origin="default"), config):
+            mounts.append(allowed)
+        else:
+            warnings = (f"{here} is not mounted: this site's policy does not allow it",)
     if not _covered(home, mounts):
         mounts.append(Mount("scratch", home, origin="default"))
 
@@ -119,4 +125,4 @@ def arrange(request: Request, image: Image, home: str, config: Config) -> tuple[
     creatable = (request.create_workdir or not request.workdir) and not is_reserved(workdir)
     if creatable and workdir not in [mount.target for mount in mounts]:
         mounts.append(Mount("directory", workdir, origin="default"))
-    return tuple(sorted(mounts, key=lambda mount: mount.target.count("/"))), workdir
+    return tuple(sorted(mounts, key=lambda mount: mount.target.count("/"))), workdir, warnings

@@ -155,6 +155,8 @@ void exec_command(const struct spec *spec)
     errno = EACCES;
     if (*denied)
         refuse(denied);
+    if (strchr(name, ' '))
+        fail(EXIT_NOT_FOUND, "leave out the quotes, or put sh -c before them", "%s: no such command", name);
     const char *hint = strcmp(name, "nvidia-smi") ? "commands are looked up in the image, not on the host"
                                                   : "it comes with the driver, which comes with a GPU: srun --gres=gpu:1 ...";
     fail(EXIT_NOT_FOUND, hint, "%s: not found in the container's PATH (%s)", name, search);

@@ -63,6 +63,8 @@ def test_install_refusals(user, root):
     assert not files(user)
     user.write("sdockerd", "")
     root.refused(f"sdocker admin install --bin-dir {user.directory}", "not root's alone")
+    root.refused("sdocker admin install --slurm-conf-dir /etc/slrum", "/etc/slrum")
+    assert not nodes.path("node1", "/etc/slrum").exists()
 
 
 def doctor(user, launch=""):
@@ -113,6 +115,14 @@ def test_doctor_finds_faults(root, path, old, new, check, status):
     text = new if check == "gres" else nodes.path("node1", path).read_text().replace(old, new)
     with driving.replaced(path, text, mode=0o755):
         assert doctor(root)[check]["status"] == status
+
+
+def test_doctor_fails_while_sdockerd_is_stopped(root):
+    driving.service("stop", "sdockerd")
+    try:
+        assert doctor(root)["mode"]["status"] == "fail"
+    finally:
+        driving.service("start", "sdockerd")
 
 
 def test_doctor_finds_a_plugin_for_another_slurm(root):

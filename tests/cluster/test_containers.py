@@ -179,3 +179,10 @@ def test_direct_mode_says_what_needs_the_daemon(direct):
     assert "needs sdockerd" in direct.run("srun sdocker ps").stderr
     assert len(direct.out("srun sdocker run --cidfile cid lab/busybox true; cat cid")) == 64
     assert direct.out("sdocker images --format '{{.Repository}}' lab/busybox") == "lab/busybox"
+
+
+def test_detaching_in_a_job_of_its_own_gets_a_warning(user):
+    start = "srun sdocker run -d lab/busybox sleep 600"
+    assert "ends with this job" in user.run(start).stderr
+    done = user.run(f"salloc --quiet bash -c '{start}'")
+    assert (done.returncode, done.stderr) == (0, "")

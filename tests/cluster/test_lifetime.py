@@ -14,6 +14,11 @@ def test_exit_status(anyone):
     assert anyone.out("srun bash all").split() == [str(status) for status in cases.values()]
 
 
+def test_a_command_line_in_quotes_gets_a_hint(user):
+    done = user.run("srun sdocker run lab/busybox 'echo hi'")
+    assert done.returncode == 127 and "leave out the quotes" in done.stderr
+
+
 def test_slurm_sees_a_signal_death_as_one(anyone):
     native, inside = (anyone.run(f"srun {run} sh -c 'kill -USR1 $$'") for run in ("", "sdocker run lab/busybox"))
     assert "User defined signal 1" in native.stderr

@@ -39,6 +39,11 @@ def test_mounts_variables_and_networks(anyone):
         anyone.refused(f"{RUN} -v /etc:/x lab/busybox true", "/etc", "/home")
         anyone.refused(f"ln -s /etc link; {RUN} -v ./link:/x lab/busybox true", "/etc", "/home")
         anyone.refused(f"{RUN} --network bridge lab/busybox true", "bridge")
+        done = anyone.run(f"cd /var/tmp; {RUN} lab/busybox pwd")
+        assert done.stdout == "/\n" and "warning: /var/tmp is not mounted" in done.stderr
+        planned = anyone.out(f"{RUN} --dry-run lab/busybox")
+        assert "/etc/slurm at /site" in planned and "a temporary directory at /home" in planned
+        assert "/root at /root" not in planned
 
 
 def test_a_broken_or_writable_policy_refuses_all(user):

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from slurm_docker.cli import flags, mount_syntax, options, values
+from slurm_docker.cli import dispatch, flags, mount_syntax, options, values
 from slurm_docker.errors import SdockerError
 from slurm_docker.model import Mount
 from slurm_docker.units import parse_size
@@ -151,3 +151,12 @@ def test_a_tasks_start_imports_nothing_slow():
         "tomli",
         "dataclasses",
     } & set(loaded)
+
+
+@pytest.mark.parametrize(("words", "usage"), [("-h", ""), ("help", ""), ("help run", "run "), ("ps -h", "ps ")])
+def test_dockers_ways_of_asking_for_help(words, usage, capsys):
+    with pytest.raises(SystemExit) as end:
+        dispatch(words.split())
+    printed = capsys.readouterr().out
+    assert end.value.code == 0 and printed.startswith(f"Usage: sdocker {usage}[OPTIONS]")
+    assert not [line for line in printed.splitlines()[1:] if line.endswith("...")]

@@ -138,7 +138,7 @@ def tag(source: str, target: str) -> None:
 @click.option("--input", "-i", "path", default="", metavar="FILE", help="The archive; by default stdin.")
 @click.option("--quiet", "-q", is_flag=True, expose_value=False, help="It shows no progress anyway.")
 def load(path: str) -> None:
-    """Load the images of a `docker save` or OCI archive, or a .sqsh, for yourself."""
+    """Load a `docker save` or OCI archive, or a .sqsh."""
     import hashlib
 
     image_keeper()
