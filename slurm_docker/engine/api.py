@@ -42,7 +42,7 @@ class Refused(SdockerError):
 class Transfers:
     """Our pulls, commits and builds that are under way. A prune would take their new layers from them.
 
-    Not saves and loads, which a user can stall for good, and whose layers Docker holds through a prune.
+    Not saves and loads, which a user can stall for good. A prune spares a load, and any image that has a name.
     """
 
     def __init__(self) -> None:

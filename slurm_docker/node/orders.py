@@ -83,7 +83,10 @@ def _load(shelf: Shelf, order: Order, _: Channel) -> object:
 
 
 def _save(shelf: Shelf, order: Order, channel: Channel) -> None:
-    for chunk in images.save(shelf.engine, [shelf.get(text).tag for text in order.names]):
+    wanted = [shelf.get(text) for text in order.names]
+    for found in wanted:
+        shelf.hold(found.stored.image.id)
+    for chunk in images.save(shelf.engine, [found.tag for found in wanted]):
         channel.data(chunk)
 
 

@@ -186,6 +186,27 @@ def test_build_where_the_site_allows(user, other, docker):
     assert docker.out("docker images -aq") == before
 
 
+def test_an_image_is_not_evicted_while_it_is_being_saved(user, other, root):
+    name = f"node1:5000/evict/saved{secrets.token_hex(4)}"
+    with driving.image(name, "head -c 20000000 /dev/urandom > /data"):
+        root.out(f"docker push {name}")
+    other.out(f"sdocker pull {name}; mkfifo go; sdocker save {name} > whole.tar")
+    saving = other.start(f"sdocker save {name} | {{ head -c 1; echo begun >&2; read < go; cat; }} > stalled.tar")
+    saving.expect("begun")
+    with driving.policy('[images]\nevict_below = "1000t"'):
+        # The first leaves a broken pull, for the second to prune.
+        for _ in range(2):
+            user.run("sdocker pull node1:5000/mistyped")
+        was_kept = name in other.out(NAMES)
+        other.out("echo > go")
+        saving.finish()
+        other.out("cmp whole.tar stalled.tar")
+        assert was_kept
+        # The control: only the save kept it.
+        user.run("sdocker pull node1:5000/mistyped")
+        assert name not in other.out(NAMES)
+
+
 def test_eviction_takes_the_least_recently_used_of_its_own(user, root):
     names = {
         key: f"node1:5000/evict/{key}{secrets.token_hex(4)}" for key in ("old", "new", "busy", "adopted", "admins")

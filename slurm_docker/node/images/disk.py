@@ -83,7 +83,7 @@ class Ledger:
 
     @contextlib.contextmanager
     def holding(self, image_id: str) -> Iterator[None]:
-        """Counts as a use, and keeps the image until Docker has a container of it."""
+        """Counts as a use, and keeps the image until it is saved, or Docker has a container of it."""
         with self._lock:
             self._held[image_id] += 1
         try:
