@@ -50,7 +50,8 @@ def _node(config: Config) -> Iterator[Finding]:
             yield Finding("mode", "fail", error.message, "systemctl restart sdockerd")
     elif is_site and os.path.exists(layout.UNIT):
         # Also for root, whose own containers would run in direct mode.
-        yield Finding("mode", "fail", "sdockerd is installed, and is not running", "systemctl restart sdockerd")
+        fix = "on a compute node: systemctl restart sdockerd; a login node needs none"
+        yield Finding("mode", "fail", "sdockerd is installed, and is not running", fix)
     elif os.access(config.docker.socket, os.W_OK):
         detail = (
             "direct mode: Slurm can't count, suspend or OOM-report a container, "

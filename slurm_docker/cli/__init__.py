@@ -16,7 +16,9 @@ def is_docker() -> bool:
 
 def dispatch(words: list[str]) -> None:
     if words[:1] == ["help"]:
-        words = [*words[1:], "--help"]
+        # Only the command's name, as `run IMAGE --help` would start a container.
+        topic = [word for word in words if word != "help"]
+        words = [*topic[: 2 if topic[:1] in (["container"], ["image"], ["admin"]) else 1], "--help"]
     # Every rank comes this way, and importing click would cost each of them more than the rest does.
     if words[:2] in (["container", "run"], ["container", "exec"]):
         words = words[1:]

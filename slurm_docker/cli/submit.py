@@ -18,13 +18,17 @@ def _could_run(script: str, options: tuple[str, ...]) -> bool:
     return asked.returncode == 0
 
 
-@click.command(context_settings={"ignore_unknown_options": True})
+# Given -h, click would find it in sbatch's -pshort too.
+@click.command(context_settings={"ignore_unknown_options": True, "help_option_names": ["--help"]})
 @click.option("--dry-run", is_flag=True, help="Print the sbatch script, and submit nothing.")
 @click.argument("words", nargs=-1, required=True, type=click.UNPROCESSED, metavar="FILE [SBATCH OPTIONS]")
 def submit(dry_run: bool, words: tuple[str, ...]) -> None:
     """Submit a Kubeflow MPIJob to Slurm. Further options, such as --partition=NAME, go to sbatch."""
     from ..mpi import manifest, mpijob
 
+    if "-h" in words:
+        click.echo(click.get_current_context().get_help())
+        return
     index = next((i for i, word in enumerate(words) if word.endswith((".yaml", ".yml")) and word[0] != "-"), 0)
     path, sbatch_options = words[index], words[:index] + words[index + 1 :]
     # sbatch would take a stray word for the script, and run that.

@@ -186,3 +186,4 @@ def test_detaching_in_a_job_of_its_own_gets_a_warning(user):
     assert "ends with this job" in user.run(start).stderr
     done = user.run(f"salloc --quiet bash -c '{start}'")
     assert (done.returncode, done.stderr) == (0, "")
+    assert user.out(f"sbatch --quiet --wait -J sdocker -o /dev/null -e errors --wrap '{start}'; cat errors") == ""

@@ -153,10 +153,30 @@ def test_a_tasks_start_imports_nothing_slow():
     } & set(loaded)
 
 
-@pytest.mark.parametrize(("words", "usage"), [("-h", ""), ("help", ""), ("help run", "run "), ("ps -h", "ps ")])
+@pytest.mark.parametrize(
+    ("words", "usage"),
+    [
+        ("-h", ""),
+        ("help", ""),
+        ("help help", ""),
+        ("help run", "run "),
+        ("help run ubuntu", "run "),
+        ("help container exec web ls", "exec "),
+        ("help admin install", "admin install "),
+        ("help image ls", "image ls "),
+        ("ps -h", "ps "),
+        ("submit -h", "submit "),
+    ],
+)
 def test_dockers_ways_of_asking_for_help(words, usage, capsys):
     with pytest.raises(SystemExit) as end:
         dispatch(words.split())
     printed = capsys.readouterr().out
     assert end.value.code == 0 and printed.startswith(f"Usage: sdocker {usage}[OPTIONS]")
     assert not [line for line in printed.splitlines()[1:] if line.endswith("...")]
+
+
+@pytest.mark.parametrize("option", ["-pshort", "-Ch100"])
+def test_an_h_in_an_option_for_sbatch_does_not_ask_for_help(option, tmp_path):
+    with pytest.raises(SdockerError, match="can't read"):
+        dispatch(["submit", f"{tmp_path}/absent.yaml", option])
