@@ -3,6 +3,7 @@
  * `abort` and `exit` end the last rank with 7 while the others wait. `exchange` and `bench` pass large messages.
  */
 #define _GNU_SOURCE
+#include <fcntl.h>
 #include <mpi.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -58,6 +59,28 @@ static void bench(void)
         printf("latency %.1f bandwidth %.2f\n", latency * 1e9, (4 << 20) / transfer / 1e9);
 }
 
+/* A peer that is still in MPI would notice the loss, and its failure would race with the first. So the peers say
+ * through the working directory that they are out. */
+static void fail(int aborts)
+{
+    char name[NAME];
+    int run = getpid();
+    MPI_Bcast(&run, 1, MPI_INT, 0, MPI_COMM_WORLD);
+    MPI_Barrier(MPI_COMM_WORLD);
+    for (int peer = 0; peer < size - 1; peer++) {
+        snprintf(name, NAME, "waiting-%d-%d", run, peer);
+        if (rank == peer && creat(name, 0600) < 0)
+            exit(5);
+        if (rank == peer)
+            pause();
+        while (rank == size - 1 && unlink(name))
+            usleep(10000);
+    }
+    if (aborts)
+        MPI_Abort(MPI_COMM_WORLD, 7);
+    exit(7);
+}
+
 int main(int argc, char **argv)
 {
     const char *mode = argc > 1 ? argv[1] : "";
@@ -66,15 +89,8 @@ int main(int argc, char **argv)
     MPI_Init(&argc, &argv);
     MPI_Comm_rank(MPI_COMM_WORLD, &rank);
     MPI_Comm_size(MPI_COMM_WORLD, &size);
-    if (!strcmp(mode, "abort") || !strcmp(mode, "exit")) {
-        MPI_Barrier(MPI_COMM_WORLD);
-        if (rank == size - 1 && *mode == 'e')
-            exit(7);
-        if (rank == size - 1)
-            MPI_Abort(MPI_COMM_WORLD, 7);
-        /* Not in MPI, where the lost peer would be a second failure that races with the first. */
-        pause();
-    }
+    if (!strcmp(mode, "abort") || !strcmp(mode, "exit"))
+        fail(*mode == 'a');
     if (!strcmp(mode, "exchange"))
         exchange();
     if (!strcmp(mode, "bench"))
