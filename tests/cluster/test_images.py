@@ -1,7 +1,9 @@
 """Images are private to each user: tag, load, save, login, build, and eviction."""
 
+import hashlib
 import json
 import secrets
+import tarfile
 import textwrap
 
 import pytest
@@ -17,6 +19,17 @@ def archive(who, text, name="test/made:1", path="image.tar"):
     """A `docker save` archive of an image that the node no longer has."""
     with driving.image(name, f"echo {text} > /version"):
         nodes.admin("node1", "sh", "-c", f"docker save {name} > {who.directory}/{path}")
+
+
+def contents(path):
+    """All of an archive but its directories' times: Docker's classic store gives one of them the time of the save."""
+    with tarfile.open(path, "r:") as tar:
+        return path.stat().st_size, [
+            (member.get_info(), hashlib.sha256(tar.extractfile(member).read()).hexdigest())
+            if member.isfile()
+            else (member.name, member.type, member.mode, member.linkname)
+            for member in tar
+        ]
 
 
 def test_a_tag_is_its_users_alone(user, other):
@@ -191,7 +204,8 @@ def test_an_image_is_not_evicted_while_it_is_being_saved(user, other, root):
     with driving.image(name, "head -c 20000000 /dev/urandom > /data"):
         root.out(f"docker push {name}")
     other.out(f"sdocker pull {name}; mkfifo go; sdocker save {name} > whole.tar")
-    saving = other.start(f"sdocker save {name} | {{ head -c 1; echo begun >&2; read < go; cat; }} > stalled.tar")
+    stall = "{ head -c 1; echo begun >&2; read < go; cat; }"
+    saving = other.start(f"set -o pipefail; sdocker save {name} | {stall} > stalled.tar")
     saving.expect("begun")
     with driving.policy('[images]\nevict_below = "1000t"'):
         # The first leaves a broken pull, for the second to prune.
@@ -199,8 +213,8 @@ def test_an_image_is_not_evicted_while_it_is_being_saved(user, other, root):
             user.run("sdocker pull node1:5000/mistyped")
         was_kept = name in other.out(NAMES)
         other.out("echo > go")
-        saving.finish()
-        other.out("cmp whole.tar stalled.tar")
+        assert saving.finish() == 0
+        assert contents(other.files / "stalled.tar") == contents(other.files / "whole.tar")
         assert was_kept
         # The control: only the save kept it.
         user.run("sdocker pull node1:5000/mistyped")
