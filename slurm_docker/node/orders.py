@@ -1,6 +1,7 @@
 """What sdockerd does for the requests about containers and images that exist. Each returns the answer's body."""
 
 import contextlib
+import functools
 import time
 from collections.abc import Callable
 
@@ -83,9 +84,7 @@ def _load(shelf: Shelf, order: Order, _: Channel) -> object:
 
 
 def _save(shelf: Shelf, order: Order, channel: Channel) -> None:
-    wanted = [shelf.get(text) for text in order.names]
-    for found in wanted:
-        shelf.hold(found.stored.image.id)
+    wanted = [shelf.take(functools.partial(shelf.get, text)) for text in order.names]
     for chunk in images.save(shelf.engine, [found.tag for found in wanted]):
         channel.data(chunk)
 

@@ -216,9 +216,33 @@ def test_an_image_is_not_evicted_while_it_is_being_saved(user, other, root):
         assert saving.finish() == 0
         assert contents(other.files / "stalled.tar") == contents(other.files / "whole.tar")
         assert was_kept
+        log = nodes.path("node1", "/var/log/lab/sdockerd.log").read_text()
+        assert log.count(f"can't evict the image {name}:latest while uid {other.uid} uses it") == 1
         # The control: only the save kept it.
         user.run("sdocker pull node1:5000/mistyped")
         assert name not in other.out(NAMES)
+
+
+def test_an_image_that_is_evicted_just_as_it_is_found_is_pulled_again(user, other, root):
+    name = f"node1:5000/evict/late{secrets.token_hex(4)}"
+    with driving.image(name, "echo late > /version"):
+        root.out(f"docker push {name}")
+    other.out(f"sdocker pull {name}")
+    root.program("late_answer.py")
+    relay = root.start(f"python3 late_answer.py /run/late.sock /images/{name}")
+    relay.expect("listening")
+    with driving.policy('[docker]\nsocket = "/run/late.sock"'):
+        task = other.start(f"srun sdocker run {name} cat /version")
+        relay.expect("holding HTTP/1.1 200")
+    with driving.policy('[images]\nevict_below = "1000t"'):
+        user.run("sdocker pull node1:5000/mistyped")
+    assert name not in other.out(NAMES)
+    relay.process.stdin.write(b"go\n")
+    relay.process.stdin.flush()
+    assert task.finish() == 0 and "pulling" in task.seen and task.seen.endswith("late\n"), task.seen
+    driving.settle()
+    relay.finish()
+    root.out(f"docker rmi {name}")
 
 
 def test_eviction_takes_the_least_recently_used_of_its_own(user, root):

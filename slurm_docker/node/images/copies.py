@@ -58,14 +58,14 @@ def _made_once(shelf: Shelf, tag: str, make: Callable[[], None]) -> images.Store
         if not images.find(shelf.engine, tag):
             make()
 
-    stored = images.find(shelf.engine, tag)
+    stored = shelf.take(lambda: images.find(shelf.engine, tag))
     if stored is None:
         shelf.store.once(tag, work, lambda: shelf.peer.progress(""))
         stored = images.find(shelf.engine, tag)
         if stored is None:
             raise SdockerError("the copy of the image was removed just after it was made", "try again")
+        shelf.hold(stored.image.id)
         shelf.ledger.note(stored.image.id)
-    shelf.hold(stored.image.id)
     return stored
 
 

@@ -1,12 +1,11 @@
 """Keeps Docker's disk from filling: a floor for free space, and eviction of the images that sdocker brought."""
 
-import collections
 import contextlib
 import json
 import logging
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from ...config import Config
 from ...engine import containers, images
@@ -56,9 +55,13 @@ class Ledger:
 
     def __init__(self, directory: str = "") -> None:
         self._directory = directory
-        self._lock = threading.Lock()
+        self._lock = threading.Condition()
         self._evicting = threading.Lock()
-        self._held: collections.Counter[str] = collections.Counter()
+        # The uids that hold each image, and those images for which the log has said so.
+        self._held: dict[str, list[int]] = {}
+        self._told: set[str] = set()
+        self._going = ""
+        self.evictions = 0
         # At first, those of the sdockerd before us.
         self._has_broken_pulls = True
         if directory:
@@ -82,15 +85,22 @@ class Ledger:
                 write_file(self._path(image_id), json.dumps(entry).encode(), 0o600)
 
     @contextlib.contextmanager
-    def holding(self, image_id: str) -> Iterator[None]:
-        """Counts as a use, and keeps the image until it is saved, or Docker has a container of it."""
+    def holding(self, image_id: str, uid: int) -> Iterator[None]:
+        """Counts as a use, and keeps the image until it is saved, or Docker has a container of it.
+
+        If it is too late for that, `evictions` has grown since the image was last seen.
+        """
         with self._lock:
-            self._held[image_id] += 1
+            self._lock.wait_for(lambda: self._going != image_id)
+            self._held.setdefault(image_id, []).append(uid)
         try:
             yield
         finally:
             with self._lock:
-                self._held -= collections.Counter([image_id])
+                self._held[image_id].remove(uid)
+                if not self._held[image_id]:
+                    del self._held[image_id]
+                    self._told.discard(image_id)
                 with contextlib.suppress(OSError):
                     os.utime(self._path(image_id) if self._directory else "")
 
@@ -108,16 +118,32 @@ class Ledger:
             found = [entry for entry in os.scandir(self._directory) if not entry.name.startswith(".")]
             return [f"sha256:{entry.name}" for entry in sorted(found, key=lambda entry: entry.stat().st_mtime_ns)]
 
+    def _remove_unless_held(self, engine: Engine, image_id: str, names: Sequence[str]) -> bool:
+        with self._lock:
+            if holders := self._held.get(image_id):
+                # A stalled save holds it for good, and no Docker command shows whose that is.
+                if image_id not in self._told:
+                    self._told.add(image_id)
+                    log.info("can't evict the image %s while uid %d uses it", ", ".join(names), holders[0])
+                return False
+            self._going = image_id
+        try:
+            for name in names:
+                images.remove(engine, name)
+        finally:
+            with self._lock:
+                self._going, self.evictions = "", self.evictions + 1
+                self._lock.notify_all()
+        log.info("evicted the image %s", ", ".join(names))
+        return True
+
     def _evict(self, engine: Engine, image_id: str) -> None:
         stored, ours = images.find(engine, image_id), self.names(image_id)
         if stored:
             # Any other name is an admin's.
             foreign = [tag for tag in stored.tags if tag not in (ours or ()) and not tag.startswith(f"{PRIVATE}/")]
-            if ours is None or foreign or self._held[image_id]:
+            if ours is None or foreign or not self._remove_unless_held(engine, image_id, stored.tags or [image_id]):
                 return
-            for name in stored.tags or [image_id]:
-                images.remove(engine, name)
-            log.info("evicted the image %s", ", ".join(stored.tags) or image_id)
             # It stays while another image is built on it, or if it has a digest of another repository.
             if images.find(engine, image_id):
                 return

@@ -4,15 +4,15 @@ import contextlib
 import hashlib
 import os
 import re
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from ...config import Config
 from ...engine import images
 from ...engine.api import Engine, Refused
 from ...engine.images import Stored
 from ...errors import NotFound, SdockerError
-from ...model import FILE_IMAGE, Login
+from ...model import FILE_IMAGE, Image, Login
 from ...plan import references
 from ...plan.references import Reference
 from ..store import Store
@@ -39,6 +39,13 @@ class Found(NamedTuple):
     tag: str
     is_own: bool
 
+    @property
+    def image(self) -> Image:
+        return self.stored.image
+
+
+Seen = TypeVar("Seen", bound=Found | Stored | None)
+
 
 class Shelf:
     def __init__(self, config: Config, store: Store, ledger: Ledger, uid: int, peer: Peer) -> None:
@@ -47,7 +54,16 @@ class Shelf:
         self.held = contextlib.ExitStack()
 
     def hold(self, image_id: str) -> None:
-        self.held.enter_context(self.ledger.holding(image_id))
+        self.held.enter_context(self.ledger.holding(image_id, self.uid))
+
+    def take(self, look: Callable[[], Seen]) -> Seen:
+        """Looks an image up and holds it. Looks again if an eviction came between the two."""
+        while True:
+            before, seen = self.ledger.evictions, look()
+            if seen is not None:
+                self.hold(seen.image.id)
+            if seen is None or self.ledger.evictions == before:
+                return seen
 
     def make_room(self, coming: int = 0) -> None:
         self.ledger.make_room(self.engine, self.config, coming)

@@ -18,7 +18,7 @@ RANKS_SECONDS = 2
 
 
 def by_name(shelf: Shelf, text: str, pull: str) -> Stored:
-    found = shelf.find(text)
+    found = shelf.take(lambda: shelf.find(text))
     if references.is_id(text):
         if found:
             return found.stored
@@ -40,9 +40,12 @@ def _from_file(shelf: Shelf, tag: str, path: str, dry_run: bool) -> Image:
             shelf.peer.progress(f"importing {path} on {os.uname().nodename}")
             loads.load(shelf, tag)
 
-    if not dry_run and not images.find(shelf.engine, tag):
+    def take() -> Stored | None:
+        return shelf.take(lambda: images.find(shelf.engine, tag))
+
+    if (stored := take()) is None and not dry_run:
         shelf.store.once(tag, work, lambda: shelf.peer.progress(""))
-    stored = images.find(shelf.engine, tag)
+        stored = take()
     if stored is None and not dry_run:
         raise SdockerError(f"{path} was removed from the node just after it was imported", "try again")
     return replace(stored.image, name=path) if stored else Image(path, "")
