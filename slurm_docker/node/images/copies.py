@@ -58,13 +58,13 @@ def _made_once(shelf: Shelf, tag: str, make: Callable[[], None]) -> images.Store
         if not images.find(shelf.engine, tag):
             make()
 
-    stored = shelf.take(lambda: images.find(shelf.engine, tag))
-    if stored is None:
+    def take() -> images.Stored | None:
+        return shelf.take(lambda: images.find(shelf.engine, tag))
+
+    if (stored := take()) is None:
         shelf.store.once(tag, work, lambda: shelf.peer.progress(""))
-        stored = images.find(shelf.engine, tag)
-        if stored is None:
+        if (stored := take()) is None:
             raise SdockerError("the copy of the image was removed just after it was made", "try again")
-        shelf.hold(stored.image.id)
         shelf.ledger.note(stored.image.id)
     return stored
 

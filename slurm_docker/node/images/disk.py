@@ -57,9 +57,9 @@ class Ledger:
         self._directory = directory
         self._lock = threading.Condition()
         self._evicting = threading.Lock()
-        # The uids that hold each image, and those images for which the log has said so.
+        # The uids that hold each image, and those of them that the log has named.
         self._held: dict[str, list[int]] = {}
-        self._told: set[str] = set()
+        self._told: set[tuple[str, int]] = set()
         self._going = ""
         self.evictions = 0
         # At first, those of the sdockerd before us.
@@ -98,9 +98,10 @@ class Ledger:
         finally:
             with self._lock:
                 self._held[image_id].remove(uid)
+                if uid not in self._held[image_id]:
+                    self._told.discard((image_id, uid))
                 if not self._held[image_id]:
                     del self._held[image_id]
-                    self._told.discard(image_id)
                 with contextlib.suppress(OSError):
                     os.utime(self._path(image_id) if self._directory else "")
 
@@ -122,9 +123,10 @@ class Ledger:
         with self._lock:
             if holders := self._held.get(image_id):
                 # A stalled save holds it for good, and no Docker command shows whose that is.
-                if image_id not in self._told:
-                    self._told.add(image_id)
-                    log.info("can't evict the image %s while uid %d uses it", ", ".join(names), holders[0])
+                for uid in holders:
+                    if (image_id, uid) not in self._told:
+                        self._told.add((image_id, uid))
+                        log.info("can't evict the image %s while uid %d uses it", ", ".join(names), uid)
                 return False
             self._going = image_id
         try:

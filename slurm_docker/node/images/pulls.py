@@ -129,11 +129,9 @@ def pull(shelf: Shelf, image: Reference, always: bool) -> Found:
 
     key = f"{shelf.uid if private else ''}:{image}"
     shelf.store.once(key, work, lambda: shelf.peer.progress(notes.pop() if notes else ""))
-    own = shelf.own(image)
-    if own and always and not private:
+    if always and not private and (own := shelf.own(image)):
         # As in Docker, the name now means what the registry has.
         images.remove(shelf.engine, own.tag, force=True)
-        own = None
-    if found := own or shelf.public(image):
+    if found := shelf.take(lambda: shelf.own(image) or shelf.public(image)):
         return found
     raise SdockerError(f"{image} was removed just after it was pulled", "try again")

@@ -58,11 +58,13 @@ class Shelf:
 
     def take(self, look: Callable[[], Seen]) -> Seen:
         """Looks an image up and holds it. Looks again if an eviction came between the two."""
+        held = ""
         while True:
             before, seen = self.ledger.evictions, look()
-            if seen is not None:
-                self.hold(seen.image.id)
-            if seen is None or self.ledger.evictions == before:
+            if seen is None or seen.image.id == held:
+                return seen
+            self.hold(held := seen.image.id)
+            if self.ledger.evictions == before:
                 return seen
 
     def make_room(self, coming: int = 0) -> None:

@@ -18,7 +18,9 @@ RANKS_SECONDS = 2
 
 
 def by_name(shelf: Shelf, text: str, pull: str) -> Stored:
-    found = shelf.take(lambda: shelf.find(text))
+    # An image that the pull may replace must be free to make room for it.
+    is_replaced = pull == "always" and not references.is_id(text)
+    found = shelf.find(text) if is_replaced else shelf.take(lambda: shelf.find(text))
     if references.is_id(text):
         if found:
             return found.stored
