@@ -244,10 +244,17 @@ def leftovers():
     return found
 
 
+def _ends_of_logs():
+    """The lab, and its logs with it, may be gone by the time that someone reads the failure."""
+    paths = [nodes.path(node, f"/var/log/lab/{name}.log") for node in NODES for name in ("slurmd", "sdockerd")]
+    return "".join(f"\n{path}:\n{path.read_text(errors='replace')[-3000:]}" for path in paths if path.exists())
+
+
 def settle():
     """Waits until nothing is left of any job, and checks that no node was drained."""
     until(lambda: not leftovers(), lambda: f"these to go: {leftovers()}")
-    assert nodes.admin("node1", "sinfo", "--noheader", "--list-reasons") == ""
+    reasons = nodes.admin("node1", "sinfo", "--noheader", "--list-reasons", "--format=%N: %E")
+    assert not reasons, f"drained: {reasons}{_ends_of_logs()}"
 
 
 @contextlib.contextmanager
