@@ -17,8 +17,7 @@ from pathlib import Path
 from . import cgroups, nodes
 from .settings import CHECKOUT, NODES, STATE, USERS
 
-# Only ever a limit on hanging. An emulated machine can raise it. On a busy machine, Slurm 24.11 now and then takes
-# 65 s to end the extern step of a cancelled job.
+# Only ever a limit on hanging. An emulated machine can raise it.
 PATIENCE = float(os.environ.get("SDOCKER_LAB_PATIENCE", "90"))
 PROGRAMS = CHECKOUT / "tests/cluster/programs"
 
