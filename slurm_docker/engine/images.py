@@ -153,7 +153,7 @@ def remove(engine: Engine, name: str, force: bool = False) -> list[dict[str, str
 
 
 def drop_broken_pulls(engine: Engine) -> bool:
-    """The containerd store keeps what a cancelled pull had fetched for 8 hours, or until any prune.
+    """The containerd store keeps what a cancelled pull had fetched for 8 hours, or until any prune (Docker 27.4 on).
 
     Returns False if that has to wait for a transfer, or for someone else's prune.
     """

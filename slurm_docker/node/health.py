@@ -18,6 +18,8 @@ from .images import disk
 
 # Earlier releases let an image run code as root through NVIDIA's hooks (CVE-2025-23266).
 SAFE_TOOLKIT = (1, 17, 8)
+# Earlier releases' prune leaves the lease by which containerd keeps a cancelled pull.
+PRUNING_DOCKER = (27, 4)
 
 
 def _gres(found: inventory.Inventory) -> Finding:
@@ -80,6 +82,14 @@ def _site_devices(config: Config, cdi_directories: list[str]) -> Iterator[Findin
         yield Finding("site-devices", "warn", f"no device here is {' or '.join(empty)}", fix)
 
 
+def _containerd_store(docker: str) -> Iterator[Finding]:
+    version = re.match(r"(\d+)\.(\d+)", docker)
+    if version and tuple(map(int, version.groups())) < PRUNING_DOCKER:
+        detail = f"with the containerd image store, Docker {docker} keeps a cancelled pull on its disk for a day"
+        fix = "upgrade Docker to 27.4 or later, or turn containerd-snapshotter off in daemon.json"
+        yield Finding("store", "warn", detail, fix)
+
+
 def check(config: Config, cache: inventory.Cache, sees_all_gpus: bool) -> Iterator[Finding]:
     engine = Engine(config.docker)
     cdi_directories: list[str] = []
@@ -95,6 +105,8 @@ def check(config: Config, cache: inventory.Cache, sees_all_gpus: bool) -> Iterat
                 f"{config.docker.runtime} is not a plain runtime of Docker's",
                 'set docker.runtime = "runc"',
             )
+        if engine.has_containerd_store():
+            yield from _containerd_store(info["ServerVersion"])
         yield from _site_devices(config, cdi_directories)
         disk.require_space(engine, config)
     except SdockerError as error:

@@ -80,6 +80,7 @@ def test_doctor_on_a_healthy_node(user):
     assert {name: each["status"] for name, each in found.items() if each["status"] != "ok"} == {
         "docker-group": "warn",
         "isolation": "skip",
+        **({"store": "warn"} if driving.has_unprunable_pulls() else {}),
     }
     assert {"docker", "cgroups", "devices", "gres", "driver", "toolkit", "plugin", "prolog", "epilog"} <= set(found)
     assert "docker1" in found["docker-group"]["detail"] and "570.86.15" in found["driver"]["detail"]

@@ -145,6 +145,7 @@ def test_dockers_disk_is_full(user, root):
 
 
 def test_a_pull_that_is_stopped_at_the_floor_gives_its_space_back(user, root):
+    driving.require_prunable_pulls()
     with registry(user, "trickle", 50) as (large, _), small_disk(root, "60m", "50m"):
         user.refused(f"{RUN} {large} true", "/small", "the site keeps")
         driving.until(lambda: user.run(f"{RUN} node1:5000/test/small echo next").stdout == "next\n", "room for a pull")
@@ -155,6 +156,7 @@ def leases(root):
     """By these Docker holds the layers that it is working on. A prune drops them."""
     if not driving.has_containerd_store():
         pytest.skip("only the containerd store needs a prune")
+    driving.require_prunable_pulls()
     socket = "$(ls /run/docker/containerd/containerd.sock /run/containerd/containerd.sock 2> /dev/null)"
     root.out(PRUNE)
     return lambda: set(root.out(f"ctr --address {socket} --namespace moby leases list --quiet").split())
@@ -209,7 +211,11 @@ def test_control_the_containerd_store_keeps_a_stopped_pull(user, root):
         root.out("docker pull node1:5000/test/small; sleep 3")
         assert megabytes() >= 10 and large not in root.out("docker images")
         root.out("docker image prune --force")
-        driving.until(lambda: megabytes() < 10, "the space to come back")
+        if driving.has_unprunable_pulls():
+            root.out("sleep 3")
+            assert megabytes() >= 10
+        else:
+            driving.until(lambda: megabytes() < 10, "the space to come back")
 
 
 def test_sdockerds_disk_is_full(user, root):

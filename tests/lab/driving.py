@@ -304,8 +304,24 @@ def slurm_release():
     return nodes.admin("node1", "sinfo", "-V").split()[1]
 
 
+def docker_version():
+    text = nodes.admin("node1", "docker", "version", "--format={{.Server.Version}}")
+    return tuple(map(int, text.split(".")[:2]))
+
+
 def docker_release():
-    return int(nodes.admin("node1", "docker", "version", "--format={{.Server.Version}}").partition(".")[0])
+    return docker_version()[0]
+
+
+def has_unprunable_pulls():
+    return has_containerd_store() and docker_version() < (27, 4)
+
+
+def require_prunable_pulls():
+    import pytest
+
+    if has_unprunable_pulls():
+        pytest.skip("with the containerd store, Docker can prune a cancelled pull from 27.4 on")
 
 
 def routes():
