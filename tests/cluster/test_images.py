@@ -234,9 +234,11 @@ def test_an_image_that_is_evicted_just_as_it_is_found_is_pulled_again(user, othe
     with driving.policy('[docker]\nsocket = "/run/late.sock"'):
         task = other.start(f"srun sdocker run {name} cat /version")
         relay.expect("holding HTTP/1.1 200")
-    # sdockerd waits only 10 s for that answer, so nothing else is done meanwhile.
+    # sdockerd waits only 10 s for that answer, so little else is done meanwhile.
     with driving.policy('[images]\nevict_below = "1000t"'):
         user.run("sdocker pull node1:5000/mistyped")
+    # Until a request makes it read the restored policy, its periodic eviction would take the image again.
+    user.out(NAMES)
     relay.process.stdin.write(b"go\n")
     relay.process.stdin.flush()
     assert task.finish() == 0 and "pulling" in task.seen and task.seen.endswith("late\n"), task.seen
