@@ -178,7 +178,7 @@ def test_an_images_links_make_root_create_nothing_in_dev_shm(user, docker):
         user.run(f"{RUN} --ipc host test/shm true")
         assert not made.exists()
         # Docker 20.10 mounts /dev/shm after /etc/group, and so has no such fault.
-        if driving.docker_release() > 20:
+        if driving.docker_version() >= (21, 0):
             docker.run(f"{PLAIN} --ipc host -v /etc/group:/etc/group test/shm true")
             made.unlink()
 

@@ -309,10 +309,6 @@ def docker_version():
     return tuple(map(int, text.split(".")[:2]))
 
 
-def docker_release():
-    return docker_version()[0]
-
-
 def has_unprunable_pulls():
     return has_containerd_store() and docker_version() < (27, 4)
 
@@ -326,7 +322,7 @@ def require_prunable_pulls():
 
 def routes():
     """The ways for a driver to get in that this lab's Docker has."""
-    return ["cdi"] * (docker_release() >= 25) + ["hook", "binds"]
+    return ["cdi"] * (docker_version() >= (25, 0)) + ["hook", "binds"]
 
 
 def require_cdi():
