@@ -37,27 +37,36 @@ class Policy:
     """Reads the file again when it changes. While it is broken, requests are refused and reaping goes on."""
 
     def __init__(self) -> None:
+        self._lock = threading.Lock()
         self._stamp: object = ()
         self._error: SdockerError | None = None
-        self.last_good = Config()
+        self._last_good = Config()
+
+    def _look(self) -> tuple[Config, SdockerError | None]:
+        with self._lock:
+            stamp = None
+            with contextlib.suppress(OSError):
+                stamp = [
+                    (s.st_ino, s.st_ctime_ns, s.st_size)
+                    for s in map(os.stat, (configuration.PATH, os.path.dirname(configuration.PATH)))
+                ]
+            if stamp != self._stamp:
+                try:
+                    self._last_good, self._error = references.checked(configuration.read()), None
+                except SdockerError as error:
+                    log.error("%s (%s)", error.message, error.hint)
+                    self._error = error
+                self._stamp = stamp
+            return self._last_good, self._error
 
     def current(self) -> Config:
-        stamp = None
-        with contextlib.suppress(OSError):
-            stamp = [
-                (s.st_ino, s.st_ctime_ns, s.st_size)
-                for s in map(os.stat, (configuration.PATH, os.path.dirname(configuration.PATH)))
-            ]
-        if stamp != self._stamp:
-            self._stamp = stamp
-            try:
-                self.last_good, self._error = references.checked(configuration.read()), None
-            except SdockerError as error:
-                log.error("%s (%s)", error.message, error.hint)
-                self._error = error
-        if self._error:
-            raise SdockerError(self._error.message, self._error.hint)
-        return self.last_good
+        config, error = self._look()
+        if error:
+            raise SdockerError(error.message, error.hint)
+        return config
+
+    def last_good(self) -> Config:
+        return self._look()[0]
 
 
 def _reap_forever(policy: Policy, node: Node) -> None:
@@ -72,11 +81,14 @@ def _reap_forever(policy: Policy, node: Node) -> None:
                 store.tidy()
                 reaper.reap_job_files()
             extern.reap()
-            reaper.reap_records(reaper.impatient(policy.last_good), pool.in_use)
+            config = reaper.impatient(policy.last_good())
+            reaper.reap_records(config, pool.in_use)
             if thorough:
-                refresh_facts(reaper.impatient(policy.last_good).docker)
-                reaper.reap_strays(reaper.impatient(policy.last_good), pool.in_use)
-                node.ledger.make_room(Engine(policy.last_good.docker), policy.last_good)
+                refresh_facts(config.docker)
+                reaper.reap_strays(config, pool.in_use)
+                # Afresh, since a slow Docker may have held us up, and an eviction can't be undone.
+                config = policy.last_good()
+                node.ledger.make_room(Engine(config.docker), config)
             last_trouble, thorough = "", False
         except Exception as error:
             if str(error) != last_trouble:

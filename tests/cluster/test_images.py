@@ -237,8 +237,6 @@ def test_an_image_that_is_evicted_just_as_it_is_found_is_pulled_again(user, othe
     # sdockerd waits only 10 s for that answer, so little else is done meanwhile.
     with driving.policy('[images]\nevict_below = "1000t"'):
         user.run("sdocker pull node1:5000/mistyped")
-    # Until a request makes it read the restored policy, its periodic eviction would take the image again.
-    user.out(NAMES)
     relay.process.stdin.write(b"go\n")
     relay.process.stdin.flush()
     assert task.finish() == 0 and "pulling" in task.seen and task.seen.endswith("late\n"), task.seen
@@ -246,6 +244,22 @@ def test_an_image_that_is_evicted_just_as_it_is_found_is_pulled_again(user, othe
     driving.settle()
     relay.finish()
     root.out(f"docker rmi {name}")
+
+
+def test_eviction_follows_a_new_policy_with_no_request(user, root):
+    name = f"node1:5000/evict/idle{secrets.token_hex(4)}"
+    with driving.image(name, f"echo {name} > /version"):
+        root.out(f"docker push {name}")
+    user.out(f"sdocker pull {name}")
+    log, missing = nodes.path("node1", "/var/log/lab/sdockerd.log"), f"/run/{secrets.token_hex(4)}.sock"
+    # Without Docker, sdockerd tries at every turn and not once a minute, which spares this test the wait.
+    with driving.policy(f'[docker]\nsocket = "{missing}"'):
+        driving.service("restart", "sdockerd")
+        driving.until(lambda: missing in log.read_text(), "sdockerd to miss Docker")
+        assert f"evicted the image {name}" not in log.read_text()
+        nodes.path("node1", "/etc/sdocker/config.toml").write_text('[images]\nevict_below = "1000t"')
+        driving.until(lambda: f"evicted the image {name}" in log.read_text(), "the eviction")
+    assert name not in user.out(NAMES)
 
 
 def test_eviction_takes_the_least_recently_used_of_its_own(user, root):
