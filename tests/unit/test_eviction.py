@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import threading
+from types import SimpleNamespace
 
 import pytest
 
@@ -78,3 +79,24 @@ def test_each_holder_is_logged_once(ledger, caplog):
             held.enter_context(ledger.holding("kept", uid))
             assert not evict(ledger, "kept")
     assert caplog.messages == [f"can't evict the image kept while uid {uid} uses it" for uid in (1001, 1002)]
+
+
+@pytest.mark.parametrize(("evicted", "wanted"), [("first", "second"), ("another", "first")])
+def test_a_late_rank_looks_again_only_if_the_shared_image_has_gone(ledger, monkeypatch, evicted, wanted):
+    versions = iter(["first", "second"])
+    monkeypatch.setattr(sources, "_launches", {})
+    monkeypatch.setattr(sources, "RANKS_SECONDS", 3600)
+    monkeypatch.setattr(sources, "obtain", lambda *_: Seen(next(versions)))
+    monkeypatch.setattr(images, "find", lambda _, image_id: None if image_id == evicted else Seen(image_id))
+    request = SimpleNamespace(image="debian", pull="missing", dry_run=False, task=SimpleNamespace(launch="1"))
+
+    def rank():
+        shelf = Shelf(Config(), None, ledger, 1000, None)
+        with shelf.held:
+            image = sources.obtain_for_ranks(shelf, request, SimpleNamespace(job=1, step="0"))
+            assert not evict(ledger, image.id)
+        return image.id
+
+    assert [rank(), rank()] == ["first", "first"]
+    assert evict(ledger, evicted)
+    assert [rank(), rank()] == [wanted, wanted]

@@ -83,8 +83,15 @@ def obtain_for_ranks(shelf: Shelf, request: Request, allocation: Allocation) -> 
         for old in [each for each, (due, _) in _launches.items() if due < now]:
             del _launches[old]
         entry = _launches.setdefault(key, [now + RANKS_SECONDS, None])
+    image: Image
+    if entry[1]:
+        image, evictions = entry[1]
+        shelf.hold(image.id)
+        # The earlier ranks may have ended, and their holds with them.
+        if shelf.ledger.evictions == evictions or images.find(shelf.engine, image.id):
+            return image
     # The first few may each look, since waiting for one that pulls would hide its progress and failure.
-    image: Image = entry[1] or obtain(shelf, request)
-    entry[1] = image
+    image = obtain(shelf, request)
     shelf.hold(image.id)
+    entry[1] = image, shelf.ledger.evictions
     return image
