@@ -117,6 +117,8 @@ def parse(data: bytes) -> Config:
         if hidden := re.search(r"\r(?!\n)|[\u00a0\u200b]", text):
             hint = f"the file has the invisible character {hidden[0]!r}; save it with plain spaces and line ends"
         raise SdockerError(f"not valid TOML: {error}", hint) from None
+    except (ValueError, RecursionError):
+        raise SdockerError("a number is too long, or a list is nested too deeply", "correct that value") from None
     if table.get("version", 1) != 1:
         raise SdockerError(f"version = {table['version']!r} is unknown to this sdocker", "use version = 1")
     config = typed.load(Config, table)

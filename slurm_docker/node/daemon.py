@@ -1,4 +1,4 @@
-"""sdockerd: listens, gives each client a thread, and reaps. It can be restarted under running jobs."""
+"""sdockerd: listens, gives each client a thread, reaps and evicts. It can be restarted under running jobs."""
 
 import contextlib
 import fcntl
@@ -30,6 +30,8 @@ from .session import Node, Session
 from .store import Store
 
 REAP_SECONDS = 2
+EVICT_SECONDS = 60
+SETTLE_SECONDS = 2
 log = logging.getLogger(__name__)
 
 
@@ -86,15 +88,37 @@ def _reap_forever(policy: Policy, node: Node) -> None:
             if thorough:
                 refresh_facts(config.docker)
                 reaper.reap_strays(config, pool.in_use)
-                # Afresh, since a slow Docker may have held us up, and an eviction can't be undone.
-                config = policy.last_good()
-                node.ledger.make_room(Engine(config.docker), config)
             last_trouble, thorough = "", False
         except Exception as error:
             if str(error) != last_trouble:
                 log.warning("can't reap yet: %s", error)
             last_trouble, thorough = str(error), True
         time.sleep(REAP_SECONDS)
+
+
+def _evict_if_settled(policy: Policy, ledger: Ledger) -> bool:
+    """A file that is being saved can be absent or empty, which reads as the defaults. No eviction can be undone."""
+    config = policy.current()
+    time.sleep(SETTLE_SECONDS)
+    if policy.current() != config:
+        return False
+    ledger.make_room(Engine(config.docker), config)
+    return True
+
+
+def _evict_forever(policy: Policy, ledger: Ledger) -> None:
+    """Apart from the reaping, so that a stuck container doesn't let the disk fill."""
+    last_trouble = ""
+    while True:
+        try:
+            if _evict_if_settled(policy, ledger):
+                last_trouble = ""
+                time.sleep(EVICT_SECONDS)
+        except Exception as error:
+            if str(error) != last_trouble:
+                log.warning("can't evict yet: %s", error)
+            last_trouble = str(error)
+            time.sleep(REAP_SECONDS)
 
 
 def _listen() -> socket.socket:
@@ -146,6 +170,7 @@ def _serve() -> None:
         signal.signal(number, _stop)
     signal.signal(signal.SIGALRM, lambda *_: None)
     threading.Thread(target=_reap_forever, args=(policy, node), daemon=True).start()
+    threading.Thread(target=_evict_forever, args=(policy, node.ledger), daemon=True).start()
     log.info("sdockerd %s listens at %s", __version__, protocol.SOCKET)
 
     def converse(connection: socket.socket, config: Config, uid: int) -> None:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 import secrets
 import tarfile
 import textwrap
@@ -252,10 +253,10 @@ def test_eviction_follows_a_new_policy_with_no_request(user, root):
         root.out(f"docker push {name}")
     user.out(f"sdocker pull {name}")
     log, missing = nodes.path("node1", "/var/log/lab/sdockerd.log"), f"/run/{secrets.token_hex(4)}.sock"
-    # Without Docker, sdockerd tries at every turn and not once a minute, which spares this test the wait.
+    # Without Docker, sdockerd tries every few seconds and not once a minute, which spares this test the wait.
     with driving.policy(f'[docker]\nsocket = "{missing}"'):
         driving.service("restart", "sdockerd")
-        driving.until(lambda: missing in log.read_text(), "sdockerd to miss Docker")
+        driving.until(lambda: re.search(f"can't evict yet: .*{missing}", log.read_text()), "sdockerd to miss Docker")
         assert f"evicted the image {name}" not in log.read_text()
         nodes.path("node1", "/etc/sdocker/config.toml").write_text('[images]\nevict_below = "1000t"')
         driving.until(lambda: f"evicted the image {name}" in log.read_text(), "the eviction")

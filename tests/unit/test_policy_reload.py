@@ -1,11 +1,13 @@
-"""sdockerd's two threads share one reading of the policy."""
+"""sdockerd's threads share one reading of the policy."""
 
 import threading
+from types import SimpleNamespace
 
 import pytest
 
 from slurm_docker import config
 from slurm_docker.errors import SdockerError
+from slurm_docker.node import daemon
 from slurm_docker.node.daemon import Policy
 
 
@@ -54,3 +56,39 @@ def test_a_slow_reading_does_not_replace_a_newer_one(file, monkeypatch):
     request.join()
     assert [each.images.deny for each in seen] == [(), ("new/denial",)]
     assert policy.current().images.deny == ("new/denial",)
+
+
+def evictions(policy, monkeypatch, meanwhile=lambda: None):
+    seen = []
+    monkeypatch.setattr(daemon, "time", SimpleNamespace(sleep=lambda _: meanwhile()))
+    ledger = SimpleNamespace(make_room=lambda _, used: seen.append(used.images.evict_below))
+    assert daemon._evict_if_settled(policy, ledger) == bool(seen)
+    return seen
+
+
+def test_a_file_that_is_being_saved_evicts_nothing(file, monkeypatch):
+    policy = Policy()
+    file.write_text("")
+    assert evictions(policy, monkeypatch, lambda: file.write_text('[images]\nevict_below = "0"')) == []
+    assert evictions(policy, monkeypatch) == ["0"]
+    assert evictions(policy, monkeypatch, lambda: file.write_text("")) == []
+    # The control: a file that stays empty means the defaults.
+    assert evictions(policy, monkeypatch) == ["10g"]
+
+
+def test_a_broken_file_evicts_nothing(file, monkeypatch):
+    policy = Policy()
+    assert evictions(policy, monkeypatch) == ["100g"]
+    file.write_text('[images]\nevict_below = "O"')
+    with pytest.raises(SdockerError, match="evict_below"):
+        evictions(policy, monkeypatch)
+
+
+@pytest.mark.parametrize("value", ["9" * 5000, "[" * 5000], ids=["long", "deep"])
+def test_a_value_that_the_parser_gives_up_on_does_not_stop_the_reaper(file, value):
+    policy = Policy()
+    good = policy.current()
+    file.write_text(f"version = {value}")
+    assert policy.last_good() == good
+    with pytest.raises(SdockerError):
+        policy.current()
