@@ -86,7 +86,7 @@ def _containerd_store(docker: str) -> Iterator[Finding]:
     version = re.match(r"(\d+)\.(\d+)", docker)
     if version and tuple(map(int, version.groups())) < PRUNING_DOCKER:
         detail = f"with the containerd image store, Docker {docker} keeps a cancelled pull on its disk for a day"
-        fix = "upgrade Docker to 27.4 or later, or turn containerd-snapshotter off in daemon.json"
+        fix = "upgrade Docker to 27.4 or later; turning containerd-snapshotter off also helps, but hides every image"
         yield Finding("store", "warn", detail, fix)
 
 
