@@ -106,6 +106,14 @@ class Config:
 
 def parse(data: bytes) -> Config:
     try:
+        return _parse(data)
+    except (ValueError, RecursionError):
+        # Python refuses to read or print a number of thousands of digits.
+        raise SdockerError("a number is too long, or a list is nested too deeply", "correct that value") from None
+
+
+def _parse(data: bytes) -> Config:
+    try:
         text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
         table = tomli.loads(text)
     except UnicodeDecodeError as error:
@@ -117,8 +125,6 @@ def parse(data: bytes) -> Config:
         if hidden := re.search(r"\r(?!\n)|[\u00a0\u200b]", text):
             hint = f"the file has the invisible character {hidden[0]!r}; save it with plain spaces and line ends"
         raise SdockerError(f"not valid TOML: {error}", hint) from None
-    except (ValueError, RecursionError):
-        raise SdockerError("a number is too long, or a list is nested too deeply", "correct that value") from None
     if table.get("version", 1) != 1:
         raise SdockerError(f"version = {table['version']!r} is unknown to this sdocker", "use version = 1")
     config = typed.load(Config, table)

@@ -15,60 +15,22 @@ import time
 import click
 
 from .. import __version__, protocol
-from .. import config as configuration
 from ..config import Config
 from ..engine.api import Engine, refresh_facts
 from ..errors import SdockerError, report
-from ..plan import references
 from ..privileged import mounts
 from . import extern, launch, reaper, records
 from .admission import Admission
 from .channel import refuse
 from .images.disk import Ledger
+from .policy import Policy
 from .pool import Pool
 from .session import Node, Session
 from .store import Store
 
 REAP_SECONDS = 2
 EVICT_SECONDS = 60
-SETTLE_SECONDS = 2
 log = logging.getLogger(__name__)
-
-
-class Policy:
-    """Reads the file again when it changes. While it is broken, requests are refused and reaping goes on."""
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._stamp: object = ()
-        self._error: SdockerError | None = None
-        self._last_good = Config()
-
-    def _look(self) -> tuple[Config, SdockerError | None]:
-        with self._lock:
-            stamp = None
-            with contextlib.suppress(OSError):
-                stamp = [
-                    (s.st_ino, s.st_ctime_ns, s.st_size)
-                    for s in map(os.stat, (configuration.PATH, os.path.dirname(configuration.PATH)))
-                ]
-            if stamp != self._stamp:
-                try:
-                    self._last_good, self._error = references.checked(configuration.read()), None
-                except SdockerError as error:
-                    log.error("%s (%s)", error.message, error.hint)
-                    self._error = error
-                self._stamp = stamp
-            return self._last_good, self._error
-
-    def current(self) -> Config:
-        config, error = self._look()
-        if error:
-            raise SdockerError(error.message, error.hint)
-        return config
-
-    def last_good(self) -> Config:
-        return self._look()[0]
 
 
 def _reap_forever(policy: Policy, node: Node) -> None:
@@ -83,7 +45,7 @@ def _reap_forever(policy: Policy, node: Node) -> None:
                 store.tidy()
                 reaper.reap_job_files()
             extern.reap()
-            config = reaper.impatient(policy.last_good())
+            config = reaper.impatient(policy.for_reaping())
             reaper.reap_records(config, pool.in_use)
             if thorough:
                 refresh_facts(config.docker)
@@ -96,29 +58,20 @@ def _reap_forever(policy: Policy, node: Node) -> None:
         time.sleep(REAP_SECONDS)
 
 
-def _evict_if_settled(policy: Policy, ledger: Ledger) -> bool:
-    """A file that is being saved can be absent or empty, which reads as the defaults. No eviction can be undone."""
-    config = policy.current()
-    time.sleep(SETTLE_SECONDS)
-    if policy.current() != config:
-        return False
-    ledger.make_room(Engine(config.docker), config)
-    return True
-
-
 def _evict_forever(policy: Policy, ledger: Ledger) -> None:
     """Apart from the reaping, so that a stuck container doesn't let the disk fill."""
     last_trouble = ""
     while True:
+        pause = REAP_SECONDS
         try:
-            if _evict_if_settled(policy, ledger):
-                last_trouble = ""
-                time.sleep(EVICT_SECONDS)
+            if config := policy.for_evicting():
+                ledger.make_room(Engine(config.docker), config)
+                last_trouble, pause = "", EVICT_SECONDS
         except Exception as error:
             if str(error) != last_trouble:
                 log.warning("can't evict yet: %s", error)
             last_trouble = str(error)
-            time.sleep(REAP_SECONDS)
+        time.sleep(pause)
 
 
 def _listen() -> socket.socket:
@@ -160,7 +113,6 @@ def _serve() -> None:
     os.umask(0o022)
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     policy, store, admission = Policy(), Store(records.STATE), Admission()
-    policy.current()
     os.makedirs(records.DIRECTORY, 0o700, exist_ok=True)
     node, listener = Node(store, Pool(store), Ledger(f"{records.STATE}/images")), _listen()
     for directory in (records.DOORS, records.ENDED):
@@ -188,7 +140,7 @@ def _serve() -> None:
             continue
         uid = launch.peer(connection)[1]
         try:
-            config = policy.current()
+            config = policy.for_request()
             admission.enter(uid, config.limits)
             try:
                 threading.Thread(target=converse, args=(connection, config, uid), daemon=True).start()

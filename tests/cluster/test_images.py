@@ -247,7 +247,7 @@ def test_an_image_that_is_evicted_just_as_it_is_found_is_pulled_again(user, othe
     root.out(f"docker rmi {name}")
 
 
-def test_eviction_follows_a_new_policy_with_no_request(user, root):
+def test_eviction_and_reaping_follow_a_new_policy_with_no_request(user, root):
     name = f"node1:5000/evict/idle{secrets.token_hex(4)}"
     with driving.image(name, f"echo {name} > /version"):
         root.out(f"docker push {name}")
@@ -257,9 +257,10 @@ def test_eviction_follows_a_new_policy_with_no_request(user, root):
     with driving.policy(f'[docker]\nsocket = "{missing}"'):
         driving.service("restart", "sdockerd")
         driving.until(lambda: re.search(f"can't evict yet: .*{missing}", log.read_text()), "sdockerd to miss Docker")
-        assert f"evicted the image {name}" not in log.read_text()
+        root.out("docker create --name sdocker-1-0123456789ab --label sdocker.job=1 lab/busybox")
         nodes.path("node1", "/etc/sdocker/config.toml").write_text('[images]\nevict_below = "1000t"')
         driving.until(lambda: f"evicted the image {name}" in log.read_text(), "the eviction")
+        driving.until(lambda: not driving.containers(), "the stray to be reaped")
     assert name not in user.out(NAMES)
 
 

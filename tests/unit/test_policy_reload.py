@@ -1,4 +1,4 @@
-"""sdockerd's threads share one reading of the policy."""
+"""Which version of a changing policy each of sdockerd's threads gets."""
 
 import threading
 from types import SimpleNamespace
@@ -7,8 +7,14 @@ import pytest
 
 from slurm_docker import config
 from slurm_docker.errors import SdockerError
-from slurm_docker.node import daemon
-from slurm_docker.node.daemon import Policy
+from slurm_docker.node import policy as reloading
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    clock = SimpleNamespace(now=0)
+    monkeypatch.setattr(reloading, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    return clock
 
 
 @pytest.fixture
@@ -17,78 +23,83 @@ def file(tmp_path, monkeypatch):
     path.write_text('[images]\nevict_below = "100g"')
     monkeypatch.setattr(config, "PATH", str(path))
     # The real one takes only root's files.
-    monkeypatch.setattr(config, "read", lambda: config.parse(path.read_bytes()))
+    monkeypatch.setattr(config, "read", lambda: config.parse(path.read_bytes() if path.exists() else b""))
     return path
 
 
-def test_the_reaper_sees_a_change_with_no_request(file):
-    policy = Policy()
-    assert policy.current().images.evict_below == "100g"
+@pytest.fixture
+def policy(file, clock):
+    return reloading.Policy()
+
+
+@pytest.fixture
+def after(policy, clock):
+    """The values of evict_below that eviction and reaping get, some seconds on."""
+
+    def look(seconds):
+        clock.now += seconds
+        return tuple(each and each.images.evict_below for each in (policy.for_evicting(), policy.for_reaping()))
+
+    return look
+
+
+def test_a_change_holds_with_no_request_once_it_has_stood(file, after):
+    assert after(2) == ("100g", "100g")
     file.write_text('[images]\nevict_below = "0"')
-    assert policy.last_good().images.evict_below == "0"
+    assert [after(60), after(1), after(1)] == [(None, "100g"), (None, "100g"), ("0", "0")]
 
 
-def test_a_mistake_that_the_reaper_saw_first_refuses_requests_and_is_logged_once(file, caplog):
-    policy = Policy()
-    good = policy.current()
-    file.write_text("[images]\nalow = []")
-    assert policy.last_good() == policy.last_good() == good
-    with pytest.raises(SdockerError, match="alow"):
-        policy.current()
-    assert caplog.text.count("images.alow") == 1
+def test_a_request_gets_a_change_at_once(file, policy):
+    file.write_text('[images]\ndeny = ["a"]')
+    assert policy.for_request().images.deny == ("a",)
 
 
-def test_a_slow_reading_does_not_replace_a_newer_one(file, monkeypatch):
-    policy, read, seen = Policy(), config.read, []
-    request = threading.Thread(target=lambda: seen.append(policy.current()), daemon=True)
+@pytest.mark.parametrize("gap", [lambda file: file.write_text(""), lambda file: file.unlink()], ids=["empty", "absent"])
+def test_a_file_that_is_being_saved_does_not_bring_the_defaults(file, after, gap):
+    gap(file)
+    assert after(60) == (None, "100g")
+    file.write_text('[images]\nevict_below = "O"')
+    assert [after(1), after(60)] == [(None, "100g")] * 2
+    # The control: a gap that lasts does.
+    gap(file)
+    assert [after(0), after(2)] == [(None, "100g"), ("10g", "10g")]
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("[images]\nalow = []", "images.alow"),
+        (f"version = {'9' * 5000}", "too long"),
+        (f"version = 0x{'f' * 5000}", "too long"),
+        (f"version = {'[' * 5000}", "too deeply"),
+    ],
+    ids=["typo", "long", "hexadecimal", "deep"],
+)
+def test_a_mistake_refuses_requests_and_is_logged_once(file, policy, after, caplog, text, words):
+    file.write_text(text)
+    assert [after(0), after(60)] == [(None, "100g")] * 2
+    with pytest.raises(SdockerError, match=words):
+        policy.for_request()
+    assert caplog.text.count(words) == 1
+
+
+def test_a_slow_reading_does_not_replace_a_newer_one(file, policy, monkeypatch):
+    read, seen = config.read, []
+    request = threading.Thread(target=lambda: seen.append(policy.for_request()), daemon=True)
 
     def slow():
         old = read()
         monkeypatch.setattr(config, "read", read)
         file.write_text('[images]\ndeny = ["new/denial"]')
         request.start()
+        # A request that did not wait would get in here.
         request.join(0.2)
         seen.append(old)
         return old
 
+    file.write_text("")
     monkeypatch.setattr(config, "read", slow)
-    policy.last_good()
+    policy.for_reaping()
     request.join()
     assert [each.images.deny for each in seen] == [(), ("new/denial",)]
-    assert policy.current().images.deny == ("new/denial",)
-
-
-def evictions(policy, monkeypatch, meanwhile=lambda: None):
-    seen = []
-    monkeypatch.setattr(daemon, "time", SimpleNamespace(sleep=lambda _: meanwhile()))
-    ledger = SimpleNamespace(make_room=lambda _, used: seen.append(used.images.evict_below))
-    assert daemon._evict_if_settled(policy, ledger) == bool(seen)
-    return seen
-
-
-def test_a_file_that_is_being_saved_evicts_nothing(file, monkeypatch):
-    policy = Policy()
-    file.write_text("")
-    assert evictions(policy, monkeypatch, lambda: file.write_text('[images]\nevict_below = "0"')) == []
-    assert evictions(policy, monkeypatch) == ["0"]
-    assert evictions(policy, monkeypatch, lambda: file.write_text("")) == []
-    # The control: a file that stays empty means the defaults.
-    assert evictions(policy, monkeypatch) == ["10g"]
-
-
-def test_a_broken_file_evicts_nothing(file, monkeypatch):
-    policy = Policy()
-    assert evictions(policy, monkeypatch) == ["100g"]
-    file.write_text('[images]\nevict_below = "O"')
-    with pytest.raises(SdockerError, match="evict_below"):
-        evictions(policy, monkeypatch)
-
-
-@pytest.mark.parametrize("value", ["9" * 5000, "[" * 5000], ids=["long", "deep"])
-def test_a_value_that_the_parser_gives_up_on_does_not_stop_the_reaper(file, value):
-    policy = Policy()
-    good = policy.current()
-    file.write_text(f"version = {value}")
-    assert policy.last_good() == good
-    with pytest.raises(SdockerError):
-        policy.current()
+    assert policy.for_request().images.deny == ("new/denial",)
