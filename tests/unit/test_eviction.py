@@ -9,6 +9,7 @@ import pytest
 
 from slurm_docker.config import Config
 from slurm_docker.engine import images
+from slurm_docker.model import Image
 from slurm_docker.node.images import pulls, sources
 from slurm_docker.node.images.disk import Ledger
 from slurm_docker.node.images.shelf import Shelf
@@ -86,7 +87,7 @@ def test_a_late_rank_looks_again_only_if_the_shared_image_has_gone(ledger, monke
     versions = iter(["first", "second"])
     monkeypatch.setattr(sources, "_launches", {})
     monkeypatch.setattr(sources, "RANKS_SECONDS", 3600)
-    monkeypatch.setattr(sources, "obtain", lambda *_: Seen(next(versions)))
+    monkeypatch.setattr(sources, "by_name", lambda *_: SimpleNamespace(image=Image("", next(versions))))
     monkeypatch.setattr(images, "find", lambda _, image_id: None if image_id == evicted else Seen(image_id))
     request = SimpleNamespace(image="debian", pull="missing", dry_run=False, task=SimpleNamespace(launch="1"))
 

@@ -56,8 +56,8 @@ def _from_file(shelf: Shelf, tag: str, path: str, dry_run: bool) -> Image:
 def obtain(shelf: Shelf, request: Request) -> Image:
     """For a dry run, an image that is not there yet has no ID."""
     if request.image == EMPTY_IMAGE:
-        return images.empty(shelf.engine)
-    if tag := shelf.file_tag(request.image):
+        image = images.empty(shelf.engine)
+    elif tag := shelf.file_tag(request.image):
         image = _from_file(shelf, tag, request.image.split(":", 2)[2], request.dry_run)
     else:
         is_id = references.is_id(request.image)
@@ -92,6 +92,5 @@ def obtain_for_ranks(shelf: Shelf, request: Request, allocation: Allocation) -> 
             return image
     # The first few may each look, since waiting for one that pulls would hide its progress and failure.
     image = obtain(shelf, request)
-    shelf.hold(image.id)
     entry[1] = image, shelf.ledger.evictions
     return image
