@@ -97,8 +97,10 @@ def registry(user, fault, megabytes=4):
 def test_a_bad_registry(user, fault, words):
     if fault == "corrupt" and driving.has_containerd_store():
         words = "unexpected commit digest"
-    with registry(user, fault) as (name, server), driving.policy("[images]\npull_stall_seconds = 2"):
-        errors = user.refused(f"srun -n4 sdocker run {name} true", words)
+    # The corrupt registry pauses until the file `errors` shows that all ranks have come.
+    seconds = 30 if fault == "corrupt" else 2
+    with registry(user, fault) as (name, server), driving.policy(f"[images]\npull_stall_seconds = {seconds}"):
+        errors = user.refused(f"set -o pipefail; srun -n4 sdocker run {name} true 2>&1 | tee errors >&2", words)
     assert errors.count("pulling") == 1 and errors.count("sdocker: error") == 4
     # Docker itself asks up to twice for each of our three tries.
     assert server.seen.count("GET /v2/test") <= 6

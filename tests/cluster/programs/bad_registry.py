@@ -5,6 +5,7 @@ import sys
 import threading
 import time
 import urllib.request
+from pathlib import Path
 
 FAULT = sys.argv[1]
 
@@ -44,6 +45,9 @@ class Handler(http.server.BaseHTTPRequestHandler):
         half = len(body) // 2
         self.wfile.write(body[:half])
         if len(body) > 100_000 and FAULT == "corrupt":
+            # A rank that comes after the failure rightly pulls anew, so fail only once the other three wait.
+            while Path("errors").read_text().count("waiting for another") < 3:
+                time.sleep(0.05)
             body = bytes(len(body))
         elif len(body) > 100_000:
             time.sleep({"stall": 600, "slow": 3}[FAULT])
