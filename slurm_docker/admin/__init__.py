@@ -1,1 +1,4 @@
-"""Installing sdocker on a node, and checking it."""
+"""Installing sdocker on a node, and checking it.
+
+May import: client, daemon, devices, mpi, plan, shim, slurm, wire, common.
+"""

@@ -9,18 +9,18 @@ import pwd
 import re
 from collections.abc import Iterator
 
-from .. import config as configuration
-from .. import protocol
 from ..client import observe
 from ..client.site import Site
-from ..config import Config
+from ..common.errors import SdockerError
+from ..daemon import health
 from ..devices import inventory
-from ..errors import SdockerError
-from ..model import Finding, Status
-from ..node import health
 from ..plan import references
 from ..slurm import conf
-from . import layout, proof
+from ..wire import config as configuration
+from ..wire import protocol
+from ..wire.config import Config
+from ..wire.values import Finding, Status
+from . import isolation, layout
 
 INSTALL = "run `sdocker admin install` as root"
 
@@ -209,4 +209,4 @@ def examine() -> Iterator[Finding]:
             "slurm", "fail", "no slurm.conf was found", "run this on a node of the cluster, or set SLURM_CONF"
         )
     yield from _docker_group(config)
-    yield proof.isolation()
+    yield isolation.check()

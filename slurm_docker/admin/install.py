@@ -14,11 +14,12 @@ import sys
 import tempfile
 from collections.abc import Iterator
 
-from .. import config, shim
-from ..errors import SdockerError
-from ..frozen import dataclass
-from ..node.store import write_file
+from .. import shim
+from ..common.errors import SdockerError
+from ..common.files import write_file
+from ..common.frozen import dataclass
 from ..slurm import conf
+from ..wire import config
 from . import layout
 
 LINK = 0

@@ -1,4 +1,7 @@
-"""The `sdocker` command: parsing and printing only."""
+"""The `sdocker` command: parsing and printing only.
+
+May import: admin, client, containers, mpi, plan, runtime, slurm, wire, common.
+"""
 
 import importlib
 import os
@@ -6,7 +9,7 @@ import signal
 import sys
 from collections.abc import Callable
 
-from ..errors import EXIT_FAILED, SdockerError, report
+from ..common.errors import EXIT_FAILED, SdockerError, report
 
 
 def is_docker() -> bool:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from ..errors import SdockerError
+from ..common.errors import SdockerError
 from ..slurm import conf
 
 if TYPE_CHECKING:
@@ -91,7 +91,7 @@ def uninstall(**where: Any) -> None:
 @click.argument("job", type=int)
 def epilog(job: int) -> None:
     """Remove a job's containers. The epilog script calls this."""
-    from ..node.epilog import clean
+    from ..containers.epilog import clean
 
     sys.exit(0 if clean(job) else EXIT_GPU_HELD)
 

@@ -8,14 +8,15 @@ from typing import Any
 
 import click
 
-from .. import __version__, protocol
+from .. import __version__
 from ..client import observe
 from ..client.run import backend
-from ..errors import SdockerError, suggest, tell
-from ..model import Order
+from ..common.errors import SdockerError, suggest, tell
+from ..plan.model import Order
+from ..wire import protocol
 from . import admin, flags, is_docker, shell, submit
 from .dry_run import describe_gpu
-from .managing import asking, containers, general, images, logins
+from .managing import containers, general, images, logins, requests
 from .options import Flag
 
 # Docker's commands that sdocker lacks, with what to do instead.
@@ -64,7 +65,7 @@ def _like_docker_run(name: str, table: Sequence[Flag], summary: str) -> click.Co
         for flag in table
         if flag.treatment != "refused" and flag.name != "--help"
     ]
-    first, known = ("container", asking.container_names) if name == "exec" else ("image", asking.image_names)
+    first, known = ("container", requests.container_names) if name == "exec" else ("image", requests.image_names)
     arguments = [click.Argument([first], shell_complete=known), click.Argument(["command"], nargs=-1)]
     return click.Command(
         name, help=f"{summary} All that follows {first.upper()} is the command's.", params=[*options, *arguments]
@@ -125,7 +126,7 @@ def main(words: Sequence[str]) -> None:
     if is_docker() and words in (["--version"], ["-v"]) and os.path.exists(protocol.SOCKET):
         # Scripts look for these words.
         click.echo(
-            f"Docker version {asking.image_keeper().ask('version', Order())['Version']}, build sdocker-{__version__}"
+            f"Docker version {requests.image_keeper().ask('version', Order())['Version']}, build sdocker-{__version__}"
         )
         return
     try:

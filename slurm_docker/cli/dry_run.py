@@ -8,10 +8,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..client import sources
-from ..client.run import Run, backend
-from ..model import Gpu, Plan
+from ..client.run import ContainerSpec, backend
+from ..common.units import show_size
 from ..plan import command
-from ..units import show_size
+from ..plan.model import Plan
+from ..wire.values import Gpu
 from .values import LIMITS
 
 KINDS = {"scratch": "a temporary directory"}
@@ -21,7 +22,7 @@ def describe_gpu(gpu: Gpu) -> dict[str, Any]:
     return {"slurm_index": gpu.slurm_index, "minor": gpu.minor, "pci": gpu.pci, "uuid": gpu.uuid, "name": gpu.name}
 
 
-def _describe(run: Run, plan: Plan, mode: str, host: Mapping[str, str]) -> dict[str, Any]:
+def _describe(run: ContainerSpec, plan: Plan, mode: str, host: Mapping[str, str]) -> dict[str, Any]:
     user, allocation = plan.identity, plan.allocation
     known = plan.image.id or run.command.arguments or run.command.entrypoint
     return {
@@ -85,7 +86,7 @@ def _lines(plan: dict[str, Any], given: Mapping[str, str]) -> list[tuple[str, st
     ]
 
 
-def show(run: Run, host: Mapping[str, str], as_json: bool) -> None:
+def show(run: ContainerSpec, host: Mapping[str, str], as_json: bool) -> None:
     node = backend()
     plan = _describe(run, node.plan(run.request), node.mode, host)
     text = (

@@ -3,7 +3,7 @@
 import sys
 
 from ..client import signals
-from ..errors import SdockerError
+from ..common.errors import SdockerError
 from . import dispatch, guarded
 
 

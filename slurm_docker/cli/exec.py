@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 from ..client import observe
 from ..client import run as client
-from ..errors import NotFound, SdockerError, report
-from ..model import Request
+from ..common.errors import NotFound, SdockerError, report
 from ..mpi import wiring
 from ..plan.command import Command
+from ..wire.run import RunRequest
 from . import flags, run
 from .options import parse
 
@@ -20,7 +20,7 @@ def main(words: Sequence[str]) -> None:
         raise SdockerError("exec needs a container and a command", "write: sdocker exec [FLAGS] CONTAINER COMMAND...")
     host = observe.environment()
     env = run.variables(options, host)
-    request = Request(
+    request = RunRequest(
         image="",
         task=observe.task(host),
         name=arguments[0],
@@ -33,7 +33,9 @@ def main(words: Sequence[str]) -> None:
     command = Command(tuple(arguments[1:]), "", env, defaults=wiring.variables(host | env, arguments))
     run.close_stdin_as_docker_does(options)
     try:
-        client.start(client.Run(request, command, options.on("--tty"), open_stdin=options.on("--interactive")), host)
+        client.start(
+            client.ContainerSpec(request, command, options.on("--tty"), open_stdin=options.on("--interactive")), host
+        )
     except NotFound as error:
         report(error)
         sys.exit(1)

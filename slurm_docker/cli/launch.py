@@ -8,11 +8,12 @@ from collections.abc import Mapping, Sequence
 from typing import NoReturn
 
 from ..client import observe, signals
-from ..client.run import Run
-from ..errors import SdockerError
-from ..frozen import replace
-from ..model import SLURM_COMMANDS, Mount
+from ..client.run import ContainerSpec
+from ..common.errors import SdockerError
+from ..common.frozen import replace
 from ..mpi import launcher, wiring
+from ..plan.model import SLURM_COMMANDS
+from ..wire.values import Mount
 from . import flags, run
 from .options import Flag, Options, parse
 
@@ -32,7 +33,7 @@ ONLY_FOR_THE_LAUNCHER = (
 )
 
 
-def _common(options: Options, arguments: Sequence[str], host: Mapping[str, str]) -> Run:
+def _common(options: Options, arguments: Sequence[str], host: Mapping[str, str]) -> ContainerSpec:
     """Ranks that one launcher starts in several containers must still reach each other's memory."""
     wanted = run.build(options, arguments, host, ())
     request = wanted.request
@@ -41,7 +42,7 @@ def _common(options: Options, arguments: Sequence[str], host: Mapping[str, str])
         raise SdockerError("`sdocker launch` can't detach", "run it in the background, with &")
     request = replace(
         request,
-        notes=replace(request.notes, remove=True),
+        metadata=replace(request.metadata, remove=True),
         ipc=ipc,
         pid=pid,
         task=replace(request.task, launch="", rank=""),
@@ -49,7 +50,7 @@ def _common(options: Options, arguments: Sequence[str], host: Mapping[str, str])
     return replace(wanted, request=request, command=replace(wanted.command, defaults={}, hidden=launcher.HIDDEN))
 
 
-def _worker(options: Options, arguments: Sequence[str], host: Mapping[str, str]) -> Run:
+def _worker(options: Options, arguments: Sequence[str], host: Mapping[str, str]) -> ContainerSpec:
     wanted = _common(options, arguments, host)
     return replace(wanted, command=replace(wanted.command, entrypoint=""))
 
@@ -75,7 +76,7 @@ def _move_into_the_job(first: launcher.Host, words: Sequence[str], host: Mapping
     os.execvpe(srun[0], [*srun, *launcher.SELF, "launch", *words], env)
 
 
-def _launcher(options: Options, arguments: Sequence[str], words: Sequence[str], host: dict[str, str]) -> Run:
+def _launcher(options: Options, arguments: Sequence[str], words: Sequence[str], host: dict[str, str]) -> ContainerSpec:
     slots, workers = options.last("--slots", "1"), options.last("--workers")
     if not re.fullmatch(r"[1-9][0-9]{0,4}", slots):
         raise SdockerError(f"--slots {slots}: not a positive number", "give the ranks for each of the job's tasks")

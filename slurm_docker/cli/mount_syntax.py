@@ -2,10 +2,10 @@
 
 import os
 
-from ..errors import SdockerError, suggest
-from ..frozen import replace
-from ..model import Mount
-from ..units import clean_path, is_within, parse_size
+from ..common.errors import SdockerError, suggest
+from ..common.frozen import replace
+from ..common.units import clean_path, is_within, parse_size
+from ..wire.values import Mount
 from .options import boolean
 from .values import csv_fields
 

@@ -5,9 +5,10 @@ import os
 import re
 from collections.abc import Sequence
 
-from ..errors import SdockerError, tell
-from ..model import GpuChoice, Port
-from ..units import parse_ranges
+from ..common.errors import SdockerError, tell
+from ..common.units import parse_ranges
+from ..wire.run import GpuChoice
+from ..wire.values import Port
 
 MAX_PORTS = 256
 PORTS = r"([0-9]{1,5}(?:-[0-9]{1,5})?)"

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
-from ..errors import SdockerError, suggest
+from ..common.errors import SdockerError, suggest
 
 SLURMS = ("--gres", "--mem", "--time", "--partition", "--nodes", "--ntasks", "--cpus-per-task", "--pty", "--mpi")
 TRUE, FALSE = ("1", "t", "true"), ("0", "f", "false")

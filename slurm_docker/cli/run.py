@@ -6,11 +6,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any, get_args
 
 from ..client import files, observe, run, services, sources
-from ..errors import SdockerError, tell
-from ..model import SLURM_COMMANDS, LogDriver, Notes, Request
+from ..common.errors import SdockerError, tell
+from ..common.units import parse_signal, parse_size
 from ..mpi import wiring
 from ..plan.command import Command
-from ..units import parse_signal, parse_size
+from ..plan.model import SLURM_COMMANDS
+from ..wire.run import RunRequest
+from ..wire.values import LogDriver, Metadata
 from . import flags, is_docker, mount_syntax, narrowing, values
 from .options import Options, parse
 
@@ -58,7 +60,7 @@ def _check_accepted(options: Options) -> None:
         raise SdockerError("--hostname can't go with --uts host", "leave one out")
 
 
-def _notes(options: Options, arguments: Sequence[str], network: str) -> Notes:
+def _metadata(options: Options, arguments: Sequence[str], network: str) -> Metadata:
     labels: dict[str, str] = {}
     for path in options.all("--label-file"):
         labels |= values.env_file(path, {}, "--label-file")
@@ -66,7 +68,7 @@ def _notes(options: Options, arguments: Sequence[str], network: str) -> Notes:
     if not re.fullmatch(r"-?[0-9]{1,9}", seconds := options.last("--stop-timeout", "10")):
         raise SdockerError(f"--stop-timeout {seconds}: not a number of seconds", "write 30, or -1 to wait for good")
     stop_signal = options.last("--stop-signal")
-    return Notes(
+    return Metadata(
         arguments=values.shortened(arguments[1:]),
         entrypoint=options.last("--entrypoint")[:256] if "--entrypoint" in options else None,
         labels=labels,
@@ -77,7 +79,9 @@ def _notes(options: Options, arguments: Sequence[str], network: str) -> Notes:
     )
 
 
-def build(options: Options, arguments: Sequence[str], host: Mapping[str, str], words: Sequence[str]) -> run.Run:
+def build(
+    options: Options, arguments: Sequence[str], host: Mapping[str, str], words: Sequence[str]
+) -> run.ContainerSpec:
     if not arguments:
         raise SdockerError("no image was given", "write: sdocker run [FLAGS] IMAGE [COMMAND...]")
     _check_accepted(options)
@@ -100,7 +104,7 @@ def build(options: Options, arguments: Sequence[str], host: Mapping[str, str], w
     network = options.last("--network") or ("bridge" if "--publish" in options else "host")
     image, upload = files.resolve(arguments[0])
     drivers = {name: name for name in get_args(LogDriver)}
-    request = Request(
+    request = RunRequest(
         image=image,
         task=task,
         pull=_choice(options, "--pull", {when: when for when in ("missing", "always", "never")}, "missing"),
@@ -130,12 +134,12 @@ def build(options: Options, arguments: Sequence[str], host: Mapping[str, str], w
         privileges=privileges(options),
         hostname=options.last("--hostname"),
         extra_hosts=tuple(map(values.extra_host, options.all("--add-host"))),
-        notes=_notes(options, arguments, network),
+        metadata=_metadata(options, arguments, network),
     )
     request, display = services.connected(request, host, env)
     env = display | env
     entrypoint = options.last("--entrypoint") if "--entrypoint" in options else None
-    return run.Run(
+    return run.ContainerSpec(
         request,
         Command(tuple(arguments[1:]), entrypoint, env, defaults=wiring.variables({**host, **env}, arguments)),
         tty=options.on("--tty"),
@@ -164,7 +168,7 @@ def show_help(options: Options, command: str) -> None:
         commands.main([command, "--help"])
 
 
-def carry_out(wanted: run.Run, options: Options, host: Mapping[str, str]) -> None:
+def carry_out(wanted: run.ContainerSpec, options: Options, host: Mapping[str, str]) -> None:
     if options.on("--json") and not options.on("--dry-run"):
         raise SdockerError("--json goes with --dry-run", "add --dry-run, or put --json after the image for the command")
     sources.check(wanted.request.mounts, wanted.creatable)

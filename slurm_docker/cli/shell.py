@@ -7,7 +7,7 @@ import sys
 import click
 import click.shell_completion
 
-from ..errors import SdockerError
+from ..common.errors import SdockerError
 
 # Not click's own, which takes bash's words. Those break at : and =, which images and flags are full of.
 BASH = r"""_sdocker_completion() {

@@ -7,11 +7,13 @@ from collections.abc import Callable, Mapping, Sequence
 
 from ..client import files, observe, run, services, sources
 from ..client.site import needs_daemon
-from ..errors import SdockerError
-from ..frozen import replace
-from ..model import SLURM_COMMANDS, Mount, Notes, Plan, Request, Reuse, Seat
+from ..common.errors import SdockerError
+from ..common.frozen import replace
 from ..mpi import wiring
 from ..plan.command import Command
+from ..plan.model import SLURM_COMMANDS, Plan
+from ..wire.run import Reuse, RunRequest, Started
+from ..wire.values import Metadata, Mount
 from . import mount_syntax, values
 
 PASSED = "SDOCKER_SPANK_"
@@ -97,7 +99,7 @@ def name_and_mode(text: str, option: str) -> tuple[str, Reuse]:
     raise SdockerError(f"{option}={text}: not NAME[:MODE]", f"the modes are {', '.join(modes)}")
 
 
-def _saving(path: str, host: Mapping[str, str]) -> Callable[[Plan, Seat], Sequence[str]] | None:
+def _saving(path: str, host: Mapping[str, str]) -> Callable[[Plan, Started], Sequence[str]] | None:
     """Each node's first task saves, once the others have ended."""
     from ..client.files import squashfs
     from ..mpi import launcher
@@ -108,15 +110,15 @@ def _saving(path: str, host: Mapping[str, str]) -> Callable[[Plan, Seat], Sequen
     if host.get("SLURM_LOCALID", "0") != "0":
         return None
 
-    def command(plan: Plan, seat: Seat) -> Sequence[str]:
+    def command(plan: Plan, started: Started) -> Sequence[str]:
         if plan.joins:
             raise SdockerError(f"{plan.name} runs in another step, so it can't be saved", "save it once that has ended")
-        return [*launcher.SELF, "save-container", seat.id, path]
+        return [*launcher.SELF, "save-container", started.id, path]
 
     return command
 
 
-def build(argv: Sequence[str], host: Mapping[str, str]) -> run.Run:
+def build(argv: Sequence[str], host: Mapping[str, str]) -> run.ContainerSpec:
     settings = Settings(host)
     if not argv or not (settings.text("IMAGE") or settings.text("NAME")):
         raise SdockerError("sdocker-spank is for Slurm's plugin to call", "use srun --container-image=IMAGE COMMAND")
@@ -140,7 +142,7 @@ def build(argv: Sequence[str], host: Mapping[str, str]) -> run.Run:
     if read_only := settings.switch("READONLY"):
         mounts += [Mount("tmpfs", path, origin="default") for path in ("/tmp", "/run")]
     env = {name: host[name] for name in settings.text("ENV").split(",") if name in host}
-    request = Request(
+    request = RunRequest(
         image=image,
         task=task,
         pull="never" if local else "missing",
@@ -158,16 +160,16 @@ def build(argv: Sequence[str], host: Mapping[str, str]) -> run.Run:
         network="none" if "net" in unshared else "host",
         ipc="private" if "ipc" in unshared else "auto",
         hostname=os.uname().nodename.partition(".")[0] * ("uts" in unshared),
-        notes=Notes(values.shortened(argv), None if settings.switch("ENTRYPOINT") else "", remove=not name),
+        metadata=Metadata(values.shortened(argv), None if settings.switch("ENTRYPOINT") else "", remove=not name),
         # A batch script or salloc's shell is there to start steps.
         outside_commands=SLURM_COMMANDS * settings.switch("SLURM_COMMANDS", is_batch or wiring.rank(host) is None),
     )
     request, display = services.connected(request, host, {})
     env |= display
     base = {name: value for name, value in host.items() if not LEFT_OUT.fullmatch(name)}
-    return run.Run(
+    return run.ContainerSpec(
         request,
-        Command(tuple(argv), request.notes.entrypoint, env, base, wiring.variables(host, argv)),
+        Command(tuple(argv), request.metadata.entrypoint, env, base, wiring.variables(host, argv)),
         upload=upload,
         afterwards=_saving(os.path.join(task.directory, save), host) if save else None,
     )

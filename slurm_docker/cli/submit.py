@@ -4,7 +4,7 @@ import subprocess
 
 import click
 
-from ..errors import SdockerError, tell
+from ..common.errors import SdockerError, tell
 
 
 def _could_run(script: str, options: tuple[str, ...]) -> bool:

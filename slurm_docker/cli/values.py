@@ -5,10 +5,10 @@ import re
 import resource
 from collections.abc import Mapping, Sequence
 
-from ..errors import SdockerError, suggest, tell
-from ..model import GpuChoice
+from ..common.errors import SdockerError, suggest, tell
+from ..common.units import architecture, as_os_text, parse_size
 from ..plan.gpus import split_names
-from ..units import architecture, as_os_text, parse_size
+from ..wire.run import GpuChoice
 
 # In the kernel's order, so that a name's position is its number.
 LIMITS = "cpu fsize data stack core rss nproc nofile memlock as locks sigpending msgqueue nice rtprio rttime".split()

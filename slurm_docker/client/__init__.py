@@ -1,1 +1,4 @@
-"""The task's side: observe, ask, open handles, and become the shim's client."""
+"""The task's side: observe, ask, open handles, and become the shim's client.
+
+May import: daemon, containers, rootfs, images, runtime, privileged, mpi, slurm, plan, shim, wire, common.
+"""

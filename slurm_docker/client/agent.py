@@ -13,11 +13,12 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NoReturn
 
 from .. import shim
-from ..errors import EXIT_FAILED, SdockerError
-from ..frozen import dataclass
-from ..model import SLURM_COMMANDS, Mount
-from ..shim import wire
-from ..units import is_within
+from ..common.errors import EXIT_FAILED, SdockerError
+from ..common.frozen import dataclass
+from ..common.units import is_within
+from ..plan.model import SLURM_COMMANDS
+from ..wire import shim_protocol
+from ..wire.values import Mount
 
 RemoteShell = Callable[[Sequence[str], Mapping[str, str]], tuple[list[str], dict[str, str]]]
 # These describe the container, and would mislead a program outside.
@@ -64,21 +65,21 @@ class Agent:
         program = shutil.which(words[0], path=self.outside_env.get("PATH", "") + ":/usr/local/bin:/usr/bin")
         if program is None:
             raise SdockerError(f"{words[0]} is not installed on {os.uname().nodename}", "is it on the job's PATH?")
-        return wire.spec([program, *words[1:]], outside | {"PWD": directory}, directory)
+        return shim_protocol.spec([program, *words[1:]], outside | {"PWD": directory}, directory)
 
 
 def _answer(agent: Agent, connection: socket.socket) -> NoReturn:
-    _, fds, _, _ = socket.recv_fds(connection, wire.WORD.size, 1)
+    _, fds, _, _ = socket.recv_fds(connection, shim_protocol.WORD.size, 1)
     with open(fds[0], "rb") as file:
         file.seek(0)
-        argv, env, directory = wire.parse_spec(file.read())
+        argv, env, directory = shim_protocol.parse_spec(file.read())
     try:
         status, reply = 0, agent.translate(argv, env, directory)
     except SdockerError as error:
         status = EXIT_SSH_FAILED if argv[0] == "ssh" else EXIT_FAILED
         reply = os.fsencode(f"sdocker: error: {error.message}\nsdocker: hint: {error.hint}\n")
-    with open(wire.as_file(reply), "rb") as file:
-        socket.send_fds(connection, [wire.WORD.pack(wire.CALL, status)], [file.fileno()])
+    with open(shim_protocol.as_file(reply), "rb") as file:
+        socket.send_fds(connection, [shim_protocol.WORD.pack(shim_protocol.CALL, status)], [file.fileno()])
     if status:
         os._exit(0)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)

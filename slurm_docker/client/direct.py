@@ -7,23 +7,28 @@ import socket
 from collections.abc import Mapping
 from typing import Any
 
-from .. import config, mountinfo
-from ..engine import pipeline
-from ..engine.api import Engine
-from ..errors import SdockerError, tell
-from ..frozen import replace
-from ..model import Allocation, Mount, Plan, Request, Seat, Selection, TaskView
-from ..node import callers, fittings, launch, planning
-from ..node.images.disk import Ledger
-from ..node.images.shelf import Shelf
-from ..node.store import Store
+from ..common import mountinfo
+from ..common.errors import SdockerError, tell
+from ..common.frozen import replace
+from ..common.units import is_within
+from ..containers import planning
+from ..daemon import callers
+from ..images.cache import ImageCache
+from ..images.store import ImageStore
 from ..plan import references
 from ..plan.container import Caller
+from ..plan.model import Plan
 from ..plan.mounts import source_refusal
 from ..privileged.process import Process
+from ..rootfs import overrides
+from ..runtime import pipeline, sandbox
+from ..runtime.api import Engine
+from ..runtime.statedir import StateDirectory
 from ..slurm import cgroups
-from ..units import is_within
-from .asked import User
+from ..wire import config
+from ..wire.run import RunRequest, Started, TaskView
+from ..wire.values import Allocation, Mount, Selection
+from .callbacks import User
 from .site import needs_daemon
 from .sources import Source, make_directories
 
@@ -115,34 +120,36 @@ class Direct:
     def gpus(self, task: TaskView) -> Selection:
         return planning.task_gpus(self.config, self._caller(), task, direct=True)
 
-    def plan(self, request: Request) -> Plan:
+    def plan(self, request: RunRequest) -> Plan:
         caller, self.request = self._caller(), request
         if request.detach or request.reuse != "never":
             raise needs_daemon("a container that outlives its command, or that others enter,")
         # Not /tmp, which is often private to the job.
-        self.store = Store(os.path.abspath(os.environ.get("SDOCKER_CACHE_DIR") or f"/var/tmp/sdocker-{os.getuid()}"))
-        if not _docker_sees(os.path.realpath(self.store.directory)):
+        self.state = StateDirectory(
+            os.path.abspath(os.environ.get("SDOCKER_CACHE_DIR") or f"/var/tmp/sdocker-{os.getuid()}")
+        )
+        if not _docker_sees(os.path.realpath(self.state.directory)):
             raise SdockerError(
-                f"Docker can't see this job's {self.store.directory}",
+                f"Docker can't see this job's {self.state.directory}",
                 "set SDOCKER_CACHE_DIR to another local directory",
             )
-        self.store.tidy()
+        self.state.tidy()
         return planning.make_plan(
-            Shelf(self.config, self.store, Ledger(), os.getuid(), self.user), caller, request, True
+            ImageStore(self.config, self.state, ImageCache(), os.getuid(), self.user), caller, request, True
         )
 
     def _start(self, name: str, configuration: dict[str, Any], listener: socket.socket) -> socket.socket:
         configuration["HostConfig"] |= {"AutoRemove": True, "ReadonlyRootfs": self.read_only}
-        if not name.endswith(launch.PROBE):
+        if not name.endswith(sandbox.PROBE):
             configuration["WorkingDir"] = self.docker_workdir
         pipeline.start(Engine(self.config.docker), name, configuration)
-        return launch.accept(listener)
+        return sandbox.accept(listener)
 
-    def start(self, plan: Plan, sources: Mapping[Mount, Source | None]) -> tuple[int, Seat]:
+    def start(self, plan: Plan, sources: Mapping[Mount, Source | None]) -> tuple[int, Started]:
         # No container knows of the others here, so chance has to spread them.
         cpus = sorted(os.sched_getaffinity(0))
-        seat = Seat(launch.new_id(), tuple(random.sample(cpus, min(self.request.cpus, len(cpus)))))
-        name = launch.docker_name("sdocker-direct", plan, seat.id)
+        started = Started(sandbox.new_id(), tuple(random.sample(cpus, min(self.request.cpus, len(cpus)))))
+        name = sandbox.docker_name("sdocker-direct", plan, started.id)
         for mount, source in sources.items():
             if source and (refusal := source_refusal(source.path, mount.origin, self.config)):
                 raise refusal
@@ -154,6 +161,6 @@ class Direct:
             (m.target for m in mounts if m.kind == "directory" and not is_within(m.target, *binds)), "/"
         )
         self.read_only = plan.read_only
-        files, warnings = fittings.mounts(self.config, self.store, plan, name, self._start)
-        with launch.start(self.config, self.store, plan, name, mounts + files, self._start) as control:
-            return launch.hold_task(control, plan.hard_limits)[0].detach(), replace(seat, warnings=warnings)
+        files, warnings = overrides.mounts(self.config, self.state, plan, name, self._start)
+        with sandbox.start(self.config, self.state, plan, name, mounts + files, self._start) as control:
+            return sandbox.hold_task(control, plan.hard_limits)[0].detach(), replace(started, warnings=warnings)

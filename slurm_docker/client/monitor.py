@@ -7,10 +7,10 @@ import socket
 import time
 from collections.abc import Mapping
 
-from ..errors import SdockerError
-from ..shim import wire
+from ..common.errors import SdockerError
+from ..wire import shim_protocol
 
-NOTE_SECONDS = 10
+VARIABLES_SECONDS = 10
 
 
 class Monitor:
@@ -20,24 +20,28 @@ class Monitor:
     def _say(self, kind: int, value: int = 0, fd: int | None = None, answered: bool = False) -> tuple[int, list[int]]:
         connection = socket.socket(fileno=self.fd)
         try:
-            socket.send_fds(connection, [wire.WORD.pack(kind, value)], [] if fd is None else [fd], socket.MSG_NOSIGNAL)
-            word, fds, _, _ = socket.recv_fds(connection, wire.WORD.size, 1) if answered else (b"", [], 0, None)
-            if answered and (not word or wire.WORD.unpack(word)[0] != kind):
+            socket.send_fds(
+                connection, [shim_protocol.WORD.pack(kind, value)], [] if fd is None else [fd], socket.MSG_NOSIGNAL
+            )
+            word, fds, _, _ = (
+                socket.recv_fds(connection, shim_protocol.WORD.size, 1) if answered else (b"", [], 0, None)
+            )
+            if answered and (not word or shim_protocol.WORD.unpack(word)[0] != kind):
                 raise ConnectionError
         except OSError:
             raise SdockerError("the container ended before its command could start", "try again") from None
         finally:
             connection.detach()
-        return wire.WORD.unpack(word)[1] if answered else 0, fds
+        return shim_protocol.WORD.unpack(word)[1] if answered else 0, fds
 
     def leave_variables(self, env: Mapping[str, str]) -> None:
         """For `exec`, in the container's own memory, so that no part that runs as root ever has them."""
-        with open(self._say(wire.NOTE, answered=True)[1][0], "wb") as note:
+        with open(self._say(shim_protocol.VARIABLES, answered=True)[1][0], "wb") as note:
             os.pwrite(note.fileno(), json.dumps(env).encode() + b"\0", 0)
 
     def variables(self) -> dict[str, str]:
-        deadline = time.monotonic() + NOTE_SECONDS
-        with open(self._say(wire.NOTE, answered=True)[1][0], "rb") as note:
+        deadline = time.monotonic() + VARIABLES_SECONDS
+        with open(self._say(shim_protocol.VARIABLES, answered=True)[1][0], "rb") as note:
             while not (data := os.pread(note.fileno(), os.fstat(note.fileno()).st_size, 0)).count(b"\0"):
                 if time.monotonic() > deadline:
                     raise SdockerError("the container's own command has not started", "try again")
@@ -46,13 +50,13 @@ class Monitor:
 
     def publish(self, listener: socket.socket, port: int) -> None:
         with listener:
-            self._say(wire.PORT, port, listener.fileno())
+            self._say(shim_protocol.PORT, port, listener.fileno())
 
     def limit_memory(self, size: int) -> None:
-        self._say(wire.MEMORY, -(-size >> 20))
+        self._say(shim_protocol.MEMORY, -(-size >> 20))
 
     def become_root(self) -> None:
-        if number := self._say(wire.ROOT, answered=True)[0]:
+        if number := self._say(shim_protocol.ROOT, answered=True)[0]:
             closed = number in (errno.EPERM, errno.EACCES, errno.ENOSPC, errno.EINVAL)
             raise SdockerError(
                 f"can't make the user namespace that root inside needs: {os.strerror(number)}",

@@ -5,9 +5,9 @@ import os
 import zlib
 from collections.abc import Mapping, Sequence
 
-from ..model import TaskView
+from ..common.units import clean_path
 from ..mpi import wiring
-from ..units import clean_path
+from ..wire.run import TaskView
 
 SENT = (
     "CUDA_VISIBLE_DEVICES",

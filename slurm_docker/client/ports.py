@@ -3,9 +3,9 @@
 import socket
 from collections.abc import Sequence
 
-from ..errors import SdockerError
-from ..frozen import replace
-from ..model import Port
+from ..common.errors import SdockerError
+from ..common.frozen import replace
+from ..wire.values import Port
 
 
 def _listen(port: Port) -> socket.socket:

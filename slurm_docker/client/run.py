@@ -7,15 +7,17 @@ import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, NoReturn, Protocol
 
-from .. import protocol, shim
-from ..errors import EXIT_FAILED, SdockerError, tell
-from ..frozen import dataclass, field, replace
-from ..model import Mount, Plan, Request, Seat, Selection, TaskView
+from .. import shim
+from ..common.errors import EXIT_FAILED, SdockerError, tell
+from ..common.frozen import dataclass, field, replace
 from ..plan import command as commands
-from ..shim import wire
+from ..plan.model import Plan
 from ..slurm import conf
+from ..wire import protocol, shim_protocol
+from ..wire.run import RunRequest, Started, TaskView
+from ..wire.values import Mount, Selection
 from . import observe, signals, sources
-from .asked import Upload, User
+from .callbacks import Upload, User
 from .monitor import Monitor
 from .site import Site
 
@@ -24,8 +26,8 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Run:
-    request: Request
+class ContainerSpec:
+    request: RunRequest
     command: commands.Command
     tty: bool = False
     # Soft and hard limits by resource number.
@@ -42,15 +44,15 @@ class Run:
     # The image, if it is a file.
     upload: Upload | None = None
     # Gives a command line to run outside when the command has ended, while the container still stands.
-    afterwards: Callable[[Plan, Seat], Sequence[str]] | None = None
+    afterwards: Callable[[Plan, Started], Sequence[str]] | None = None
 
 
 class Backend(Protocol):
     mode: str
 
     def gpus(self, task: TaskView) -> Selection: ...
-    def plan(self, request: Request) -> Plan: ...
-    def start(self, plan: Plan, sources: Mapping[Mount, sources.Source | None]) -> tuple[int, Seat]: ...
+    def plan(self, request: RunRequest) -> Plan: ...
+    def start(self, plan: Plan, sources: Mapping[Mount, sources.Source | None]) -> tuple[int, Started]: ...
 
 
 def backend(user: User | None = None) -> Backend:
@@ -59,7 +61,7 @@ def backend(user: User | None = None) -> Backend:
         raise SdockerError(f"SDOCKER_MODE={mode} is not a mode", "use site or direct, or unset it")
     if mode == "site" or (mode == "auto" and os.path.exists(protocol.SOCKET)):
         return Site(user)
-    from .. import config
+    from ..wire import config
 
     docker = config.read().docker.socket
     if os.path.exists(docker) and not os.access(docker, os.W_OK):
@@ -75,14 +77,14 @@ def become_client(
     monitor: int, spec: bytes, options: str, afterwards: Sequence[str] = (), env: Mapping[str, str] | None = None
 ) -> NoReturn:
     """Replaces Python with the shim, so that next to nothing stays resident for each rank."""
-    spec_fd = wire.as_file(spec)
+    spec_fd = shim_protocol.as_file(spec)
     for fd in (monitor, spec_fd):
         os.set_inheritable(fd, True)
     signals.restore()
     os.execve(shim.PROGRAM, ["sdocker", "client", str(monitor), str(spec_fd), options, *afterwards], env or {})
 
 
-def _seat(run: Run) -> tuple[int, Seat, Plan]:
+def _seat(run: ContainerSpec) -> tuple[int, Started, Plan]:
     node = backend(User(run.upload, run.request.quiet))
     plan = node.plan(run.request)
     for warning in plan.warnings:
@@ -111,7 +113,7 @@ def _cidfile(path: str) -> Iterator[Callable[[str], object]]:
         os.close(fd)
 
 
-def _options(run: Run, plan: Plan) -> str:
+def _options(run: ContainerSpec, plan: Plan) -> str:
     if run.request.detach:
         options = "d" + "t" * run.tty + "i" * run.open_stdin
     else:
@@ -129,23 +131,23 @@ def _detach(monitor: int, spec: bytes, options: str, printed: str) -> NoReturn:
     sys.exit(status if status >= 0 else EXIT_FAILED)
 
 
-def start(run: Run, host: Mapping[str, str]) -> NoReturn:
+def start(run: ContainerSpec, host: Mapping[str, str]) -> NoReturn:
     listeners = {}
-    if run.request.notes.ports:
+    if run.request.metadata.ports:
         from . import ports
 
-        listeners = ports.listen(run.request.notes.ports)
-        run = replace(run, request=replace(run.request, notes=replace(run.request.notes, ports=tuple(listeners))))
+        listeners = ports.listen(run.request.metadata.ports)
+        run = replace(run, request=replace(run.request, metadata=replace(run.request.metadata, ports=tuple(listeners))))
     if run.cpuset:
         os.sched_setaffinity(0, run.cpuset)
     with _cidfile(run.cidfile) as write_id:
         try:
-            fd, seat, plan = _seat(run)
+            fd, started, plan = _seat(run)
         except protocol.Hangup:
             # sdockerd was restarted, and no command has run yet.
-            fd, seat, plan = _seat(run)
-        write_id(seat.id)
-    for warning in seat.warnings:
+            fd, started, plan = _seat(run)
+        write_id(started.id)
+    for warning in started.warnings:
         tell(f"warning: {warning}")
     monitor, command = Monitor(fd), run.command
     if plan.joins:
@@ -169,11 +171,11 @@ def start(run: Run, host: Mapping[str, str]) -> NoReturn:
     # The shim passes its own limits and affinity on, and the kernel lets nobody raise a hard limit.
     for number, limits in run.ulimits.items():
         resource.setrlimit(number, limits)
-    if seat.cpus:
-        os.sched_setaffinity(0, seat.cpus)
-    spec = wire.spec(commands.argv(command, plan), env, plan.workdir, run.files)
+    if started.cpus:
+        os.sched_setaffinity(0, started.cpus)
+    spec = shim_protocol.spec(commands.argv(command, plan), env, plan.workdir, run.files)
     if run.request.detach:
-        _detach(fd, spec, _options(run, plan), "" if plan.joins else f"{seat.id}\n")
+        _detach(fd, spec, _options(run, plan), "" if plan.joins else f"{started.id}\n")
     if run.afterwards:
-        become_client(fd, spec, _options(run, plan), run.afterwards(plan, seat), host)
+        become_client(fd, spec, _options(run, plan), run.afterwards(plan, started), host)
     become_client(fd, spec, _options(run, plan))

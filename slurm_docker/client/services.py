@@ -4,10 +4,11 @@ import os
 import re
 from collections.abc import Mapping
 
-from ..errors import tell
-from ..frozen import replace
-from ..model import Mount, Request
-from ..units import clean_path, is_within
+from ..common.errors import tell
+from ..common.frozen import replace
+from ..common.units import clean_path, is_within
+from ..wire.run import RunRequest
+from ..wire.values import Mount
 
 AUTHORITY_INSIDE = "/run/sdocker-xauthority"
 MPS_PIPES = "/tmp/nvidia-mps"
@@ -19,7 +20,9 @@ def _mount(source: str, target: str, read_only: bool = False) -> Mount:
     return Mount("bind", target, source, read_only, origin="launcher" if usual else "default")
 
 
-def connected(request: Request, host: Mapping[str, str], given: Mapping[str, str]) -> tuple[Request, dict[str, str]]:
+def connected(
+    request: RunRequest, host: Mapping[str, str], given: Mapping[str, str]
+) -> tuple[RunRequest, dict[str, str]]:
     """The request with the mounts for these, and the variables to set under those that are `given`."""
     now, env, mounts, shares_memory = {**host, **given}, {}, [], False
     if display := now.get("DISPLAY"):

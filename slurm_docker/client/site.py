@@ -9,10 +9,12 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from .. import protocol, typed
-from ..errors import NotFound, SdockerError
-from ..model import Finding, Mount, Plan, Request, Seat, Selection, TaskView
-from .asked import User
+from ..common.errors import NotFound, SdockerError
+from ..plan.model import Plan
+from ..wire import protocol, schema
+from ..wire.run import RunRequest, Started, TaskView
+from ..wire.values import Finding, Mount, Selection
+from .callbacks import User
 from .sources import Source
 
 # Long enough for `systemctl restart`.
@@ -98,18 +100,18 @@ class Site:
             yield from (message.body[0] for message in self._replies(kind, body) if message.kind == "data")
 
     def gpus(self, task: TaskView) -> Selection:
-        return typed.load(Selection, self.ask("gpus", task))
+        return schema.load(Selection, self.ask("gpus", task))
 
     def health(self) -> tuple[Finding, ...]:
-        return tuple(typed.load(Finding, entry) for entry in self.ask("health"))
+        return tuple(schema.load(Finding, entry) for entry in self.ask("health"))
 
-    def plan(self, request: Request) -> Plan:
+    def plan(self, request: RunRequest) -> Plan:
         self.connection = connect()
-        return typed.load(Plan, next(self._replies("run", request)).body)
+        return schema.load(Plan, next(self._replies("run", request)).body)
 
-    def start(self, plan: Plan, sources: Mapping[Mount, Source | None]) -> tuple[int, Seat]:
+    def start(self, plan: Plan, sources: Mapping[Mount, Source | None]) -> tuple[int, Started]:
         """Returns the socket of the monitor that waits for the command."""
         kinds = ["absent" if s is None else "directory" if s.is_directory else "file" for s in sources.values()]
         with self.connection:
             answer = next(self._replies("handles", {"sources": kinds}, [s.fd for s in sources.values() if s]))
-        return answer.fds[0], typed.load(Seat, answer.body)
+        return answer.fds[0], schema.load(Started, answer.body)

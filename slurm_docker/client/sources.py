@@ -5,9 +5,9 @@ import os
 import stat
 from collections.abc import Iterator, Sequence
 
-from ..errors import SdockerError, tell
-from ..frozen import dataclass
-from ..model import Mount
+from ..common.errors import SdockerError, tell
+from ..common.frozen import dataclass
+from ..wire.values import Mount
 
 
 @dataclass(frozen=True)

@@ -1,1 +1,4 @@
-"""The node's GPUs and their driver."""
+"""The node's GPUs and their driver.
+
+May import: plan, wire, common.
+"""

@@ -11,7 +11,8 @@ from typing import Any
 
 import yaml
 
-from ..model import Device, Gpu
+from ..plan.model import Device
+from ..wire.values import Gpu
 
 KIND = "nvidia.com/gpu"
 

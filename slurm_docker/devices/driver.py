@@ -9,9 +9,10 @@ import stat
 import subprocess
 from collections.abc import Callable, Sequence
 
-from ..errors import SdockerError
-from ..frozen import replace
-from ..model import DRIVER_LIBRARIES, Driver, Gpu
+from ..common.errors import SdockerError
+from ..common.frozen import replace
+from ..plan.model import DRIVER_LIBRARIES, Driver
+from ..wire.values import Gpu
 from . import cdi, drm, graphics
 from .cdi import Unusable
 

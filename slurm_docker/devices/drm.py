@@ -4,7 +4,7 @@ import contextlib
 import glob
 import os
 
-from ..model import Gpu
+from ..wire.values import Gpu
 
 CLASS = "/sys/class/drm"
 AMD = "0x1002"

@@ -9,10 +9,10 @@ import sys
 import threading
 import time
 
-from .. import typed
-from ..errors import SdockerError
-from ..frozen import dataclass, replace
-from ..model import Gpu
+from ..common.errors import SdockerError
+from ..common.frozen import dataclass, replace
+from ..wire import schema
+from ..wire.values import Gpu
 from . import drm
 
 CHILD = "import sys; sys.path[:] = sys.argv[1:]; from slurm_docker.devices.nvml import main; main()"
@@ -57,7 +57,7 @@ def query(seconds: int) -> Inventory:
         raise SdockerError(
             f"NVML can't list this node's GPUs: {cause}", "tell the admins; see what nvidia-smi says here"
         )
-    found, nodes = typed.load(Inventory, json.loads(output)), drm.nodes()
+    found, nodes = schema.load(Inventory, json.loads(output)), drm.nodes()
     gpus = [gpu if gpu.caps else replace(gpu, drm=tuple(nodes.get(gpu.pci, ()))) for gpu in found.gpus]
     return replace(found, gpus=tuple(sorted(gpus, key=_slurms_order)))
 

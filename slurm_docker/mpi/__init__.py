@@ -1,1 +1,4 @@
-"""MPI and distributed training: wiring for launchers."""
+"""MPI and distributed training: the ranks' variables, hostfiles and MPIJobs.
+
+May import: slurm, plan, wire, common.
+"""

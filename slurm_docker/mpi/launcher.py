@@ -7,8 +7,8 @@ import shlex
 import sys
 from collections.abc import Mapping, Sequence
 
-from ..errors import SdockerError
-from ..frozen import dataclass
+from ..common.errors import SdockerError
+from ..common.frozen import dataclass
 from ..slurm import conf
 from . import wiring
 

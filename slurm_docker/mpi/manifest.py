@@ -7,7 +7,7 @@ from typing import Any
 
 import yaml
 
-from ..errors import SdockerError, suggest
+from ..common.errors import SdockerError, suggest
 
 MAX_BYTES = 1024 * 1024
 SUFFIXES = {"": Decimal(1), "m": Decimal("0.001")} | {

@@ -7,8 +7,8 @@ import posixpath
 import re
 import shlex
 
-from ..errors import SdockerError
-from ..frozen import dataclass
+from ..common.errors import SdockerError
+from ..common.frozen import dataclass
 from ..plan import references
 from .manifest import Table, documents
 

@@ -6,8 +6,8 @@ import zlib
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from ..model import Mount
 from ..slurm.conf import expand
+from ..wire.values import Mount
 
 # Below Linux's ephemeral ports. The count is prime, so nearby jobs and steps never meet.
 FIRST_PORT, PORTS = 20000, 9973

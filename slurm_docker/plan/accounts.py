@@ -2,7 +2,7 @@
 
 import re
 
-from ..model import Identity
+from ..wire.values import Identity
 
 
 def _field(text: str) -> str:

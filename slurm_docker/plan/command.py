@@ -3,11 +3,11 @@
 import re
 from collections.abc import Mapping
 
-from ..errors import SdockerError
-from ..frozen import dataclass, field
-from ..model import DRIVER_LIBRARIES, OUTSIDE_COMMANDS, Plan
-from ..units import as_os_text
+from ..common.errors import SdockerError
+from ..common.frozen import dataclass, field
+from ..common.units import as_os_text
 from . import gpus
+from .model import DRIVER_LIBRARIES, OUTSIDE_COMMANDS, Plan
 
 DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 # As words, since compiling them into patterns would be a twentieth of each rank's start.

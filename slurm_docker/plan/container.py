@@ -4,12 +4,14 @@ import ipaddress
 import json
 import re
 
-from ..config import Config
-from ..errors import SdockerError
-from ..frozen import dataclass, replace
-from ..model import SLURM_COMMANDS, Allocation, Driver, Identity, Image, Mount, Plan, Request, Selection
-from ..units import clean_path, is_within, show_size
+from ..common.errors import SdockerError
+from ..common.frozen import dataclass, replace
+from ..common.units import clean_path, is_within, show_size
+from ..wire.config import Config
+from ..wire.run import RunRequest
+from ..wire.values import Allocation, Identity, Image, Mount, Selection
 from . import mounts
+from .model import SLURM_COMMANDS, Driver, Plan
 
 CAPABILITIES = ("compute", "compat32", "graphics", "utility", "video", "display", "ngx")
 # Any of these in an image would have NVIDIA's hook add devices.
@@ -19,7 +21,7 @@ WIDENING = re.compile(
 HOSTNAME = re.compile(r"[a-zA-Z0-9_][a-zA-Z0-9_.-]{0,62}")
 MUNGE = "/run/munge"
 MAX_REPEATS = 64
-MAX_NOTES, MAX_SETTINGS = 32 * 1024, 256 * 1024
+MAX_METADATA, MAX_SETTINGS = 32 * 1024, 256 * 1024
 
 
 @dataclass(frozen=True)
@@ -61,7 +63,7 @@ def _own_groups(identity: Identity) -> dict[str, int]:
     return {str(gid): gid for gid in (identity.gid, *identity.groups)} | {n: gid for gid, n in identity.group_names}
 
 
-def privilege_warnings(request: Request, identity: Identity, config: Config) -> tuple[str, ...]:
+def privilege_warnings(request: RunRequest, identity: Identity, config: Config) -> tuple[str, ...]:
     foreign = [f"--group-add={group}" for group in request.groups if group not in _own_groups(identity)]
     asked = ", ".join(dict.fromkeys([*request.privileges, *foreign]))[:400]
     if asked and config.privileges.flags == "refuse":
@@ -71,10 +73,10 @@ def privilege_warnings(request: Request, identity: Identity, config: Config) -> 
     return (f"going on without {asked}: a container has your rights, devices and limits, and no more",) * bool(asked)
 
 
-def _check_network(request: Request, config: Config) -> None:
-    if request.notes.ports and not config.networks.publish:
+def _check_network(request: RunRequest, config: Config) -> None:
+    if request.metadata.ports and not config.networks.publish:
         raise SdockerError("this site's policy does not allow -p", "leave it out to listen on the node's own network")
-    for port in request.notes.ports:
+    for port in request.metadata.ports:
         if port.inside < 1024 and request.network != "none" and not config.networks.low_ports:
             raise SdockerError(
                 f"-p: the command could not listen on port {port.inside}, as this site keeps those below 1024 closed",
@@ -91,13 +93,13 @@ def _check_network(request: Request, config: Config) -> None:
             raise SdockerError(f"--add-host {name}: {address[:80]!r} is not an address", "write NAME:IP") from None
 
 
-def check(request: Request, caller: Caller, config: Config) -> None:
+def check(request: RunRequest, caller: Caller, config: Config) -> None:
     """The refusals that need no image, so that they come before a long pull."""
     identity_for(request.user, caller.identity)
     lists = (request.resources, request.devices, request.gpus, request.groups, request.extra_hosts)
     if max(map(len, lists)) > MAX_REPEATS:
         raise SdockerError(f"a flag is given more than {MAX_REPEATS} times", "name a directory of devices, or a count")
-    if len(json.dumps(request.notes, default=vars)) > MAX_NOTES:
+    if len(json.dumps(request.metadata, default=vars)) > MAX_METADATA:
         raise SdockerError("the labels and ports take more than 32 KiB", "use fewer or shorter ones")
     privilege_warnings(request, caller.identity, config)
     _check_network(request, config)
@@ -124,14 +126,14 @@ def check(request: Request, caller: Caller, config: Config) -> None:
     mounts.arrange(request, Image("", ""), "/home", config)
 
 
-def capabilities(request: Request, image: Image) -> list[str]:
+def capabilities(request: RunRequest, image: Image) -> list[str]:
     asked = {"compute", "utility", *request.driver_capabilities}
     asked.update(name.strip() for name in image.env.get("NVIDIA_DRIVER_CAPABILITIES", "").split(","))
     asked.update("graphics" for path in request.devices if is_within(path, "/dev/dri", "/dev/nvidia-modeset"))
     return [name for name in CAPABILITIES if asked & {name, "all"}]
 
 
-def _engine_env(request: Request, image: Image, selection: Selection, driver: Driver) -> dict[str, str]:
+def _engine_env(request: RunRequest, image: Image, selection: Selection, driver: Driver) -> dict[str, str]:
     env = {name: "" for name in image.env if WIDENING.fullmatch(name)}
     # Unset would mean `all` for an image that has CUDA_VERSION.
     env["NVIDIA_VISIBLE_DEVICES"] = ",".join(gpu.uuid for gpu in selection.gpus) if driver.route == "hook" else "void"
@@ -140,7 +142,9 @@ def _engine_env(request: Request, image: Image, selection: Selection, driver: Dr
     return env
 
 
-def make(request: Request, caller: Caller, image: Image, selection: Selection, driver: Driver, config: Config) -> Plan:
+def make(
+    request: RunRequest, caller: Caller, image: Image, selection: Selection, driver: Driver, config: Config
+) -> Plan:
     if len(repr(image)) > MAX_SETTINGS:
         raise SdockerError(f"{image.name}'s variables and command take more than 256 KiB", "rebuild it with fewer")
     for volume in image.volumes:

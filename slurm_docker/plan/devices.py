@@ -4,10 +4,12 @@ import re
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from ..errors import SdockerError
-from ..model import Device, GpuChoice, Request, Selection
-from ..units import is_within
+from ..common.errors import SdockerError
+from ..common.units import is_within
+from ..wire.run import GpuChoice, RunRequest
+from ..wire.values import Selection
 from . import gpus
+from .model import Device
 
 # These come with any container, with any GPU, or with graphics.
 COMMON = re.compile(r"/dev(/nvidia(ctl|-uvm|-uvm-tools|-modeset)|/kfd|/null|/zero|/u?random)?")
@@ -53,7 +55,7 @@ def _too_many(name: str, value: str, available: int) -> SdockerError:
     )
 
 
-def choose(request: Request, selection: Selection, others: Sequence[Device], amount: Callable[[str], int]) -> Chosen:
+def choose(request: RunRequest, selection: Selection, others: Sequence[Device], amount: Callable[[str], int]) -> Chosen:
     """`amount` tells how much the job has of a GRES that has no files."""
     selection, others = _by_path(request.devices, selection, others)
     env: dict[str, str] = {}

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Mapping
 
-from ..errors import SdockerError
+from ..common.errors import SdockerError
 
 
 def instructions(text: str) -> list[tuple[str, str]]:

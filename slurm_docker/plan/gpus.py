@@ -2,8 +2,9 @@
 
 from collections.abc import Callable, Sequence
 
-from ..errors import SdockerError
-from ..model import Gpu, GpuChoice, Selection, TaskView
+from ..common.errors import SdockerError
+from ..wire.run import GpuChoice, TaskView
+from ..wire.values import Gpu, Selection
 
 
 def split_names(value: str) -> tuple[str, ...]:

@@ -1,15 +1,17 @@
 """The plan for a task that enters a running container."""
 
-from ..config import Config
-from ..errors import SdockerError
-from ..frozen import replace
-from ..model import Plan, Request, Selection
-from ..units import clean_path
+from ..common.errors import SdockerError
+from ..common.frozen import replace
+from ..common.units import clean_path
+from ..wire.config import Config
+from ..wire.run import RunRequest
+from ..wire.values import Selection
 from . import container, gpus
 from .container import Caller
+from .model import Plan
 
 
-def make(request: Request, caller: Caller, selection: Selection, name: str, running: Plan, config: Config) -> Plan:
+def make(request: RunRequest, caller: Caller, selection: Selection, name: str, running: Plan, config: Config) -> Plan:
     """`running` is the plan of the container, which Docker knows as `name`."""
     root = container.wants_root(request.user, caller.identity) if request.user else running.root
     if root and not running.root:

@@ -5,8 +5,8 @@ import re
 import struct
 from collections.abc import Sequence
 
-from ..frozen import dataclass
-from ..model import DRIVER_LIBRARIES, Driver
+from ..common.frozen import dataclass
+from .model import DRIVER_LIBRARIES, Driver
 
 MAGIC = b"glibc-ld.so.cache1.1"
 HEADER, ENTRY = struct.Struct("=20sII20x"), struct.Struct("=iIIIQ")

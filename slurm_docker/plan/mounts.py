@@ -4,12 +4,13 @@ import posixpath
 import re
 from collections.abc import Sequence
 
-from ..config import Config
-from ..errors import SdockerError
-from ..frozen import replace
-from ..model import Image, Mount, Request
-from ..protocol import MAX_MOUNTS
-from ..units import clean_path, is_within
+from ..common.errors import SdockerError
+from ..common.frozen import replace
+from ..common.units import clean_path, is_within
+from ..wire.config import Config
+from ..wire.protocol import MAX_MOUNTS
+from ..wire.run import RunRequest
+from ..wire.values import Image, Mount
 
 HARMLESS_DEVICES = ("/dev/null", "/dev/zero", "/dev/random", "/dev/urandom")
 SYSTEM_TREES = ("/bin", "/boot", "/dev", "/etc", "/lib", "/lib32", "/lib64", "/proc", "/run", "/sbin", "/sys", "/usr")
@@ -79,7 +80,7 @@ def home_inside(name: str, home: str) -> str:
 
 
 def arrange(
-    request: Request, image: Image, home: str, config: Config
+    request: RunRequest, image: Image, home: str, config: Config
 ) -> tuple[tuple[Mount, ...], str, tuple[str, ...]]:
     """The mounts, parents first, the working directory, and warnings."""
     site = [Mount("bind", m.target or m.source, m.source, m.read_only, origin="site") for m in config.mounts.site]

@@ -2,9 +2,9 @@
 
 import re
 
-from ..config import Config, Images
-from ..errors import SdockerError
-from ..frozen import dataclass, replace
+from ..common.errors import SdockerError
+from ..common.frozen import dataclass, replace
+from ..wire.config import Config, Images
 
 HUB = "docker.io"
 # Docker's tags for what sdocker keeps for single users. No registry can have this name.

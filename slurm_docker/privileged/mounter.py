@@ -15,8 +15,8 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from .. import mountinfo
-from ..units import is_within
+from ..common import mountinfo
+from ..common.units import is_within
 from . import syscalls
 
 HANDLE = os.O_PATH | os.O_NOFOLLOW | os.O_CLOEXEC

@@ -10,10 +10,11 @@ import sys
 import threading
 from collections.abc import Iterator, Sequence
 
-from .. import mountinfo
-from ..errors import SdockerError
-from ..frozen import dataclass
-from ..model import Mount, Plan
+from ..common import mountinfo
+from ..common.errors import SdockerError
+from ..common.frozen import dataclass
+from ..plan.model import Plan
+from ..wire.values import Mount
 
 SECONDS = 60
 PACKAGES = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))

@@ -9,11 +9,12 @@ import select
 import signal
 from collections.abc import Sequence
 
-from .. import mountinfo
-from ..errors import SdockerError
-from ..model import INSIDE, Identity
+from ..common import mountinfo
+from ..common.errors import SdockerError
+from ..common.units import is_within
+from ..plan.model import INSIDE
 from ..slurm.cgroups import Cgroup, of_membership
-from ..units import is_within
+from ..wire.values import Identity
 from . import syscalls
 
 NS_GET_USERNS = 0xB701

@@ -1,4 +1,7 @@
-"""The shim's C source, and Python's end of its protocol."""
+"""The shim's C source, and where its program is installed.
+
+May import: nothing.
+"""
 
 import os
 

@@ -136,8 +136,8 @@ static _Noreturn void abandon(void)
 /* The requests that come before the command's descriptors, which may take the numbers of those used here. */
 static bool prepare(const struct message *message, int fd)
 {
-    if (message->kind == MSG_NOTE && fd < 0) {
-        send_word(client, MSG_NOTE, 0, heritage.note);
+    if (message->kind == MSG_VARIABLES && fd < 0) {
+        send_word(client, MSG_VARIABLES, 0, heritage.variables);
     } else if (message->kind == MSG_PORT && fd >= 0) {
         port_serve(fd, message->value);
     } else if (message->kind == MSG_MEMORY && fd < 0 && message->value > 0) {

@@ -8,7 +8,7 @@
  *
  * For `srun` and its like inside a container, client and monitor change sides (call.c).
  *
- * They talk over SOCK_SEQPACKET sockets. wire.py mirrors the messages that Python sends and reads.
+ * They talk over SOCK_SEQPACKET sockets. wire/shim_protocol.py mirrors the messages that Python sends and reads.
  */
 #ifndef SDOCKER_SHIM_H
 #define SDOCKER_SHIM_H
@@ -30,7 +30,7 @@ enum kind {
     /* launcher and supervisor */
     MSG_TASK = 1,  /* with a socket and hard_limits: fork a monitor for it; `value` is a role */
     MSG_HELD,      /* the monitor's first word; the kernel stamps it with the monitor's pid */
-    MSG_SURVEY,    /* asks for the image's files that fittings.py reads; answered once for each */
+    MSG_PROBE,     /* asks for the image's files that rootfs/overrides.py reads; answered once for each */
     /* a command inside and the agent outside */
     MSG_CALL,      /* with a spec; answered with the one to run, or with a status and an error's text */
     /* client to monitor */
@@ -44,9 +44,9 @@ enum kind {
     MSG_EXITED,    /* `value` is the wait status */
     MSG_TOO_LARGE, /* the command is being killed for its memory */
     /* launcher to supervisor */
-    MSG_DOOR,      /* with a listening socket, where each later connection brings one MSG_TASK or MSG_LINGER */
+    MSG_EXEC_SOCKET, /* with a listening socket, where each later connection brings one MSG_TASK or MSG_LINGER */
     /* client to monitor, before any MSG_FD */
-    MSG_NOTE,      /* asks for a file in memory that all of the container's clients share */
+    MSG_VARIABLES, /* asks for a file in memory that all of the container's clients share */
     MSG_PORT,      /* with a listening socket, whose connections go to the port `value` inside */
     MSG_MEMORY,    /* `value` is the command's limit in MiB */
     MSG_ROOT,      /* the command is to appear as root; answered with an errno */
@@ -90,7 +90,7 @@ struct heritage {
     enum role role;
     /* A pipe that closes when the supervisor dies, which `docker kill` alone would not pass on. */
     int lifeline;
-    int note, mailbox[2];
+    int variables, mailbox[2];
 };
 
 /* wire.c */

@@ -21,7 +21,7 @@ static struct {
     enum role role;
 } monitors[MAX_TASKS];
 static int running, guests, first_failure;
-static int launcher, door = -1, signals, lifeline[2];
+static int launcher, exec_socket = -1, signals, lifeline[2];
 static bool lingers;
 static struct heritage heritage;
 
@@ -51,13 +51,13 @@ static void lower_limits(const uint64_t hard[LIMITS])
     }
 }
 
-static void send_survey(void)
+static void send_probed_files(void)
 {
     const char *paths[] = {"/etc/passwd", "/etc/group", "/etc/ld.so.cache", "/usr/local/cuda/compat",
                            "/usr/local/cuda/compat/lib.real"};
     for (size_t i = 0; i < sizeof paths / sizeof *paths; i++) {
         int fd = open(paths[i], O_RDONLY | O_NONBLOCK | O_NOCTTY | O_CLOEXEC);
-        send_word(launcher, MSG_SURVEY, i, fd);
+        send_word(launcher, MSG_PROBE,  i, fd);
         close(fd);
     }
 }
@@ -96,9 +96,9 @@ static void add_task(const struct message *message, int client)
 {
     pid_t pid = client >= 0 && running < MAX_TASKS ? fork() : -1;
     if (pid == 0) {
-        /* With the door or the launcher's socket, the user could get tasks that nobody moves into the job. */
+        /* With the exec socket or the launcher's socket, the user could get tasks that nobody moves into the job. */
         close(launcher);
-        close(door);
+        close(exec_socket);
         close(signals);
         close(lifeline[1]);
         lower_limits(message->hard_limits);
@@ -116,10 +116,10 @@ static void add_task(const struct message *message, int client)
 
 static void obey(const struct message *message, int fd)
 {
-    if (message->kind == MSG_SURVEY)
-        send_survey();
-    else if (message->kind == MSG_DOOR)
-        door = fd;
+    if (message->kind == MSG_PROBE)
+        send_probed_files();
+    else if (message->kind == MSG_EXEC_SOCKET)
+        exec_socket = fd;
     else if (message->kind == MSG_LINGER)
         lingers = message->value;
     else if (message->kind == MSG_TASK)
@@ -138,11 +138,11 @@ static void read_launcher(void)
     }
 }
 
-/* Only root can reach the door, and it sends its message at once. */
-static void answer_door(void)
+/* Only root can reach the exec socket, and it sends its message at once. */
+static void answer_exec_socket(void)
 {
     struct message message;
-    int visitor = accept4(door, NULL, NULL, SOCK_CLOEXEC), fd;
+    int visitor = accept4(exec_socket, NULL, NULL, SOCK_CLOEXEC), fd;
     bool asked = receive_message(visitor, &message, &fd);
     close(visitor);
     if (asked)
@@ -171,18 +171,18 @@ void run_supervisor(const char *path)
     copy_loader_cache();
     launcher = call_launcher(path);
     if (pipe2(lifeline, O_CLOEXEC) || socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, heritage.mailbox) ||
-        (heritage.note = memfd_create("sdocker-note", MFD_CLOEXEC)) < 0)
+        (heritage.variables = memfd_create("sdocker-variables", MFD_CLOEXEC)) < 0)
         fail(EXIT_SDOCKER, NULL, "can't make a pipe: %m");
     heritage.lifeline = lifeline[0];
 
     while (launcher >= 0 || running > guests || lingers) {
-        struct pollfd watched[] = {{launcher, POLLIN, 0}, {door, POLLIN, 0}, {signals, POLLIN, 0}};
+        struct pollfd watched[] = {{launcher, POLLIN, 0}, {exec_socket, POLLIN, 0}, {signals, POLLIN, 0}};
         poll(watched, 3, -1);
         read_signals();
         if (watched[0].revents)
             read_launcher();
         if (watched[1].revents)
-            answer_door();
+            answer_exec_socket();
     }
     end_descendants();
     _exit(first_failure);

@@ -7,10 +7,10 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from .. import mountinfo
-from ..frozen import dataclass, replace
-from ..model import Allocation
-from ..units import is_within
+from ..common import mountinfo
+from ..common.frozen import dataclass, replace
+from ..common.units import is_within
+from ..wire.values import Allocation
 
 STEP = r"/step_(?P<step>[\w+.]+)"
 V1 = re.compile(rf"(?P<top>.*/slurm(?:_[^/]+)?/uid_\d+/job_(?P<job>\d+)){STEP}(?:/task_\w+)?")

@@ -8,8 +8,8 @@ import sys
 import threading
 from typing import NamedTuple
 
-from ..errors import SdockerError
-from ..units import parse_ranges
+from ..common.errors import SdockerError
+from ..common.units import parse_ranges
 from . import conf
 
 SECONDS = 20

@@ -3,8 +3,8 @@
 import os
 from collections.abc import Mapping, Sequence
 
-from ..frozen import replace
-from ..model import Gpu
+from ..common.frozen import replace
+from ..wire.values import Gpu
 from . import conf
 
 

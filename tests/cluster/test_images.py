@@ -111,11 +111,11 @@ def test_an_image_that_cannot_fit_evicts_nothing(user, other):
     other.out("sdocker load -i image.tar")
     script = """
     import json, struct
-    from slurm_docker.client import asked, site
-    from slurm_docker.model import Order
+    from slurm_docker.client import callbacks, site
+    from slurm_docker.plan.model import Order
     config = json.dumps({"rootfs": {"diff_ids": ["sha256:0"]}}).encode()
     upload = struct.pack("!Q", len(config)) + config + struct.pack("!Q", 2**50)
-    site.Site(asked.User(lambda: [upload])).ask("load", Order("huge"))
+    site.Site(callbacks.User(lambda: [upload])).ask("load", Order("huge"))
     """
     assert "more are needed" in user.run("/opt/sdocker/bin/python", input=textwrap.dedent(script)).stderr
     assert "test/made:1" in other.out(NAMES)

@@ -9,9 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from slurm_docker.cli import dispatch, flags, mount_syntax, options, values
-from slurm_docker.errors import SdockerError
-from slurm_docker.model import Mount
-from slurm_docker.units import parse_size
+from slurm_docker.common.errors import SdockerError
+from slurm_docker.common.units import parse_size
+from slurm_docker.wire.values import Mount
 
 SYNTAX = st.lists(
     st.sampled_from(

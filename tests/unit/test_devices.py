@@ -7,21 +7,23 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from slurm_docker.errors import SdockerError
-from slurm_docker.model import Device, Gpu, Request, Selection
+from slurm_docker.common.errors import SdockerError
 from slurm_docker.plan import devices, libraries
+from slurm_docker.plan.model import Device
 from slurm_docker.slurm import controller
+from slurm_docker.wire.run import RunRequest
+from slurm_docker.wire.values import Gpu, Selection
 
 GPUS = (Gpu("GPU-aa", "1", 3, drm=("/dev/dri/card1",)), Gpu("GPU-bb", "2", 0))
 OTHERS = [Device(kind, f"/dev/{kind}{n}", (f"/dev/{kind}{n}",)) for kind in ("ssd", "fpga") for n in (0, 1)]
 PATHS = ["/dev", "/dev/dri", "/dev/nvidia0", "/dev/nvidia1", "/dev/nvidiactl", "/dev/ssd1", "/dev/ssd", "a.b/c=all"]
 RESOURCES = st.tuples(
-    st.sampled_from(["gpu", "AMD_GPU", "SSD", "seat", "a b"]), st.sampled_from(["0", "1", "3", "GPU-bb", "x"])
+    st.sampled_from(["gpu", "AMD_GPU", "SSD", "started", "a b"]), st.sampled_from(["0", "1", "3", "GPU-bb", "x"])
 )
 
 
 def choose(**fields):
-    return devices.choose(Request("image", **fields), Selection(GPUS, ("0", "1")), OTHERS, lambda _: 1)
+    return devices.choose(RunRequest("image", **fields), Selection(GPUS, ("0", "1")), OTHERS, lambda _: 1)
 
 
 @given(st.lists(st.sampled_from(PATHS), max_size=3), st.lists(RESOURCES, max_size=3))

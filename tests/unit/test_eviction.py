@@ -7,12 +7,12 @@ from types import SimpleNamespace
 
 import pytest
 
-from slurm_docker.config import Config
-from slurm_docker.engine import images
-from slurm_docker.model import Image
-from slurm_docker.node.images import pulls, sources
-from slurm_docker.node.images.disk import Ledger
-from slurm_docker.node.images.shelf import Shelf
+from slurm_docker.images import pulls, sources
+from slurm_docker.images.cache import ImageCache
+from slurm_docker.images.store import ImageStore
+from slurm_docker.runtime import images
+from slurm_docker.wire.config import Config
+from slurm_docker.wire.values import Image
 
 
 class Seen:
@@ -21,21 +21,21 @@ class Seen:
 
 
 @pytest.fixture
-def ledger(tmp_path, monkeypatch):
+def cache(tmp_path, monkeypatch):
     monkeypatch.setattr(images, "remove", lambda *_: [])
-    return Ledger(str(tmp_path))
+    return ImageCache(str(tmp_path))
 
 
-def evict(ledger, image_id):
-    return ledger._remove_unless_held(None, image_id, [image_id])
+def evict(cache, image_id):
+    return cache._remove_unless_held(None, image_id, [image_id])
 
 
-def test_a_hold_waits_for_its_own_images_removal_alone(ledger, monkeypatch):
+def test_a_hold_waits_for_its_own_images_removal_alone(cache, monkeypatch):
     seen = {}
 
     def hold(image_id):
-        with ledger.holding(image_id, 1000):
-            seen[image_id] = ledger.evictions
+        with cache.holding(image_id, 1000):
+            seen[image_id] = cache.evictions
 
     late, other = (threading.Thread(target=hold, args=[name], daemon=True) for name in ("going", "another"))
 
@@ -47,43 +47,43 @@ def test_a_hold_waits_for_its_own_images_removal_alone(ledger, monkeypatch):
         late.join(0.1)
 
     monkeypatch.setattr(images, "remove", remove)
-    assert evict(ledger, "going")
+    assert evict(cache, "going")
     late.join(60)
     assert seen == {"another": 0, "going": 1}
 
 
-def test_other_images_evictions_cost_one_more_look(ledger):
-    shelf, looks = Shelf(Config(), None, ledger, 1000, None), [Seen("wanted")] * 10
+def test_other_images_evictions_cost_one_more_look(cache):
+    store, looks = ImageStore(Config(), None, cache, 1000, None), [Seen("wanted")] * 10
 
     def look():
-        evict(ledger, "another")
+        evict(cache, "another")
         return looks.pop()
 
-    with shelf.held:
-        assert shelf.take(look).id == "wanted" and len(looks) == 8
-        assert not evict(ledger, "wanted")
-    assert evict(ledger, "wanted")
+    with store.held:
+        assert store.take(look).id == "wanted" and len(looks) == 8
+        assert not evict(cache, "wanted")
+    assert evict(cache, "wanted")
 
 
-def test_an_image_can_make_room_for_its_new_version(ledger, monkeypatch):
-    shelf = Shelf(Config(), None, ledger, 1000, None)
-    monkeypatch.setattr(shelf, "find", lambda _: Seen("old"))
+def test_an_image_can_make_room_for_its_new_version(cache, monkeypatch):
+    store = ImageStore(Config(), None, cache, 1000, None)
+    monkeypatch.setattr(store, "find", lambda _: Seen("old"))
     monkeypatch.setattr(pulls, "pull", lambda *_: Seen("new"))
-    with shelf.held:
-        assert sources.by_name(shelf, "debian", "always").id == "new" and evict(ledger, "old")
-        assert sources.by_name(shelf, "debian", "missing").id == "old" and not evict(ledger, "old")
+    with store.held:
+        assert sources.by_name(store, "debian", "always").id == "new" and evict(cache, "old")
+        assert sources.by_name(store, "debian", "missing").id == "old" and not evict(cache, "old")
 
 
-def test_each_holder_is_logged_once(ledger, caplog):
+def test_each_holder_is_logged_once(cache, caplog):
     with caplog.at_level(logging.INFO), contextlib.ExitStack() as held:
         for uid in (1001, 1002, 1002):
-            held.enter_context(ledger.holding("kept", uid))
-            assert not evict(ledger, "kept")
+            held.enter_context(cache.holding("kept", uid))
+            assert not evict(cache, "kept")
     assert caplog.messages == [f"can't evict the image kept while uid {uid} uses it" for uid in (1001, 1002)]
 
 
 @pytest.mark.parametrize(("evicted", "wanted"), [("first", "second"), ("another", "first")])
-def test_a_late_rank_looks_again_only_if_the_shared_image_has_gone(ledger, monkeypatch, evicted, wanted):
+def test_a_late_rank_looks_again_only_if_the_shared_image_has_gone(cache, monkeypatch, evicted, wanted):
     versions = iter(["first", "second"])
     monkeypatch.setattr(sources, "_launches", {})
     monkeypatch.setattr(sources, "RANKS_SECONDS", 3600)
@@ -92,12 +92,12 @@ def test_a_late_rank_looks_again_only_if_the_shared_image_has_gone(ledger, monke
     request = SimpleNamespace(image="debian", pull="missing", dry_run=False, task=SimpleNamespace(launch="1"))
 
     def rank():
-        shelf = Shelf(Config(), None, ledger, 1000, None)
-        with shelf.held:
-            image = sources.obtain_for_ranks(shelf, request, SimpleNamespace(job=1, step="0"))
-            assert not evict(ledger, image.id)
+        store = ImageStore(Config(), None, cache, 1000, None)
+        with store.held:
+            image = sources.obtain_for_ranks(store, request, SimpleNamespace(job=1, step="0"))
+            assert not evict(cache, image.id)
         return image.id
 
     assert [rank(), rank()] == ["first", "first"]
-    assert evict(ledger, evicted)
+    assert evict(cache, evicted)
     assert [rank(), rank()] == [wanted, wanted]

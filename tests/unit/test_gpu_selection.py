@@ -5,9 +5,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from slurm_docker.cli import values
-from slurm_docker.errors import SdockerError
-from slurm_docker.model import Gpu, GpuChoice, TaskView
+from slurm_docker.common.errors import SdockerError
 from slurm_docker.plan import gpus
+from slurm_docker.wire.run import GpuChoice, TaskView
+from slurm_docker.wire.values import Gpu
 
 NODE = [
     Gpu(f"GPU-{index}aaa", f"0000:{index}0:00.0", minor, slurm_index=index) for index, minor in enumerate([2, 0, 3, 1])

@@ -8,7 +8,7 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
-from slurm_docker.errors import SdockerError
+from slurm_docker.common.errors import SdockerError
 from slurm_docker.mpi import launcher, manifest, mpijob, wiring
 
 EXAMPLE = re.search(r"```yaml\n(.*?)```", (Path(__file__).parents[2] / "docs/mpi.md").read_text(), re.S)[1]

@@ -1,10 +1,12 @@
 import pytest
 
-from slurm_docker import config
-from slurm_docker.errors import SdockerError
-from slurm_docker.frozen import replace
-from slurm_docker.model import Allocation, Driver, Identity, Image, Mount, Request, Selection, TaskView
+from slurm_docker.common.errors import SdockerError
+from slurm_docker.common.frozen import replace
 from slurm_docker.plan import accounts, command, container, references
+from slurm_docker.plan.model import Driver
+from slurm_docker.wire import config
+from slurm_docker.wire.run import RunRequest, TaskView
+from slurm_docker.wire.values import Allocation, Identity, Image, Mount, Selection
 
 USER = Identity(2001, 2001, (2001, 3001), "ada", "/home/ada", ((2001, "ada"), (3001, "project")))
 CALLER = container.Caller(USER, Allocation(7, "0", "0", "0", 1 << 30), (-1,) * 16, 8 << 30)
@@ -12,7 +14,7 @@ IMAGE = Image("image", "sha256:0")
 
 
 def plan(here="/home/ada/work", image=IMAGE, policy="", caller=CALLER, launch="", **fields):
-    request, rules = Request("image", TaskView(here, launch=launch), **fields), config.parse(policy.encode())
+    request, rules = RunRequest("image", TaskView(here, launch=launch), **fields), config.parse(policy.encode())
     container.check(request, caller, rules)
     return container.make(request, caller, image, Selection(), Driver(), rules)
 

@@ -6,11 +6,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from slurm_docker import config
 from slurm_docker.cli import spank
-from slurm_docker.errors import SdockerError
-from slurm_docker.model import Mount
+from slurm_docker.common.errors import SdockerError
 from slurm_docker.plan import references
+from slurm_docker.wire import config
+from slurm_docker.wire.values import Mount
 
 EXAMPLE = (Path(__file__).parents[2] / "conf/config.toml").read_text()
 DIGEST = f"@sha256:{'0' * 64}"

@@ -5,9 +5,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from slurm_docker import config
-from slurm_docker.errors import SdockerError
-from slurm_docker.node import policy as reloading
+from slurm_docker.common.errors import SdockerError
+from slurm_docker.daemon import policy as reloading
+from slurm_docker.wire import config
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
 """The manual and the order of imports, against the code."""
 
 import ast
+import graphlib
 import re
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from slurm_docker.cli import commands
 TOP = Path(__file__).parents[2]
 PAGES = [TOP / "README.md", *sorted((TOP / "docs").glob("*.md"))]
 SOURCES = sorted((TOP / "slurm_docker").rglob("*.py"))
+PACKAGES = sorted(path.parent.name for path in (TOP / "slurm_docker").glob("*/__init__.py"))
 
 
 def rows(page):
@@ -78,11 +80,19 @@ def imported(path):
             yield from ("." + [*base, alias.name][1] for alias in node.names)
 
 
-def test_imports_point_down_the_documented_list():
-    order = [name for row in rows("design.md") for name in re.findall(r"`(\w+)/`", row[0])][1:]
-    assert {*order} == {path.parent.name for path in (TOP / "slurm_docker").glob("*/__init__.py")}
-    only_in = {"docker": "engine", "pynvml": "devices", "ctypes": "privileged"}
-    for path in (path for path in SOURCES if path.name != "__main__.py"):
-        own = path.relative_to(TOP).parts[1]
-        above = order[: order.index(own)] if own in order else order
-        assert [name for name in imported(path) if name[1:] in above or only_in.get(name, own) != own] == [], path
+def allowed_imports(package):
+    docstring = ast.get_docstring(ast.parse((TOP / "slurm_docker" / package / "__init__.py").read_text()))
+    return {*re.search(r"^May import: (.*)\.$", docstring, re.M)[1].split(", ")} - {"nothing"}
+
+
+def test_the_packages_form_layers():
+    assert {path.name for path in (TOP / "slurm_docker").glob("*.py")} == {"__init__.py", "__main__.py"}
+    graphlib.TopologicalSorter({package: allowed_imports(package) for package in PACKAGES}).prepare()
+
+
+@pytest.mark.parametrize("package", PACKAGES)
+def test_a_package_imports_what_its_docstring_says(package):
+    names = {name for path in (TOP / "slurm_docker" / package).rglob("*.py") for name in imported(path)}
+    assert {name[1:] for name in names if name[1:] in PACKAGES} - {package} == allowed_imports(package)
+    only_in = {"docker": "runtime", "pynvml": "devices", "ctypes": "privileged"}
+    assert [name for name in names if only_in.get(name, package) != package] == []

@@ -6,16 +6,17 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from slurm_docker import protocol, typed
-from slurm_docker.config import Limits
-from slurm_docker.errors import SdockerError
-from slurm_docker.frozen import replace
-from slurm_docker.model import GpuChoice, Mount, Notes, Port, Request, TaskView
-from slurm_docker.node.admission import Admission
+from slurm_docker.common.errors import SdockerError
+from slurm_docker.common.frozen import replace
+from slurm_docker.daemon.admission import Admission
+from slurm_docker.wire import protocol, schema
+from slurm_docker.wire.config import Limits
+from slurm_docker.wire.run import GpuChoice, RunRequest, TaskView
+from slurm_docker.wire.values import Metadata, Mount, Port
 
 TEXT = st.binary(max_size=12).map(lambda data: os.fsdecode(data.replace(b"\0", b"")))
 REQUESTS = st.builds(
-    Request,
+    RunRequest,
     image=TEXT,
     task=st.builds(TaskView, directory=TEXT, variables=st.dictionaries(TEXT, TEXT, max_size=3)),
     mounts=st.lists(
@@ -42,7 +43,7 @@ def deliver(data, fds=(), **limits):
 
 @given(REQUESTS)
 def test_requests_arrive_whole(request):
-    assert typed.load(Request, deliver(protocol.encode("run", request)).body) == request
+    assert schema.load(RunRequest, deliver(protocol.encode("run", request)).body) == request
 
 
 @given(REQUESTS, st.data())
@@ -64,8 +65,8 @@ def test_other_bytes_are_refused(text):
 @given(st.dictionaries(KEYS, JSON))
 def test_any_json_is_a_typed_request_or_refused(fields):
     with contextlib.suppress(SdockerError):
-        request = typed.load(Request, {"image": "x", **fields})
-        assert typed.load(Request, deliver(protocol.encode("run", request)).body) == request
+        request = schema.load(RunRequest, {"image": "x", **fields})
+        assert schema.load(RunRequest, deliver(protocol.encode("run", request)).body) == request
         assert type(request.shm_size) is int and b"\0" not in os.fsencode(request.image)
 
 
@@ -98,8 +99,13 @@ def test_admission_caps_connections_and_rate_for_each_user():
 def test_frozen_classes_behave_as_dataclasses_do():
     port = Port("", 1, inside=2)
     assert {port, replace(port), replace(port, inside=3)} == {Port("", 1, 2), Port("", 1, 3)}
-    assert Notes().labels is not Notes().labels and repr(port) == "Port(address='', outside=1, inside=2)"
-    for wrong in (lambda: Port("", 1), lambda: Port("", 1, 2, 3), lambda: Port("", 1, 2, inside=2), lambda: Notes(x=1)):
+    assert Metadata().labels is not Metadata().labels and repr(port) == "Port(address='', outside=1, inside=2)"
+    for wrong in (
+        lambda: Port("", 1),
+        lambda: Port("", 1, 2, 3),
+        lambda: Port("", 1, 2, inside=2),
+        lambda: Metadata(x=1),
+    ):
         with pytest.raises(TypeError):
             wrong()
     with pytest.raises(AttributeError):

@@ -8,14 +8,14 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from slurm_docker import streams
 from slurm_docker.cli import narrowing
 from slurm_docker.cli.managing import output, template
 from slurm_docker.client.files import squashfs
-from slurm_docker.errors import SdockerError
-from slurm_docker.model import Image, Port
-from slurm_docker.node.images import loads
+from slurm_docker.common import streams
+from slurm_docker.common.errors import SdockerError
+from slurm_docker.images import loads
 from slurm_docker.plan import dockerfile, references
+from slurm_docker.wire.values import Image, Port
 
 DATA = {"Id": "abc", "State": {"Running": True}, "Tags": ["a", "b"], "Ports": {"80/tcp": [{"HostPort": "8080"}]}}
 

@@ -5,11 +5,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from slurm_docker import mountinfo
-from slurm_docker.errors import SdockerError
-from slurm_docker.model import Gpu
+from slurm_docker.common import mountinfo
+from slurm_docker.common.errors import SdockerError
+from slurm_docker.common.units import parse_ranges
 from slurm_docker.slurm import cgroups, conf, controller, gres
-from slurm_docker.units import parse_ranges
+from slurm_docker.wire.values import Gpu
 
 GPUS = [Gpu(f"GPU-{index}", f"0000:{index}0:00.0", minor) for index, minor in enumerate([2, 0, 3, 1])]
 

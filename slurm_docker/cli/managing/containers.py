@@ -11,13 +11,13 @@ from typing import Any
 
 import click
 
-from ... import typed
 from ...client.site import Site
-from ...errors import NotFound, SdockerError
-from ...model import Order, Summary
-from ...units import parse_signal
+from ...common.errors import NotFound, SdockerError
+from ...common.units import parse_signal
+from ...plan.model import Order, Summary
+from ...wire import schema
 from . import output, views
-from .asking import Command, about_containers, container_names
+from .requests import Command, about_containers, container_names
 
 one = click.argument("container", shell_complete=container_names)
 several = click.argument("containers", nargs=-1, required=True, metavar="CONTAINER...", shell_complete=container_names)
@@ -35,7 +35,7 @@ STATS_TITLES = {
 
 
 def find(name: str) -> Summary:
-    return typed.load(Summary, about_containers("container", name))
+    return schema.load(Summary, about_containers("container", name))
 
 
 @click.command(cls=Command)
@@ -52,7 +52,7 @@ def ps(
     """List this job's containers on this node."""
     wanted, last = output.parse_filters(filters, views.FILTERS), 1 if latest else last
     everything = everything or last > 0 or "status" in wanted
-    found = [typed.load(Summary, entry) for entry in about_containers("ps", force=everything)]
+    found = [schema.load(Summary, entry) for entry in about_containers("ps", force=everything)]
     rows = [views.row(each, no_trunc) for each in found if views.matches(each, wanted)][: last if last > 0 else None]
     usual = "table {{.ID}}\t{{.Image}}\t{{.Command}}\t{{.RunningFor}}\t{{.Status}}\t{{.Ports}}\t{{.Names}}"
     form = "{{.ID}}" if quiet else usual if form in (None, "", "table") else form
@@ -157,7 +157,7 @@ def prune() -> None:
 
 
 def _stats_row(now: dict[str, Any], cpu_share: float, whole: bool, asked: tuple[str, ...]) -> dict[str, str]:
-    container = typed.load(Summary, now["container"])
+    container = schema.load(Summary, now["container"])
     node = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     limit = container.plan.memory_limit or container.plan.allocation.memory or node
     return {
@@ -217,7 +217,9 @@ def port(container: str, inside: str | None) -> None:
     """List a container's published ports."""
     found = find(container)
     ports = [
-        each for each in found.notes.ports if found.running and inside in (None, str(each.inside), f"{each.inside}/tcp")
+        each
+        for each in found.metadata.ports
+        if found.running and inside in (None, str(each.inside), f"{each.inside}/tcp")
     ]
     if inside and not ports:
         raise SdockerError(f"{container} publishes no port {inside}", f"`sdocker port {container}` lists them")

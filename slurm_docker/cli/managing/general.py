@@ -7,10 +7,10 @@ import click
 
 from ... import __version__
 from ...client import files
-from ...errors import NotFound, SdockerError
-from ...model import Order
+from ...common.errors import NotFound, SdockerError
+from ...plan.model import Order
 from . import containers, output, template, views
-from .asking import Command, image_keeper
+from .requests import Command, image_keeper
 
 format_option = click.option("--format", "-f", "form", metavar="TEMPLATE", help="A Go template, or `json`.")
 

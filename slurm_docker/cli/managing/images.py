@@ -9,13 +9,13 @@ from typing import Any
 import click
 
 from ...client import files, observe
-from ...client.asked import User
-from ...errors import NotFound, SdockerError
-from ...model import Build, Order
+from ...client.callbacks import User
+from ...common.errors import NotFound, SdockerError
 from ...plan import references
+from ...plan.model import Build, Order
 from .. import values
 from . import output
-from .asking import Command, image_keeper, image_names
+from .requests import Command, image_keeper, image_names
 
 several = click.argument("images", nargs=-1, required=True, metavar="IMAGE...", shell_complete=image_names)
 platform_option = click.option(

@@ -6,13 +6,13 @@ import sys
 
 import click
 
-from ... import protocol
 from ...client.site import Site
-from ...errors import SdockerError, tell
-from ...frozen import replace
-from ...model import Login
+from ...common.errors import SdockerError, tell
+from ...common.frozen import replace
 from ...plan import references
-from .asking import Command
+from ...wire import protocol
+from ...wire.values import Login
+from .requests import Command
 
 server = click.argument("server", default=references.HUB)
 
@@ -29,7 +29,7 @@ def _registry(text: str) -> str:
 @server
 def login(server: str, username: str | None, password: str | None, password_stdin: bool) -> None:
     """Log in to a registry. The login goes into your own Docker config, or its credential helper."""
-    from ...engine import logins
+    from ...runtime import logins
 
     registry = _registry(server)
     if password_stdin:
@@ -55,7 +55,7 @@ def login(server: str, username: str | None, password: str | None, password_stdi
 @server
 def logout(server: str) -> None:
     """Forget your login to a registry."""
-    from ...engine import logins
+    from ...runtime import logins
 
     logins.forget(_registry(server))
     click.echo(f"Removing login credentials for {_registry(server)}")

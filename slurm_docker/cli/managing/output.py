@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import click
 
-from ...errors import SdockerError, report
+from ...common.errors import SdockerError, report
 from . import template
 
 T = TypeVar("T")

@@ -7,9 +7,10 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ...errors import SdockerError
-from ...model import Port, Summary
+from ...common.errors import SdockerError
 from ...plan import command, references
+from ...plan.model import Summary
+from ...wire.values import Port
 from . import output
 
 TITLES = {
@@ -37,7 +38,7 @@ def _image(name: str) -> str:
 
 
 def _argv(container: Summary) -> list[str]:
-    return command.argv(command.Command(container.notes.arguments, container.notes.entrypoint), container.plan)
+    return command.argv(command.Command(container.metadata.arguments, container.metadata.entrypoint), container.plan)
 
 
 def address(port: Port) -> str:
@@ -48,7 +49,7 @@ def row(container: Summary, whole: bool) -> dict[str, Any]:
     first, *rest = _argv(container)
     words = " ".join([first, *(f"'{word}'" if " " in word else word for word in rest)])
     words = words if whole or len(words) <= 20 else f"{words[:19]}…"
-    ports = container.notes.ports if container.running else ()
+    ports = container.metadata.ports if container.running else ()
     return {
         "ID": container.id if whole else container.id[:12],
         "Image": _image(container.plan.image.name),
@@ -61,15 +62,15 @@ def row(container: Summary, whole: bool) -> dict[str, Any]:
         "State": "running" if container.running else "exited",
         "Ports": ", ".join(f"{address(port)}->{port.inside}/tcp" for port in ports),
         "Names": container.name,
-        "Labels": ",".join(f"{key}={value}" for key, value in container.notes.labels.items()),
-        "Label": lambda key: container.notes.labels.get(key, ""),
+        "Labels": ",".join(f"{key}={value}" for key, value in container.metadata.labels.items()),
+        "Label": lambda key: container.metadata.labels.get(key, ""),
         "Mounts": ",".join(mount.source for mount in container.plan.mounts if mount.kind == "bind"),
         "Networks": container.plan.network,
     }
 
 
 def matches(container: Summary, filters: Mapping[str, Sequence[str]]) -> bool:
-    labels, image = container.notes.labels, container.plan.image
+    labels, image = container.metadata.labels, container.plan.image
 
     def fits(key: str, value: str) -> bool:
         if key == "name":
@@ -91,10 +92,10 @@ def matches(container: Summary, filters: Mapping[str, Sequence[str]]) -> bool:
 
 
 def inspection(container: Summary) -> dict[str, Any]:
-    plan, notes = container.plan, container.notes
+    plan, metadata = container.plan, container.metadata
     path, *arguments = _argv(container)
     ports: dict[str, list[dict[str, str]]] = {}
-    for port in notes.ports:
+    for port in metadata.ports:
         ports.setdefault(f"{port.inside}/tcp", []).append(
             {"HostIp": port.address or "0.0.0.0", "HostPort": str(port.outside)}
         )
@@ -124,7 +125,7 @@ def inspection(container: Summary) -> dict[str, Any]:
         "Name": f"/{container.name}",
         "RestartCount": 0,
         "HostConfig": {
-            "AutoRemove": notes.remove,
+            "AutoRemove": metadata.remove,
             "NetworkMode": plan.network,
             "PortBindings": ports,
             "IpcMode": "host" if plan.host_ipc else "private",
@@ -145,11 +146,13 @@ def inspection(container: Summary) -> dict[str, Any]:
             "User": "0:0" if plan.root else f"{plan.identity.uid}:{plan.identity.gid}",
             "Image": _image(plan.image.name),
             "Hostname": plan.hostname or os.uname().nodename,
-            "Cmd": notes.arguments or (plan.image.command if notes.entrypoint is None else None),
-            "Entrypoint": (plan.image.entrypoint if notes.entrypoint is None else [*filter(None, [notes.entrypoint])])
+            "Cmd": metadata.arguments or (plan.image.command if metadata.entrypoint is None else None),
+            "Entrypoint": (
+                plan.image.entrypoint if metadata.entrypoint is None else [*filter(None, [metadata.entrypoint])]
+            )
             or None,
             "WorkingDir": plan.workdir,
-            "Labels": notes.labels,
+            "Labels": metadata.labels,
         },
         "NetworkSettings": {"Ports": ports if container.running else {}}
         | ({} if has_address else {"IPAddress": "", "Networks": {plan.network: {"IPAddress": ""}}}),

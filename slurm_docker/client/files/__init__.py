@@ -5,9 +5,9 @@ import os
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from ...errors import SdockerError
-from ...model import FILE_IMAGE
-from ..asked import Upload
+from ...common.errors import SdockerError
+from ...wire.run import FILE_IMAGE
+from ..callbacks import Upload
 
 if TYPE_CHECKING:
     from .packed import Packed
@@ -18,6 +18,7 @@ ENDINGS = (".sqsh", ".squashfs", ".sqfs", ".tar", ".tar.gz", ".tgz", ".tar.xz", 
 
 def opened(path: str) -> "contextlib.AbstractContextManager[list[Packed]]":
     """With no path, stdin."""
+
     from . import archives, squashfs
 
     is_squashfs = os.path.isfile(path) and squashfs.is_one(path)

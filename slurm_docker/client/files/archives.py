@@ -14,10 +14,10 @@ import zlib
 from collections.abc import Iterable, Iterator
 from typing import IO, Any
 
-from ... import streams
-from ...errors import SdockerError
+from ...common import streams
+from ...common.errors import SdockerError
+from ...common.units import architecture
 from ...plan import references
-from ...units import architecture
 from . import programs
 from .packed import Layer, Packed
 

@@ -4,9 +4,9 @@ import os
 import tarfile
 from collections.abc import Iterator
 
-from ... import streams
-from ...engine import builds
-from ...errors import SdockerError
+from ...common import streams
+from ...common.errors import SdockerError
+from ...runtime import builds
 
 
 def archive(directory: str) -> Iterator[bytes]:

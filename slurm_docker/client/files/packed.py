@@ -3,7 +3,7 @@
 import struct
 from collections.abc import Callable, Iterator, Sequence
 
-from ...frozen import dataclass
+from ...common.frozen import dataclass
 
 SIZE = struct.Struct("!Q")
 

@@ -8,8 +8,8 @@ import threading
 from collections.abc import Iterable, Iterator, Sequence
 from typing import IO
 
-from ... import streams
-from ...errors import SdockerError
+from ...common import streams
+from ...common.errors import SdockerError
 
 PACKAGES = {"zstd": "zstd"}
 

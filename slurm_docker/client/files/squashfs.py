@@ -11,10 +11,11 @@ import subprocess
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from ... import streams
-from ...errors import SdockerError
-from ...model import INSIDE, OUTSIDE_COMMANDS, SLURM_COMMANDS, Image
-from ...units import architecture, is_within
+from ...common import streams
+from ...common.errors import SdockerError
+from ...common.units import architecture, is_within
+from ...plan.model import INSIDE, OUTSIDE_COMMANDS, SLURM_COMMANDS
+from ...wire.values import Image
 from . import programs
 from .packed import Layer, Packed
 

@@ -9,7 +9,7 @@ import socket
 import struct
 import sys
 
-from slurm_docker import protocol
+from slurm_docker.wire import protocol
 
 RUN = protocol.encode("run", {"image": "lab/busybox"})
 answers = collections.Counter()

@@ -7,9 +7,8 @@ import json
 import os
 import sys
 
-from slurm_docker import protocol
 from slurm_docker.client import run, site
-from slurm_docker.shim import wire
+from slurm_docker.wire import protocol, shim_protocol
 
 request, paths = map(json.loads, sys.argv[1:3])
 connection = site.connect()
@@ -28,4 +27,4 @@ def ask(kind, body, fds=()):
 ask("run", request)
 fds = [os.open(path.lstrip("<"), os.O_RDONLY if path.startswith("<") else os.O_PATH) for path in paths]
 monitor = ask("handles", {"sources": ["directory"] * len(fds)}, fds).fds[0]
-run.become_client(monitor, wire.spec(sys.argv[3:], {"PATH": "/usr/bin:/bin"}, "/"), "")
+run.become_client(monitor, shim_protocol.spec(sys.argv[3:], {"PATH": "/usr/bin:/bin"}, "/"), "")

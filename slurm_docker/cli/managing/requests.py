@@ -1,0 +1,63 @@
+"""How these commands reach sdockerd, and what they do without it."""
+
+import contextlib
+import os
+import shutil
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+from ...client import signals
+from ...client.callbacks import User
+from ...client.run import backend
+from ...client.site import Site, needs_daemon
+from ...common.errors import SdockerError, report
+from ...plan.model import Order
+from ...wire import protocol
+
+
+class Command(click.Command):
+    """Ends with 1 on an error, as all of Docker's commands but `run` do."""
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except SdockerError as error:
+            report(error)
+            sys.exit(1)
+
+
+def about_containers(kind: str, target: str = "", **fields: Any) -> Any:
+    if not isinstance(node := backend(), Site):
+        raise needs_daemon("finding a container")
+    return node.ask(kind, Order(target, job=os.environ.get("SLURM_JOB_ID", ""), **fields))
+
+
+def image_keeper(user: User | None = None) -> Site:
+    """In direct mode Docker's images are the user's own, so Docker's own command takes over."""
+    if isinstance(node := backend(user), Site):
+        return node
+    for directory in (*os.get_exec_path(), "/usr/bin"):
+        docker = shutil.which("docker", path=directory)
+        if docker and os.path.basename(os.path.realpath(docker)) != "sdocker":
+            signals.restore()
+            os.execv(docker, ["docker", *sys.argv[1:]])
+    raise SdockerError("without sdockerd this is a job for Docker's own command, which is missing", "install it")
+
+
+def completing(names: Callable[[Site], list[str]]) -> Callable[[click.Context, click.Parameter, str], list[str]]:
+    def complete(_context: click.Context, _parameter: click.Parameter, start: str) -> list[str]:
+        with contextlib.suppress(SdockerError):
+            if os.path.exists(protocol.SOCKET):
+                return [name for name in names(Site()) if name.startswith(start)]
+        return []
+
+    return complete
+
+
+container_names = completing(lambda node: [each["name"] for each in node.ask("ps", Order(force=True))])
+image_names = completing(
+    lambda node: [f"{r['repository']}:{r['tag']}" for r in node.ask("images", Order()) if r["tag"]]
+)

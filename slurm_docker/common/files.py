@@ -1,0 +1,20 @@
+"""Writing a file so that no reader sees a part of it."""
+
+import contextlib
+import os
+
+from .errors import SdockerError
+
+
+def write_file(path: str, data: bytes, mode: int) -> None:
+    """Whole or not at all."""
+    partial = f"{os.path.dirname(path)}/.{os.urandom(8).hex()}"
+    try:
+        with open(partial, "xb") as file:
+            os.fchmod(file.fileno(), mode)
+            file.write(data)
+        os.rename(partial, path)
+    except OSError as error:
+        with contextlib.suppress(OSError):
+            os.unlink(partial)
+        raise SdockerError(f"can't write {path}: {error.strerror}", "check that file system's space and mode") from None

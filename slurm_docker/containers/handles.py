@@ -1,0 +1,63 @@
+"""Checks the descriptors that a client offers as mount sources."""
+
+import fcntl
+import os
+from collections.abc import Sequence
+from typing import Literal
+
+from ..common.errors import SdockerError
+from ..common.frozen import dataclass
+from ..plan.model import Plan
+from ..plan.mounts import HARMLESS_DEVICES, source_refusal
+from ..privileged.mounts import Attachment
+from ..wire import schema
+from ..wire.config import Config
+
+
+@dataclass(frozen=True)
+class Offer:
+    """One entry for each bind of the plan. All but the absent ones come with a descriptor."""
+
+    sources: tuple[Literal["directory", "file", "absent"], ...]
+
+
+def require_path_only(fd: int) -> None:
+    """Closing an open file can block on a user's FUSE server, also in a child that we start meanwhile."""
+    if not fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_PATH:
+        raise SdockerError("a handle is an open file, not an O_PATH one")
+
+
+def _is_harmless_device(fd: int, path: str) -> bool:
+    # Only these paths are worth a stat, which could hang on a user's own FUSE file system.
+    return path in HARMLESS_DEVICES and os.fstat(fd).st_rdev == os.stat(path).st_rdev
+
+
+def check(plan: Plan, body: object, fds: Sequence[int], config: Config) -> list[Attachment]:
+    sources = list(schema.load(Offer, body).sources)
+    if len(sources) != sum(m.kind == "bind" for m in plan.mounts) or len(fds) != len(sources) - sources.count("absent"):
+        raise SdockerError("the handles don't match the plan's mounts")
+    handles, attachments = iter(fds), []
+    for mount in plan.mounts:
+        if mount.kind != "bind":
+            attachments.append(Attachment(mount))
+        elif (source := sources.pop(0)) != "absent":
+            fd = next(handles)
+            # The rules hold for where the handle really leads, whatever path the request named.
+            path = os.readlink(f"/proc/self/fd/{fd}")
+            genuine = mount.origin != "site" or path == os.path.realpath(mount.source)
+            if refusal := source_refusal(path, mount.origin if genuine else "user", config):
+                raise refusal
+            attachments.append(Attachment(mount, fd, source == "file", _is_harmless_device(fd, path)))
+    return attachments
+
+
+def identities(attachments: Sequence[Attachment]) -> list[object]:
+    """Equal for handles that lead to the same files. Read from /proc, which asks no file system."""
+    found: list[object] = []
+    for attachment in attachments:
+        found.append(attachment.mount.target)
+        if attachment.handle is not None:
+            with open(f"/proc/self/fdinfo/{attachment.handle}") as file:
+                found += [line for line in file if line.startswith(("mnt_id:", "ino:"))]
+            found.append(os.readlink(f"/proc/self/fd/{attachment.handle}"))
+    return found

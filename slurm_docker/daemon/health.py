@@ -1,0 +1,128 @@
+"""The doctor's checks that need Docker's socket or a view of every GPU. For users, sdockerd runs them."""
+
+import glob
+import os
+import re
+import shutil
+import subprocess
+from collections.abc import Iterator
+
+from ..common.errors import SdockerError
+from ..devices import cdi, driver, inventory
+from ..devices.cdi import Unusable
+from ..images import space
+from ..runtime.api import Engine
+from ..slurm import conf, gres
+from ..wire.config import Config
+from ..wire.values import Finding
+
+# Earlier releases let an image run code as root through NVIDIA's hooks (CVE-2025-23266).
+SAFE_TOOLKIT = (1, 17, 8)
+# Earlier releases' prune leaves the lease by which containerd keeps a cancelled pull.
+PRUNING_DOCKER = (27, 4)
+
+
+def _gres(found: inventory.Inventory) -> Finding:
+    lines = gres.records(conf.node_name())
+    listed, real = set(map(os.path.realpath, gres.listed_files(lines))), {gpu.device for gpu in found.gpus}
+    numbered = gres.numbered(found.gpus)
+    detects = any(line.get("autodetect", "off").lower() != "off" for line in lines)
+    fix = "put AutoDetect=nvml in gres.conf, and restart slurmd"
+    if not listed and not detects:
+        return Finding("gres", "fail", f"gres.conf lists none of NVML's {len(numbered)} GPUs", fix)
+    if listed - real:
+        return Finding(
+            "gres", "fail", f"gres.conf lists {', '.join(sorted(listed - real))}, which NVML doesn't know", fix
+        )
+    if free := [gpu.device for gpu in numbered if gpu.slurm_index is None]:
+        return Finding("gres", "warn", f"gres.conf leaves out {', '.join(free)}, which every job can then open", fix)
+    if [gpu.slurm_index for gpu in numbered] != list(range(len(numbered))):
+        return Finding("gres", "warn", "Slurm numbers the GPUs in another order than NVML and CUDA do", fix)
+    return Finding("gres", "ok", f"gres.conf agrees with NVML on {len(numbered)} GPUs")
+
+
+def _route(config: Config, found: inventory.Inventory, cdi_directories: list[str]) -> Iterator[Finding]:
+    regenerate = "nvidia-ctk cdi generate --output=/var/run/cdi/nvidia.yaml"
+    try:
+        route = driver.choose(config.gpus.route, found.gpus, found.driver_version, cdi_directories).route
+    except SdockerError as error:
+        yield Finding("driver", "fail", error.message, f'set gpus.route = "auto"; for CDI, run {regenerate}')
+        return
+    yield Finding("driver", "ok", f"version {found.driver_version} reaches containers by {route}")
+    try:
+        driver.by_route("cdi", found.gpus, found.driver_version, cdi_directories)
+    except Unusable as reason:
+        if "stale" in str(reason):
+            yield Finding("cdi", "warn", str(reason), regenerate)
+    if not os.path.exists("/dev/nvidia-uvm"):
+        yield Finding(
+            "uvm", "fail", "/dev/nvidia-uvm is missing, so CUDA can't start", "run nvidia-modprobe -u -c=0 at boot"
+        )
+    programs = (shutil.which(name, path=driver.SYSTEM_PATH) for name in ("nvidia-ctk", "nvidia-container-runtime-hook"))
+    if route != "binds" and (toolkit := next(filter(None, programs), None)):
+        text = subprocess.run([toolkit, "--version"], capture_output=True, text=True, timeout=10, check=False).stdout
+        version = re.search(r"(\d+)\.(\d+)\.(\d+)", text)
+        if version and tuple(map(int, version.groups())) >= SAFE_TOOLKIT:
+            yield Finding("toolkit", "ok", f"NVIDIA's container toolkit is {version[0]}")
+        else:
+            detail = (
+                f"NVIDIA's container toolkit is {version[0] if version else 'of unknown version'}; "
+                "before 1.17.8, an image can become root"
+            )
+            yield Finding(
+                "toolkit", "fail", detail, 'upgrade it and regenerate the CDI spec, or set gpus.route = "binds"'
+            )
+
+
+def _site_devices(config: Config, cdi_directories: list[str]) -> Iterator[Finding]:
+    empty = [pattern for pattern in config.devices.files if not any(map(driver.is_reachable, glob.glob(pattern)))]
+    empty += [kind for kind in config.devices.cdi_kinds if not cdi.of_kind(cdi_directories, kind)]
+    if empty:
+        fix = "name files or patterns, and not directories; a CDI kind needs a current spec"
+        yield Finding("site-devices", "warn", f"no device here is {' or '.join(empty)}", fix)
+
+
+def _containerd_store(docker: str) -> Iterator[Finding]:
+    version = re.match(r"(\d+)\.(\d+)", docker)
+    if version and tuple(map(int, version.groups())) < PRUNING_DOCKER:
+        detail = f"with the containerd image store, Docker {docker} keeps a cancelled pull on its disk for a day"
+        fix = "upgrade Docker to 27.4 or later; turning containerd-snapshotter off also helps, but hides every image"
+        yield Finding("store", "warn", detail, fix)
+
+
+def check(config: Config, cache: inventory.Cache, sees_all_gpus: bool) -> Iterator[Finding]:
+    engine = Engine(config.docker)
+    cdi_directories: list[str] = []
+    try:
+        with engine.quick_call() as client:
+            info = client.info()
+        cdi_directories = info.get("CDISpecDirs") or []
+        yield Finding("docker", "ok", f"Docker {info['ServerVersion']}, with the {info['CgroupDriver']} cgroup driver")
+        if config.docker.runtime not in info["Runtimes"] or "nvidia" in config.docker.runtime:
+            yield Finding(
+                "runtime",
+                "fail",
+                f"{config.docker.runtime} is not a plain runtime of Docker's",
+                'set docker.runtime = "runc"',
+            )
+        if engine.has_containerd_store():
+            yield from _containerd_store(info["ServerVersion"])
+        yield from _site_devices(config, cdi_directories)
+        space.require_space(engine, config)
+    except SdockerError as error:
+        yield Finding("docker", "fail", error.message, error.hint)
+    if not inventory.has_gpus():
+        yield Finding("driver", "ok", "this node has no NVIDIA or AMD GPUs")
+        return
+    try:
+        found = cache.get(config.gpus.nvml_timeout_seconds)
+    except SdockerError as error:
+        yield Finding("driver", "fail", error.message, "reload or reinstall NVIDIA's driver, until nvidia-smi works")
+        return
+    if not found.driver_version:
+        yield Finding("driver", "ok", f"{len(found.gpus)} AMD GPUs; ROCm comes from the image")
+        return
+    if sees_all_gpus:
+        yield _gres(found)
+    if found.gpus:
+        yield from _route(config, found, cdi_directories)

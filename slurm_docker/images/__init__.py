@@ -1,0 +1,4 @@
+"""The node's images as each user sees them: names, pulls, loads, builds and eviction.
+
+May import: runtime, plan, wire, common.
+"""

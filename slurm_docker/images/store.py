@@ -1,0 +1,207 @@
+"""Which images a user sees: the node's public ones, under that user's own."""
+
+import contextlib
+import hashlib
+import os
+import re
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+from ..common.errors import NotFound, SdockerError
+from ..plan import references
+from ..plan.references import Reference
+from ..runtime import images
+from ..runtime.api import Engine, Refused
+from ..runtime.images import Stored
+from ..runtime.statedir import StateDirectory
+from ..wire.config import Config
+from ..wire.run import FILE_IMAGE
+from ..wire.values import Image, Login
+from .cache import ImageCache
+from .space import require_space
+
+SHOWN = ("Id", "Comment", "Created", "Author", "Config", "Architecture", "Variant", "Os", "Size", "RootFS")
+
+
+class Peer(Protocol):
+    """The user's process, as far as planning needs it."""
+
+    def progress(self, line: str) -> None:
+        """With "", this only learns whether the user is still there."""
+
+    def login(self, registry: str) -> Login | None: ...
+    def upload(self) -> Iterator[bytes]: ...
+    def usable(self, devices: Sequence[str]) -> Sequence[str]: ...
+
+
+class Found(NamedTuple):
+    stored: Stored
+    # The name that it was found by, unless that was its ID, and Docker's name for that.
+    name: Reference | None
+    tag: str
+    is_own: bool
+
+    @property
+    def image(self) -> Image:
+        return self.stored.image
+
+
+Seen = TypeVar("Seen", bound=Found | Stored | None)
+
+
+class ImageStore:
+    def __init__(self, config: Config, state: StateDirectory, cache: ImageCache, uid: int, peer: Peer) -> None:
+        self.config, self.state, self.cache, self.uid, self.peer = config, state, cache, uid, peer
+        self.engine = Engine(config.docker)
+        self.held = contextlib.ExitStack()
+
+    def hold(self, image_id: str) -> None:
+        self.held.enter_context(self.cache.holding(image_id, self.uid))
+
+    def take(self, look: Callable[[], Seen]) -> Seen:
+        """Looks an image up and holds it. Looks again if an eviction came between the two."""
+        held = ""
+        while True:
+            before, seen = self.cache.evictions, look()
+            if seen is None or seen.image.id == held:
+                return seen
+            self.hold(held := seen.image.id)
+            if self.cache.evictions == before:
+                return seen
+
+    def make_room(self, coming: int = 0) -> None:
+        self.cache.make_room(self.engine, self.config, coming)
+        require_space(self.engine, self.config, coming=coming)
+
+    def require_fit(self, size: int) -> None:
+        """For a size that is only announced, and so must evict nothing."""
+        try:
+            require_space(self.engine, self.config, coming=size)
+        except SdockerError:
+            ours = [each["Size"] for each in images.listing(self.engine) if self.cache.names(each["Id"]) is not None]
+            require_space(self.engine, self.config, coming=max(0, size - sum(ours)))
+
+    def allowed(self, text: str) -> Reference:
+        name = references.parse(text)
+        if refusal := references.refusal(name, self.config):
+            raise refusal
+        return name
+
+    def secret_mark(self, name: Reference) -> str:
+        """This file exists while a pull with someone's login may have left the digest as a name in Docker."""
+        return f"{self.state.directory}/secret-{hashlib.sha256(name.digest.encode()).hexdigest()}"
+
+    def own(self, name: Reference) -> Found | None:
+        try:
+            tag = references.private_tag(self.uid, name)
+        except SdockerError:
+            return None
+        stored = images.find(self.engine, tag)
+        return stored and Found(stored, name, tag, True)
+
+    def public(self, name: Reference) -> Found | None:
+        stored = images.find(self.engine, str(name))
+        if stored is None or (name.digest and os.path.exists(self.secret_mark(name))):
+            return None
+        # Docker also takes a name for the start of an ID, and a digest for an ID.
+        if not any(str(references.parse(known)) == str(name) for known in (*stored.tags, *stored.digests)):
+            return None
+        return Found(stored, name, str(name), False)
+
+    def names(self, tags: list[str]) -> dict[str, Reference]:
+        """Those of Docker's tags that the user sees, with the name of each."""
+        found = {}
+        for tag in tags:
+            with contextlib.suppress(SdockerError):
+                name = references.of_private_tag(self.uid, tag) or references.parse(tag)
+                if not references.refusal(name, self.config):
+                    found[tag] = name
+        return found
+
+    def file_tag(self, text: str) -> str:
+        """For the name of a file. Its key is the client's word, and a false one can mislead only its own user."""
+        file = re.fullmatch(rf"{FILE_IMAGE}([0-9a-f]{{32}}):/.{{0,4096}}", text, re.DOTALL)
+        return f"{references.PRIVATE}/{self.uid}/file:{file[1]}" if file else ""
+
+    def find(self, text: str) -> Found | None:
+        if tag := self.file_tag(text):
+            references.check_files_allowed(self.config)
+            stored = images.find(self.engine, tag)
+            return stored and Found(stored, Reference("file", text.split(":", 2)[2].lstrip("/")), tag, True)
+        if references.is_id(text):
+            stored = images.find(self.engine, text)
+            return Found(stored, None, stored.image.id, False) if stored and self.names(stored.tags) else None
+        name = self.allowed(text)
+        return self.own(name) or self.public(name)
+
+    def get(self, text: str) -> Found:
+        if found := self.find(text):
+            return found
+        raise NotFound(
+            f"No such image: {text.split(':', 2)[2] if self.file_tag(text) else text}",
+            f"each node has its own; `sdocker images` lists {os.uname().nodename}'s",
+        )
+
+    def name(self, image_id: str, name: Reference) -> None:
+        images.tag(self.engine, image_id, references.private_tag(self.uid, name))
+
+    def tag(self, source: str, target: str) -> None:
+        name = self.allowed(target)
+        if name.digest or references.is_id(target):
+            raise SdockerError(f"{target} can't be a tag", "write NAME or NAME:TAG")
+        self.name(self.get(source).stored.image.id, name)
+
+    def remove(self, text: str, force: bool) -> list[str]:
+        """Returns the lines to print. A public name stays, as it is the other users' too."""
+        found = self.get(text)
+        visible = self.names(found.stored.tags)
+        own = {tag: name for tag, name in visible.items() if tag.startswith(f"{references.PRIVATE}/")}
+        if found.name:
+            own = {found.tag: found.name} if found.is_own else {}
+        if not own:
+            self.peer.progress(f"{text} stays for the node's other users, as it is public")
+        lines = []
+        for tag, name in own.items():
+            try:
+                done = images.remove(self.engine, tag, force)
+            except Refused as error:
+                if error.status != 409:
+                    raise
+                raise SdockerError(f"a container uses the image {text}", "remove that first, or add --force") from None
+            lines += [
+                f"Untagged: {name.short if not self.file_tag(text) else f'/{name.path}'}",
+                *(f"Deleted: {each['Deleted']}" for each in done if "Deleted" in each),
+            ]
+        return lines
+
+    def listing(self) -> list[dict[str, Any]]:
+        rows: dict[str, dict[str, Any]] = {}
+        for entry in images.listing(self.engine):
+            for tag, name in self.names(entry["RepoTags"]).items():
+                if tag.startswith(f"{references.PRIVATE}/") or str(name) not in rows:
+                    digests = [
+                        known
+                        for known in entry.get("RepoDigests") or []
+                        if known.startswith(f"{name.short_repository}@")
+                    ]
+                    rows[str(name)] = {
+                        "repository": name.short_repository,
+                        "tag": name.tag,
+                        "digest": name.digest or "".join(digests[:1]).partition("@")[2],
+                        "id": entry["Id"],
+                        "created": entry["Created"],
+                        "size": entry["Size"],
+                    }
+        return sorted(rows.values(), key=lambda row: -row["created"])
+
+    def inspect(self, text: str) -> dict[str, Any]:
+        stored = self.get(text).stored
+        names = self.names(stored.tags).values()
+        repositories = {name.short_repository for name in names}
+        digests = [name.short for name in names if name.digest]
+        return {
+            "Id": stored.image.id,
+            "RepoTags": sorted({name.short for name in names if not name.digest}),
+            "RepoDigests": digests + [known for known in stored.digests if known.partition("@")[0] in repositories],
+            **{key: stored.details[key] for key in SHOWN if key in stored.details},
+        }

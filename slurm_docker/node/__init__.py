@@ -1,1 +1,0 @@
-"""The node's side: planning with real facts, launching, the daemon, and cleaning up."""

@@ -1,0 +1,106 @@
+"""The files that sdocker fits into an image: its accounts with the caller's, and the driver with the loader's cache.
+
+A bare container reads what the image has of these, once for each image.
+"""
+
+import itertools
+import json
+import os
+import socket
+import stat
+from typing import Any
+
+from ..common.frozen import replace
+from ..common.units import clean_path, is_within
+from ..plan import accounts, libraries
+from ..plan.model import DRIVER_LIBRARIES, INSIDE, Driver, Plan
+from ..runtime import sandbox
+from ..runtime.statedir import StateDirectory
+from ..wire import shim_protocol
+from ..wire.config import Config
+from ..wire.values import Mount
+
+MAX_FILE = 1024 * 1024
+# In the order in which the shim opens them.
+COMPATIBILITY = ("/usr/local/cuda/compat", "/usr/local/cuda/compat/lib.real")
+
+
+def _next_file(control: socket.socket) -> tuple[bytes, list[str]]:
+    """A regular file's content, or a directory's names."""
+    word, fds, _, _ = socket.recv_fds(control, shim_protocol.WORD.size, 1)
+    if not word:
+        raise sandbox.lost()
+    for fd in fds:
+        try:
+            mode = os.fstat(fd).st_mode
+            if stat.S_ISREG(mode):
+                return os.read(fd, MAX_FILE), []
+            if stat.S_ISDIR(mode):
+                with os.scandir(fd) as entries:
+                    return b"", sorted(entry.name for entry in itertools.islice(entries, 100))
+        finally:
+            os.close(fd)
+    return b"", []
+
+
+def _probe(config: Config, state: StateDirectory, plan: Plan, name: str, starter: sandbox.Starter) -> bytes:
+    env = dict.fromkeys(plan.engine_env, "") | {"NVIDIA_VISIBLE_DEVICES": "void"}
+    bare = replace(plan, gpus=(), driver=Driver(), devices=(), engine_env=env, network="none", host_ipc=False)
+    bare = replace(bare, host_pid=False, log_driver="none", outside_commands=(), root=False, extra_hosts=())
+    # A volume that is a symlink could put the image's files over the shim. An empty tmpfs shows that harmlessly.
+    covers = [Mount("tmpfs", clean_path(volume), no_exec=True) for volume in plan.image.volumes]
+    with sandbox.start(config, state, bare, f"{name}{sandbox.PROBE}", covers, starter) as control:
+        control.send(shim_protocol.WORD.pack(shim_protocol.PROBE, 0))
+        found: dict[str, Any] = {
+            key: os.fsdecode(_next_file(control)[0].replace(b"\0", b"")) for key in ("passwd", "group")
+        }
+        found["cached"] = libraries.parse_cache(_next_file(control)[0])
+        found["compatibility"] = [
+            f"{place}/{each}" for place in COMPATIBILITY for each in _next_file(control)[1] if ".so" in each
+        ]
+    return json.dumps(found).encode()
+
+
+def _driver_mounts(state: StateDirectory, plan: Plan, image: libraries.Libraries) -> list[Mount]:
+    files, mounts = plan.driver.files, []
+    if plan.driver.route == "binds":
+        key = state.name_for(repr((plan.image.files, plan.driver)))
+        files = libraries.kept_files(plan.driver, image)
+        cache = state.cached(key, lambda: libraries.cache(plan.driver, image, os.uname().machine))
+        # Where ldconfig can be run, it must be able to replace the cache. There the shim makes a copy.
+        files += ((cache, f"{INSIDE}/ld.so.cache" if plan.image.owner else "/etc/ld.so.cache"),)
+        if plan.image.owner:
+            files += (
+                (state.file_with(libraries.search_path(plan.driver, image)), "/etc/ld.so.conf.d/00-sdocker.conf"),
+            )
+        # Or a saved container would keep an empty file for each library.
+        mounts.append(Mount("tmpfs", DRIVER_LIBRARIES, mode=0o755))
+    return mounts + [Mount("bind", target, source, read_only=True) for source, target in files]
+
+
+def mounts(
+    config: Config, state: StateDirectory, plan: Plan, name: str, starter: sandbox.Starter
+) -> tuple[list[Mount], tuple[str, ...]]:
+    """The mounts for Docker to make, and warnings."""
+    entry = f"survey-v1-{plan.image.files.rpartition(':')[2]}"
+
+    def surveyed() -> str:
+        return state.cached(entry, lambda: _probe(config, state, plan, name, starter))
+
+    if not state.has(entry):
+        state.once(entry, surveyed, lambda: None, share_failure=False)
+    with open(surveyed(), "rb") as file:
+        found = json.load(file)
+    files = {
+        "/etc/passwd": accounts.passwd(found["passwd"], plan.identity),
+        "/etc/group": accounts.group(found["group"], plan.identity),
+    }
+    # Root has its entry, and must be able to add others.
+    covered = ["/"] * plan.root + [mount.target for mount in plan.mounts if mount.kind == "bind"]
+    own = [
+        Mount("bind", path, state.file_with(text), True)
+        for path, text in files.items()
+        if not is_within(path, *covered)
+    ]
+    image = libraries.Libraries(found["cached"], found["compatibility"])
+    return own + _driver_mounts(state, plan, image), libraries.warnings(plan.driver, image, plan.image.name)

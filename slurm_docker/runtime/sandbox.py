@@ -1,0 +1,133 @@
+"""Starts a container whose first process is the shim, and talks to that. Both modes launch through here."""
+
+import contextlib
+import os
+import secrets
+import select
+import socket
+import struct
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from ..common.errors import SdockerError
+from ..common.frozen import replace
+from ..plan.model import INSIDE, OUTSIDE_COMMANDS, Plan
+from ..wire import shim_protocol
+from ..wire.config import Config
+from ..wire.values import Mount
+from . import containers
+from .statedir import StateDirectory
+
+SHIM_SECONDS = 60
+PROBE = ".probe"
+CREDENTIALS = struct.Struct("=iII")
+# Starts a container of this name and Docker configuration, and returns the shim's call once it may be trusted.
+Starter = Callable[[str, dict[str, Any], socket.socket], socket.socket]
+
+
+def new_id() -> str:
+    return secrets.token_hex(32)
+
+
+def docker_name(prefix: str, plan: Plan, container_id: str) -> str:
+    return "-".join(filter(None, [prefix, str(plan.allocation.job), plan.name[:24], container_id[:12]]))
+
+
+def lost() -> SdockerError:
+    return SdockerError("the container ended before its command could start", "try again; if it lasts, tell the admins")
+
+
+def peer(connection: socket.socket) -> tuple[int, int, int]:
+    """The pid, uid and gid of whoever connected."""
+    return CREDENTIALS.unpack(connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, CREDENTIALS.size))
+
+
+def accept(listener: socket.socket, pidfd: int | None = None) -> socket.socket:
+    """Waits for the shim's call, or for the end of the process that should make it."""
+    poller = select.poll()
+    for fd in (listener.fileno(), pidfd):
+        if fd is not None:
+            poller.register(fd, select.POLLIN)
+    if listener.fileno() not in dict(poller.poll(SHIM_SECONDS * 1000)):
+        raise lost()
+    control, _ = listener.accept()
+    control.settimeout(SHIM_SECONDS)
+    return control
+
+
+@contextlib.contextmanager
+def _listening(path: str, uid: int) -> Iterator[socket.socket]:
+    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
+        try:
+            listener.bind(path)
+            os.chown(path, uid, -1)
+            os.chmod(path, 0o600)
+            listener.listen(1)
+            yield listener
+        finally:
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(path)
+
+
+def start(
+    config: Config, state: StateDirectory, plan: Plan, name: str, mounts: Sequence[Mount], starter: Starter
+) -> socket.socket:
+    """Returns the connection to the shim. The container ends once that is closed and its tasks are done."""
+    call = secrets.token_hex(8)
+    outside, inside = f"{state.calls}/{call}", f"{INSIDE}/calls/{call}"
+    own = [
+        Mount("bind", f"{INSIDE}/shim", state.shim(), read_only=True),
+        # A user's own shim gets the directory, so that it can remove the socket if the user is killed.
+        Mount("bind", f"{INSIDE}/calls", state.calls) if os.geteuid() else Mount("bind", inside, outside),
+    ]
+    own += [replace(own[0], target=f"{OUTSIDE_COMMANDS}/{name}") for name in plan.outside_commands]
+    # An image can get a volume of its own mounted over these, but it can't have a file by a name that is new.
+    own.append(replace(own[0], target=f"{INSIDE}/sdocker-{call}"))
+    entrypoint = [own[-1].target, "supervise", inside]
+    with _listening(outside, plan.identity.uid) as listener:
+        return starter(
+            name, containers.configuration(plan, config.docker.runtime, entrypoint, [*own, *mounts]), listener
+        )
+
+
+def open_door(control: socket.socket, path: str) -> None:
+    """Gives the shim a socket at which any later sdockerd can ask for a task."""
+    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as door:
+        door.bind(path)
+        os.chmod(path, 0o600)
+        door.listen(socket.SOMAXCONN)
+        socket.send_fds(control, [shim_protocol.WORD.pack(shim_protocol.EXEC_SOCKET, 0)], [door.fileno()])
+
+
+def linger(control: socket.socket, stays: bool) -> None:
+    control.send(shim_protocol.WORD.pack(shim_protocol.LINGER, stays))
+
+
+def knock(path: str) -> socket.socket:
+    control = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    control.settimeout(SHIM_SECONDS)
+    if control.connect_ex(path):
+        control.close()
+        raise lost()
+    return control
+
+
+def hold_task(
+    control: socket.socket, hard_limits: Sequence[int], role: int = shim_protocol.MAIN
+) -> tuple[socket.socket, int]:
+    """Has the shim fork a monitor, which waits for a command. Returns its socket and its pid."""
+    ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    try:
+        ours.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 1)
+        with theirs:
+            socket.send_fds(control, [shim_protocol.task(hard_limits, role)], [theirs.fileno()])
+        ours.settimeout(SHIM_SECONDS)
+        word, stamps, _, _ = ours.recvmsg(shim_protocol.WORD.size, socket.CMSG_SPACE(CREDENTIALS.size))
+        if word != shim_protocol.WORD.pack(shim_protocol.HELD, 0):
+            raise ConnectionError
+        ours.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 0)
+        ours.setblocking(True)
+    except OSError:
+        ours.close()
+        raise lost() from None
+    return ours, CREDENTIALS.unpack(stamps[0][2])[0]

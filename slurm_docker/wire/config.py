@@ -1,0 +1,179 @@
+"""The site's policy: one TOML file. conf/config.toml describes every key."""
+
+import os
+import re
+from typing import Literal
+
+import tomli
+
+from ..common.errors import SdockerError
+from ..common.frozen import dataclass, field
+from ..common.units import parse_size
+from . import schema
+
+PATH = "/etc/sdocker/config.toml"
+
+
+@dataclass(frozen=True)
+class Docker:
+    socket: str = "/var/run/docker.sock"
+    runtime: str = "runc"
+    timeout_seconds: int = 120
+    spare_containers: bool = True
+
+
+@dataclass(frozen=True)
+class Registries:
+    allow: tuple[str, ...] = ("*",)
+    deny: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Images:
+    allow: tuple[str, ...] = ("*",)
+    deny: tuple[str, ...] = ()
+    min_free_space: str = "2g"
+    evict_below: str = "10g"
+    pull_stall_seconds: int = 120
+    from_files: Literal["auto", "allow", "deny"] = "auto"
+    build: bool = False
+
+
+@dataclass(frozen=True)
+class SiteMount:
+    source: str
+    target: str = ""
+    read_only: bool = False
+
+
+@dataclass(frozen=True)
+class Mounts:
+    roots: tuple[str, ...] = ("/",)
+    site: tuple[SiteMount, ...] = ()
+
+
+@dataclass(frozen=True)
+class Networks:
+    allow: tuple[str, ...] = ("host", "none", "bridge")
+    publish: bool = True
+    low_ports: bool = False
+
+
+@dataclass(frozen=True)
+class Privileges:
+    flags: Literal["warn", "refuse"] = "warn"
+
+
+@dataclass(frozen=True)
+class Limits:
+    containers_per_user: int = 256
+    connections_per_user: int = 512
+    requests_per_second: int = 50
+
+
+@dataclass(frozen=True)
+class Gpus:
+    route: Literal["auto", "cdi", "hook", "binds"] = "auto"
+    nvml_timeout_seconds: int = 30
+
+
+@dataclass(frozen=True)
+class Devices:
+    files: tuple[str, ...] = ()
+    cdi_kinds: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Audit:
+    file: str = "/var/log/sdocker/audit.log"
+
+
+@dataclass(frozen=True)
+class Config:
+    version: int = 1
+    docker: Docker = Docker()
+    registries: Registries = Registries()
+    images: Images = Images()
+    mounts: Mounts = Mounts()
+    environment: dict[str, str] = field(default_factory=dict)
+    networks: Networks = Networks()
+    privileges: Privileges = Privileges()
+    limits: Limits = Limits()
+    gpus: Gpus = Gpus()
+    devices: Devices = Devices()
+    audit: Audit = Audit()
+
+
+def parse(data: bytes) -> Config:
+    try:
+        return _parse(data)
+    except (ValueError, RecursionError):
+        # Python refuses to read or print a number of thousands of digits.
+        raise SdockerError("a number is too long, or a list is nested too deeply", "correct that value") from None
+
+
+def _parse(data: bytes) -> Config:
+    try:
+        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        table = tomli.loads(text)
+    except UnicodeDecodeError as error:
+        raise SdockerError(f"byte {error.start} is not UTF-8", "save the file as UTF-8") from None
+    except tomli.TOMLDecodeError as error:
+        hint = 'strings need quotes, and lists look like ["a", "b"]'
+        if "twice" in str(error) or "overwrite" in str(error):
+            hint = "a section or key may stand only once; put the setting under the heading that is there already"
+        if hidden := re.search(r"\r(?!\n)|[\u00a0\u200b]", text):
+            hint = f"the file has the invisible character {hidden[0]!r}; save it with plain spaces and line ends"
+        raise SdockerError(f"not valid TOML: {error}", hint) from None
+    if table.get("version", 1) != 1:
+        raise SdockerError(f"version = {table['version']!r} is unknown to this sdocker", "use version = 1")
+    config = schema.load(Config, table)
+    _check(config)
+    return config
+
+
+def _check(config: Config) -> None:
+    parse_size(config.images.min_free_space, "images.min_free_space")
+    parse_size(config.images.evict_below, "images.evict_below")
+    for section in ("docker", "images", "limits", "gpus"):
+        for key, value in vars(getattr(config, section)).items():
+            if type(value) is int and not 1 <= value <= 1_000_000:
+                raise SdockerError(f"{section}.{key} must be between 1 and 1000000, not {value}")
+    paths = {
+        "docker.socket": [config.docker.socket],
+        "audit.file": [config.audit.file],
+        "mounts.roots": config.mounts.roots,
+        "mounts.site": [path for mount in config.mounts.site for path in (mount.source, mount.target or "/")],
+    }
+    for key, values in paths.items():
+        for path in values:
+            if not path.startswith("/"):
+                raise SdockerError(f"{key}: {path!r} is not an absolute path", "start it with /")
+    for path in config.devices.files:
+        if not path.startswith("/dev/"):
+            raise SdockerError(f"devices.files: {path!r} is not in /dev", 'write "/dev/fuse", or "/dev/video*"')
+    for kind in config.devices.cdi_kinds:
+        if kind.count("/") != 1 or "=" in kind or kind == "nvidia.com/gpu":
+            raise SdockerError(f"devices.cdi_kinds: {kind!r} can't be one", "write VENDOR/CLASS; GPUs come anyway")
+    for name in config.environment:
+        if not name or "=" in name:
+            raise SdockerError(f"environment: {name!r} is not a variable's name")
+
+
+def read(path: str = PATH) -> Config:
+    """The defaults, if there is no file."""
+    try:
+        with open(path, "rb") as file:
+            for status in (os.fstat(file.fileno()), os.stat(os.path.dirname(os.path.abspath(path)))):
+                if status.st_uid != 0 or status.st_mode & 0o022:
+                    raise SdockerError(
+                        "only root may own or write this file and its directory",
+                        f"chown root {path}; chmod go-w {path}; and the same for the directory",
+                    )
+            return parse(file.read())
+    except FileNotFoundError:
+        return Config()
+    except OSError as error:
+        raise SdockerError(f"can't read {path}: {error.strerror}", "it should have mode 644") from None
+    except SdockerError as error:
+        raise SdockerError(f"{path}: {error.message}", error.hint or "correct it; no restart is needed") from None

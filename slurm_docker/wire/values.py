@@ -1,0 +1,136 @@
+"""The values that several messages and files have in common."""
+
+from typing import Literal
+
+from ..common.frozen import dataclass, field
+
+MountKind = Literal["bind", "tmpfs", "scratch", "directory"]
+LogDriver = Literal["none", "json-file", "local", "journald"]
+Status = Literal["ok", "warn", "fail", "skip"]
+Route = Literal["none", "cdi", "hook", "binds", "amd"]
+
+
+@dataclass(frozen=True)
+class Mount:
+    """`scratch` is an empty directory of the caller's on the container's layer; `directory` only has to exist."""
+
+    kind: MountKind
+    target: str
+    source: str = ""
+    read_only: bool = False
+    no_exec: bool = False
+    follows_host: bool = False
+    size: int = 0
+    mode: int = 0o1777
+    # `user` mounts were asked for. The others are left out where they can't be had.
+    origin: Literal["user", "default", "site", "launcher"] = "user"
+
+
+@dataclass(frozen=True)
+class Port:
+    address: str
+    outside: int
+    inside: int
+
+
+@dataclass(frozen=True)
+class Metadata:
+    """What the node keeps of a `run` line for later commands. None of it reaches Docker."""
+
+    arguments: tuple[str, ...] = ()
+    entrypoint: str | None = None
+    labels: dict[str, str] = field(default_factory=dict)
+    ports: tuple[Port, ...] = ()
+    stop_signal: int = 0
+    stop_seconds: int = 10
+    remove: bool = True
+
+
+@dataclass(frozen=True)
+class Gpu:
+    """A card, or a MIG instance, which has its card's `pci` and `minor`. AMD's `minor` is that of its render node."""
+
+    uuid: str
+    pci: str
+    minor: int
+    name: str = ""
+    slurm_index: int | None = None
+    vendor: Literal["nvidia", "amd"] = "nvidia"
+    # The device files that open a MIG instance, and those for graphics.
+    caps: tuple[str, ...] = ()
+    drm: tuple[str, ...] = ()
+
+    @property
+    def device(self) -> str:
+        return f"/dev/nvidia{self.minor}" if self.vendor == "nvidia" else f"/dev/dri/renderD{self.minor}"
+
+    @property
+    def files(self) -> tuple[str, ...]:
+        return self.device, *self.caps
+
+
+@dataclass(frozen=True)
+class Selection:
+    gpus: tuple[Gpu, ...] = ()
+    # What the task's own CUDA_VISIBLE_DEVICES would call each of them.
+    native_names: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Image:
+    name: str
+    id: str
+    env: dict[str, str] = field(default_factory=dict)
+    entrypoint: tuple[str, ...] = ()
+    command: tuple[str, ...] = ()
+    workdir: str = ""
+    volumes: tuple[str, ...] = ()
+    stop_signal: str = ""
+    # Docker's ID for a copy whose files stand in for the image's, and the UID:GID that owns all of them, if one does.
+    copy: str = ""
+    owner: str = ""
+
+    @property
+    def files(self) -> str:
+        return self.copy or self.id
+
+
+@dataclass(frozen=True)
+class Identity:
+    uid: int
+    gid: int
+    groups: tuple[int, ...]
+    name: str
+    home: str
+    group_names: tuple[tuple[int, str], ...] = ()
+
+
+@dataclass(frozen=True)
+class Allocation:
+    """Memory is in bytes, with 0 for no limit; `memory_and_swap` is their sum."""
+
+    job: int
+    step: str
+    cpus: str = ""
+    memory_nodes: str = ""
+    memory: int = 0
+    memory_and_swap: int = 0
+    # Differs between the runs of a requeued job.
+    run: int = 0
+
+
+@dataclass(frozen=True)
+class Login:
+    registry: str
+    username: str = ""
+    password: str = ""
+    token: str = ""
+
+
+@dataclass(frozen=True)
+class Finding:
+    check: str
+    status: Status
+    detail: str
+    fix: str = ""
