@@ -12,8 +12,8 @@ from .. import __version__
 from ..client import observe
 from ..client.run import backend
 from ..common.errors import SdockerError, suggest, tell
-from ..plan.model import Order
 from ..wire import protocol
+from ..wire.operations import ReadVersion
 from . import admin, flags, is_docker, shell, submit
 from .dry_run import describe_gpu
 from .managing import containers, general, images, logins, requests
@@ -125,9 +125,7 @@ def gpus(as_json: bool) -> None:
 def main(words: Sequence[str]) -> None:
     if is_docker() and words in (["--version"], ["-v"]) and os.path.exists(protocol.SOCKET):
         # Scripts look for these words.
-        click.echo(
-            f"Docker version {requests.image_keeper().ask('version', Order())['Version']}, build sdocker-{__version__}"
-        )
+        click.echo(f"Docker version {requests.image_keeper().ask(ReadVersion()).version}, build sdocker-{__version__}")
         return
     try:
         status = sdocker.main(list(words) or ["--help"], prog_name="sdocker", standalone_mode=False)

@@ -11,7 +11,7 @@ from ..client import sources
 from ..client.run import ContainerSpec, backend
 from ..common.units import show_size
 from ..plan import command
-from ..plan.model import Plan
+from ..wire.run import Description
 from ..wire.values import Gpu
 from .values import LIMITS
 
@@ -22,7 +22,7 @@ def describe_gpu(gpu: Gpu) -> dict[str, Any]:
     return {"slurm_index": gpu.slurm_index, "minor": gpu.minor, "pci": gpu.pci, "uuid": gpu.uuid, "name": gpu.name}
 
 
-def _describe(run: ContainerSpec, plan: Plan, mode: str, host: Mapping[str, str]) -> dict[str, Any]:
+def _describe(run: ContainerSpec, plan: Description, mode: str, host: Mapping[str, str]) -> dict[str, Any]:
     user, allocation = plan.identity, plan.allocation
     known = plan.image.id or run.command.arguments or run.command.entrypoint
     return {
@@ -36,7 +36,7 @@ def _describe(run: ContainerSpec, plan: Plan, mode: str, host: Mapping[str, str]
         "workdir": plan.workdir,
         "user": {"name": user.name, "uid": user.uid, "gid": user.gid, "groups": user.groups, "home": user.home},
         "gpus": [describe_gpu(gpu) for gpu in plan.gpus],
-        "driver_route": plan.driver.route,
+        "driver_route": plan.route,
         "devices": plan.device_files,
         "cpus": allocation.cpus or None,
         "memory": allocation.memory or None,

@@ -11,8 +11,8 @@ from ..common.errors import SdockerError
 from ..common.frozen import replace
 from ..mpi import wiring
 from ..plan.command import Command
-from ..plan.model import SLURM_COMMANDS, Plan
-from ..wire.run import Reuse, RunRequest, Started
+from ..plan.model import SLURM_COMMANDS
+from ..wire.run import Description, Reuse, RunRequest, Started
 from ..wire.values import Metadata, Mount
 from . import mount_syntax, values
 
@@ -99,7 +99,7 @@ def name_and_mode(text: str, option: str) -> tuple[str, Reuse]:
     raise SdockerError(f"{option}={text}: not NAME[:MODE]", f"the modes are {', '.join(modes)}")
 
 
-def _saving(path: str, host: Mapping[str, str]) -> Callable[[Plan, Started], Sequence[str]] | None:
+def _saving(path: str, host: Mapping[str, str]) -> Callable[[Description, Started], Sequence[str]] | None:
     """Each node's first task saves, once the others have ended."""
     from ..client.files import squashfs
     from ..mpi import launcher
@@ -110,7 +110,7 @@ def _saving(path: str, host: Mapping[str, str]) -> Callable[[Plan, Started], Seq
     if host.get("SLURM_LOCALID", "0") != "0":
         return None
 
-    def command(plan: Plan, started: Started) -> Sequence[str]:
+    def command(plan: Description, started: Started) -> Sequence[str]:
         if plan.joins:
             raise SdockerError(f"{plan.name} runs in another step, so it can't be saved", "save it once that has ended")
         return [*launcher.SELF, "save-container", started.id, path]

@@ -8,11 +8,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..common import mountinfo
-from ..common.errors import SdockerError, tell
+from ..common.errors import OutsideJob, SdockerError, tell
 from ..common.frozen import replace
 from ..common.units import is_within
 from ..containers import planning
 from ..daemon import callers
+from ..devices import inventory
 from ..images.cache import ImageCache
 from ..images.store import ImageStore
 from ..plan import references
@@ -25,8 +26,8 @@ from ..runtime import pipeline, sandbox
 from ..runtime.api import Engine
 from ..runtime.statedir import StateDirectory
 from ..slurm import cgroups
-from ..wire import config
-from ..wire.run import RunRequest, Started, TaskView
+from ..wire import config, schema
+from ..wire.run import Description, RunRequest, Started, TaskView
 from ..wire.values import Allocation, Mount, Selection
 from .callbacks import User
 from .site import needs_daemon
@@ -39,7 +40,7 @@ def _allocation(process: Process) -> Allocation:
     if place := cgroups.locate(own):
         return cgroups.allocation(own, place.job, place.step)
     if not (env.get("SLURM_JOB_ID", "").isdigit() and _under_slurmstepd()):
-        raise callers.outside_job(env.get("SLURM_JOB_ID", ""))
+        raise OutsideJob(env.get("SLURM_JOB_ID", ""))
     # Slurm uses no cgroups here, so a native task has no limits beyond its affinity either.
     return cgroups.allocation(own, int(env["SLURM_JOB_ID"]), env.get("SLURM_STEP_ID", "batch"))
 
@@ -112,16 +113,18 @@ class Direct:
     def __init__(self, user: User) -> None:
         self.user = user
         self.config = references.checked(config.read())
+        self.engine = Engine(self.config.docker)
 
     def _caller(self) -> Caller:
         with contextlib.closing(Process(os.getpid())) as process:
-            return callers.describe(process, os.getuid(), os.getgid(), _allocation(process))
+            return callers.describe(callers.verify(process, os.getuid(), os.getgid()), _allocation(process))
 
     def gpus(self, task: TaskView) -> Selection:
-        return planning.task_gpus(self.config, self._caller(), task, direct=True)
+        return planning.task_gpus(self.config, inventory.Cache(), self._caller(), task, direct=True)
 
-    def plan(self, request: RunRequest) -> Plan:
-        caller, self.request = self._caller(), request
+    def plan(self, request: RunRequest) -> Description:
+        # Read as sdockerd would read it, so that the same limits hold.
+        caller, self.request = self._caller(), schema.load_strictly(RunRequest, schema.dump(request))
         if request.detach or request.reuse != "never":
             raise needs_daemon("a container that outlives its command, or that others enter,")
         # Not /tmp, which is often private to the job.
@@ -134,18 +137,19 @@ class Direct:
                 "set SDOCKER_CACHE_DIR to another local directory",
             )
         self.state.tidy()
-        return planning.make_plan(
-            ImageStore(self.config, self.state, ImageCache(), os.getuid(), self.user), caller, request, True
-        )
+        store = ImageStore(self.config, self.engine, self.state, ImageCache(), os.getuid(), self.user)
+        self.planned = planning.Planner(store, inventory.Cache(), caller, direct=True).plan(request)
+        return self.planned.describe()
 
     def _start(self, name: str, configuration: dict[str, Any], listener: socket.socket) -> socket.socket:
-        configuration["HostConfig"] |= {"AutoRemove": True, "ReadonlyRootfs": self.read_only}
+        configuration["HostConfig"] |= {"AutoRemove": True, "ReadonlyRootfs": self.planned.read_only}
         if not name.endswith(sandbox.PROBE):
             configuration["WorkingDir"] = self.docker_workdir
-        pipeline.start(Engine(self.config.docker), name, configuration)
+        pipeline.start(self.engine, name, configuration)
         return sandbox.accept(listener)
 
-    def start(self, plan: Plan, sources: Mapping[Mount, Source | None]) -> tuple[int, Started]:
+    def start(self, sources: Mapping[Mount, Source | None]) -> tuple[int, Started]:
+        plan = self.planned
         # No container knows of the others here, so chance has to spread them.
         cpus = sorted(os.sched_getaffinity(0))
         started = Started(sandbox.new_id(), tuple(random.sample(cpus, min(self.request.cpus, len(cpus)))))
@@ -160,7 +164,6 @@ class Direct:
         self.docker_workdir = next(
             (m.target for m in mounts if m.kind == "directory" and not is_within(m.target, *binds)), "/"
         )
-        self.read_only = plan.read_only
         files, warnings = overrides.mounts(self.config, self.state, plan, name, self._start)
         with sandbox.start(self.config, self.state, plan, name, mounts + files, self._start) as control:
             return sandbox.hold_task(control, plan.hard_limits)[0].detach(), replace(started, warnings=warnings)

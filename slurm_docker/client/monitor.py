@@ -1,7 +1,6 @@
 """What the client settles with the monitor in the container, before the shim takes over the conversation."""
 
 import errno
-import json
 import os
 import socket
 import time
@@ -11,6 +10,11 @@ from ..common.errors import SdockerError
 from ..wire import shim_protocol
 
 VARIABLES_SECONDS = 10
+
+
+def _content(fd: int) -> bytes:
+    """The file's position is shared with the other clients, so it is not used."""
+    return os.pread(fd, os.fstat(fd).st_size, 0)
 
 
 class Monitor:
@@ -36,17 +40,19 @@ class Monitor:
 
     def leave_variables(self, env: Mapping[str, str]) -> None:
         """For `exec`, in the container's own memory, so that no part that runs as root ever has them."""
-        with open(self._say(shim_protocol.VARIABLES, answered=True)[1][0], "wb") as note:
-            os.pwrite(note.fileno(), json.dumps(env).encode() + b"\0", 0)
+        with open(self._say(shim_protocol.VARIABLES, answered=True)[1][0], "wb") as file:
+            os.pwrite(file.fileno(), shim_protocol.variables(env), 0)
 
     def variables(self) -> dict[str, str]:
         deadline = time.monotonic() + VARIABLES_SECONDS
-        with open(self._say(shim_protocol.VARIABLES, answered=True)[1][0], "rb") as note:
-            while not (data := os.pread(note.fileno(), os.fstat(note.fileno()).st_size, 0)).count(b"\0"):
+        with open(self._say(shim_protocol.VARIABLES, answered=True)[1][0], "rb") as file:
+            while (
+                env := shim_protocol.parse_variables(os.pread(file.fileno(), os.fstat(file.fileno()).st_size, 0))
+            ) is None:
                 if time.monotonic() > deadline:
                     raise SdockerError("the container's own command has not started", "try again")
                 time.sleep(0.01)
-        return dict(json.loads(data.partition(b"\0")[0]))
+        return env
 
     def publish(self, listener: socket.socket, port: int) -> None:
         with listener:

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import resource
+import socket
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, NoReturn, Protocol
@@ -11,11 +12,10 @@ from .. import shim
 from ..common.errors import EXIT_FAILED, SdockerError, tell
 from ..common.frozen import dataclass, field, replace
 from ..plan import command as commands
-from ..plan.model import Plan
 from ..slurm import conf
 from ..wire import protocol, shim_protocol
-from ..wire.run import RunRequest, Started, TaskView
-from ..wire.values import Mount, Selection
+from ..wire.run import Description, RunRequest, Started, TaskView
+from ..wire.values import Mount, Port, Selection
 from . import observe, signals, sources
 from .callbacks import Upload, User
 from .monitor import Monitor
@@ -44,15 +44,15 @@ class ContainerSpec:
     # The image, if it is a file.
     upload: Upload | None = None
     # Gives a command line to run outside when the command has ended, while the container still stands.
-    afterwards: Callable[[Plan, Started], Sequence[str]] | None = None
+    afterwards: Callable[[Description, Started], Sequence[str]] | None = None
 
 
 class Backend(Protocol):
     mode: str
 
     def gpus(self, task: TaskView) -> Selection: ...
-    def plan(self, request: RunRequest) -> Plan: ...
-    def start(self, plan: Plan, sources: Mapping[Mount, sources.Source | None]) -> tuple[int, Started]: ...
+    def plan(self, request: RunRequest) -> Description: ...
+    def start(self, sources: Mapping[Mount, sources.Source | None]) -> tuple[int, Started]: ...
 
 
 def backend(user: User | None = None) -> Backend:
@@ -84,14 +84,14 @@ def become_client(
     os.execve(shim.PROGRAM, ["sdocker", "client", str(monitor), str(spec_fd), options, *afterwards], env or {})
 
 
-def _seat(run: ContainerSpec) -> tuple[int, Started, Plan]:
+def _ask_node(run: ContainerSpec) -> tuple[int, Started, Description]:
     node = backend(User(run.upload, run.request.quiet))
     plan = node.plan(run.request)
     for warning in plan.warnings:
         tell(f"warning: {warning}")
     commands.argv(run.command, plan)
     with sources.opened(() if plan.joins else plan.mounts, run.creatable) as opened:
-        return *node.start(plan, opened), plan
+        return *node.start(opened), plan
 
 
 @contextlib.contextmanager
@@ -113,7 +113,7 @@ def _cidfile(path: str) -> Iterator[Callable[[str], object]]:
         os.close(fd)
 
 
-def _options(run: ContainerSpec, plan: Plan) -> str:
+def _options(run: ContainerSpec, plan: Description) -> str:
     if run.request.detach:
         options = "d" + "t" * run.tty + "i" * run.open_stdin
     else:
@@ -131,25 +131,33 @@ def _detach(monitor: int, spec: bytes, options: str, printed: str) -> NoReturn:
     sys.exit(status if status >= 0 else EXIT_FAILED)
 
 
-def start(run: ContainerSpec, host: Mapping[str, str]) -> NoReturn:
-    listeners = {}
-    if run.request.metadata.ports:
-        from . import ports
-
-        listeners = ports.listen(run.request.metadata.ports)
-        run = replace(run, request=replace(run.request, metadata=replace(run.request.metadata, ports=tuple(listeners))))
-    if run.cpuset:
-        os.sched_setaffinity(0, run.cpuset)
+def _container(run: ContainerSpec) -> tuple[int, Started, Description]:
     with _cidfile(run.cidfile) as write_id:
         try:
-            fd, started, plan = _seat(run)
+            fd, started, plan = _ask_node(run)
         except protocol.Hangup:
             # sdockerd was restarted, and no command has run yet.
-            fd, started, plan = _seat(run)
+            fd, started, plan = _ask_node(run)
         write_id(started.id)
     for warning in started.warnings:
         tell(f"warning: {warning}")
-    monitor, command = Monitor(fd), run.command
+    return fd, started, plan
+
+
+def _listen(run: ContainerSpec) -> tuple[ContainerSpec, dict[Port, socket.socket]]:
+    """The request then has the numbers that the ports got."""
+    if not run.request.metadata.ports:
+        return run, {}
+    from . import ports
+
+    listeners = ports.listen(run.request.metadata.ports)
+    metadata = replace(run.request.metadata, ports=tuple(listeners))
+    return replace(run, request=replace(run.request, metadata=metadata)), listeners
+
+
+def _prepare(
+    monitor: Monitor, command: commands.Command, plan: Description, listeners: Mapping[Port, socket.socket]
+) -> commands.Command:
     if plan.joins:
         command = replace(command, env=monitor.variables() | command.env)
     else:
@@ -160,14 +168,22 @@ def start(run: ContainerSpec, host: Mapping[str, str]) -> NoReturn:
         monitor.limit_memory(plan.memory_limit)
     if plan.root:
         monitor.become_root()
+    return command
+
+
+def start(run: ContainerSpec, host: Mapping[str, str]) -> NoReturn:
+    run, listeners = _listen(run)
+    if run.cpuset:
+        os.sched_setaffinity(0, run.cpuset)
+    fd, started, plan = _container(run)
+    command = _prepare(Monitor(fd), run.command, plan, listeners)
     env = commands.environment(command, plan, host)
     if plan.outside_commands and not run.request.detach:
         from . import agent
 
         env["SDOCKER_AGENT"] = agent.new_address()
-        agent.start(
-            agent.Agent(host, env, command.env, plan.mounts, run.request.task.directory or "/", run.remote_shell)
-        )
+        directory = run.request.task.directory or "/"
+        agent.start(agent.Agent(host, env, command.env, plan.mounts, directory, run.remote_shell))
     # The shim passes its own limits and affinity on, and the kernel lets nobody raise a hard limit.
     for number, limits in run.ulimits.items():
         resource.setrlimit(number, limits)

@@ -7,16 +7,19 @@ import struct
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, TypeVar
 
-from ..common.errors import NotFound, SdockerError
-from ..plan.model import Plan
+from ..common.errors import SdockerError
 from ..wire import protocol, schema
-from ..wire.run import RunRequest, Started, TaskView
+from ..wire.run import Description, Handles, RunRequest, Started, TaskView
 from ..wire.values import Finding, Mount, Selection
 from .callbacks import User
 from .sources import Source
 
+if TYPE_CHECKING:
+    from ..wire.operations import Operation
+
+T = TypeVar("T")
 # Long enough for `systemctl restart`.
 PATIENCE_SECONDS = 4
 
@@ -60,58 +63,81 @@ class Site:
     def __init__(self, user: User | None = None) -> None:
         self.user = user or User()
 
-    def _replies(self, kind: str, body: object, fds: Sequence[int] = ()) -> Iterator[protocol.Message]:
-        """Yields the data, with its stream and bytes as the body, and the answer. It answers the daemon's questions."""
-        # A refusal may be waiting to be read.
+    def _receive(self) -> protocol.Frame:
+        try:
+            return protocol.receive(self.connection, protocol.MAX_REPLY, max_fds=1)
+        except protocol.Hangup:
+            raise protocol.Hangup("sdockerd went away before it had answered", "try again") from None
+
+    def _serve(self, frame: protocol.Frame) -> bool:
+        """Does what sdockerd asks for on the way to its answer. Returns whether this was such a message."""
+        if frame.holds(protocol.Progress):
+            self.user.progress(schema.load(protocol.Progress, frame.body).line)
+        elif frame.holds(protocol.AskLogin):
+            registry = schema.load(protocol.AskLogin, frame.body).registry
+            protocol.send(self.connection, protocol.GiveLogin(self.user.login(registry)))
+        elif frame.holds(protocol.UsableDevices):
+            paths = schema.load(protocol.UsableDevices, frame.body).paths
+            protocol.send(self.connection, protocol.UsableDevices(tuple(self.user.usable(paths))))
+        elif frame.holds(protocol.AskUpload):
+            # A refusal may be waiting to be read.
+            with contextlib.suppress(protocol.Hangup):
+                protocol.send_upload(self.connection, self.user.upload())
+        else:
+            return False
+        return True
+
+    def _next(self) -> protocol.Frame:
+        """The answer, or Data."""
+        while self._serve(frame := self._receive()):
+            pass
+        if frame.holds(protocol.Failure):
+            raise schema.load(protocol.Failure, frame.body).error()
+        return frame
+
+    def _exchange(self, message: object, fds: Sequence[int] = ()) -> protocol.Frame:
+        # Here too, a refusal may be waiting.
         with contextlib.suppress(protocol.Hangup):
-            protocol.send(self.connection, kind, body, fds)
-        while True:
-            try:
-                message = protocol.receive(self.connection, protocol.MAX_REPLY, max_fds=1)
-            except protocol.Hangup:
-                raise protocol.Hangup("sdockerd went away before it had answered", "try again") from None
-            if message.kind == "error":
-                error = NotFound if message.body.get("not_found") else SdockerError
-                raise error(message.body["message"], message.body["hint"])
-            if message.kind == "progress":
-                self.user.progress(message.body)
-            elif message.kind == "login":
-                protocol.send(self.connection, "login", self.user.login(message.body))
-            elif message.kind == "usable":
-                protocol.send(self.connection, "usable", self.user.usable(message.body))
-            elif message.kind == "upload":
-                with contextlib.suppress(protocol.Hangup):
-                    protocol.send_upload(self.connection, self.user.upload())
-            elif message.kind == "data":
-                yield message._replace(body=(protocol.receive_data(self.connection, message.body), message.body[0]))
-            else:
-                yield message
-                return
+            protocol.send(self.connection, message, fds)
+        return self._next()
 
-    def ask(self, kind: str, body: object = None, show: Callable[[bytes, int], None] = _show) -> Any:
-        with connect() as self.connection:
-            for message in self._replies(kind, body):
-                if message.kind == "data":
-                    show(*message.body)
-            return message.body
+    def _data(self, frame: protocol.Frame) -> tuple[bytes, int]:
+        header = schema.load(protocol.Data, frame.body)
+        return protocol.receive_data(self.connection, header), header.stream
 
-    def download(self, kind: str, body: object) -> Iterator[bytes]:
+    def ask(self, operation: "Operation[T]", show: Callable[[bytes, int], None] = _show) -> T:
         with connect() as self.connection:
-            yield from (message.body[0] for message in self._replies(kind, body) if message.kind == "data")
+            frame = self._exchange(operation)
+            while frame.holds(protocol.Data):
+                show(*self._data(frame))
+                frame = self._next()
+        result: T = schema.load(operation.result_type(), schema.load(protocol.Done, frame.body).result)
+        return result
+
+    def download(self, operation: "Operation[None]") -> Iterator[bytes]:
+        with connect() as self.connection:
+            frame = self._exchange(operation)
+            while frame.holds(protocol.Data):
+                yield self._data(frame)[0]
+                frame = self._next()
 
     def gpus(self, task: TaskView) -> Selection:
-        return schema.load(Selection, self.ask("gpus", task))
+        from ..wire.operations import ListGpus
+
+        return self.ask(ListGpus(task))
 
     def health(self) -> tuple[Finding, ...]:
-        return tuple(schema.load(Finding, entry) for entry in self.ask("health"))
+        from ..wire.operations import CheckHealth
 
-    def plan(self, request: RunRequest) -> Plan:
+        return self.ask(CheckHealth())
+
+    def plan(self, request: RunRequest) -> Description:
         self.connection = connect()
-        return schema.load(Plan, next(self._replies("run", request)).body)
+        return schema.load(Description, self._exchange(request).body)
 
-    def start(self, plan: Plan, sources: Mapping[Mount, Source | None]) -> tuple[int, Started]:
+    def start(self, sources: Mapping[Mount, Source | None]) -> tuple[int, Started]:
         """Returns the socket of the monitor that waits for the command."""
-        kinds = ["absent" if s is None else "directory" if s.is_directory else "file" for s in sources.values()]
+        offer = Handles(tuple(source.kind if source else "absent" for source in sources.values()))
         with self.connection:
-            answer = next(self._replies("handles", {"sources": kinds}, [s.fd for s in sources.values() if s]))
+            answer = self._exchange(offer, [source.fd for source in sources.values() if source])
         return answer.fds[0], schema.load(Started, answer.body)

@@ -4,6 +4,7 @@ import contextlib
 import os
 import stat
 from collections.abc import Iterator, Sequence
+from typing import Literal
 
 from ..common.errors import SdockerError, tell
 from ..common.frozen import dataclass
@@ -13,7 +14,7 @@ from ..wire.values import Mount
 @dataclass(frozen=True)
 class Source:
     fd: int
-    is_directory: bool
+    kind: Literal["directory", "file"]
 
     @property
     def path(self) -> str:
@@ -34,7 +35,7 @@ def _open(path: str) -> Source:
     except OSError:
         os.close(fd)
         raise
-    return Source(fd, is_directory)
+    return Source(fd, "directory" if is_directory else "file")
 
 
 def _refusal(path: str, error: OSError) -> SdockerError:

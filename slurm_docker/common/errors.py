@@ -17,6 +17,22 @@ class NotFound(SdockerError):
     """No container or image has this name, or the container has ended. Docker's commands end with 1 for that."""
 
 
+class OutsideJob(SdockerError):
+    """The caller is in no step of a job. `claimed_job` is its SLURM_JOB_ID, which only chooses the words."""
+
+    def __init__(self, claimed_job: str = "") -> None:
+        if claimed_job:
+            super().__init__(
+                f"this process is in no step of a Slurm job, although SLURM_JOB_ID is {claimed_job[:20]}",
+                "in salloc's shell, put srun in front; under srun, the site needs ProctrackType=proctrack/cgroup",
+            )
+        else:
+            super().__init__(
+                "sdocker runs only inside a Slurm job",
+                "put srun in front, or use a batch script; for a job that runs: srun --jobid=JOB --overlap",
+            )
+
+
 def tell(text: str) -> None:
     """One write, so that the lines of several ranks don't mix."""
     with contextlib.suppress(OSError):

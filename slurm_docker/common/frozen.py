@@ -1,19 +1,11 @@
-"""The little of `dataclasses` that we use, for frozen classes only.
+"""The little of `dataclasses` that the classes on a task's start path need. All other code uses the real one.
 
-The real one compiles code for each class, which took a third of a task's time to start. Type checkers see the real one.
+That one imports `inspect` and compiles code for each class: see docs/performance.md. Type checkers see the real one.
 """
 
 from typing import TYPE_CHECKING, Any
 
-__all__ = ["dataclass", "field", "is_record", "replace", "required"]
-
-
-def is_record(kind: object) -> bool:
-    return hasattr(kind, "_defaults")
-
-
-def required(kind: Any) -> list[str]:
-    return [name for name in kind.__annotations__ if name not in kind._defaults]
+__all__ = ["dataclass", "field", "replace"]
 
 
 def _init(self: Any, *values: object, **named: object) -> None:

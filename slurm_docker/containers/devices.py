@@ -14,8 +14,9 @@ from ..wire.values import Allocation
 VERBS, CONNECTION_MANAGER = "/dev/infiniband/uverbs*", "/dev/infiniband/rdma_cm"
 
 
-def shares(allocation: Allocation) -> dict[str, controller.Share]:
-    return controller.shares(allocation.job, conf.node_name(), allocation.run)
+def share(allocation: Allocation, name: str) -> controller.Share:
+    """What the job has of a GRES on this node."""
+    return controller.shares(allocation.job, conf.node_name(), allocation.run).get(name, controller.Share())
 
 
 def _of_gres(allocation: Allocation, filtered: bool) -> tuple[list[Device], set[str]]:
@@ -27,7 +28,7 @@ def _of_gres(allocation: Allocation, filtered: bool) -> tuple[list[Device], set[
             managed.update(map(os.path.realpath, files))
             is_gpu = name == "gpu" and (files[0].startswith("/dev/nvidia") or os.path.exists(drm.KFD))
             # Without a filter, the task can open them all.
-            if not is_gpu and (filtered or index in shares(allocation).get(name, controller.Share()).indices):
+            if not is_gpu and (filtered or index in share(allocation, name).indices):
                 own.append(Device(name, files[0], files))
     return own, managed
 
@@ -43,17 +44,18 @@ def _of_cdi(store: ImageStore, allocation: Allocation, named: Sequence[str]) -> 
                 yield device
 
 
+def _by_pattern(site_patterns: Sequence[str], managed: set[str]) -> Iterator[Device]:
+    patterns = {"infiniband": VERBS, "rdma_cm": CONNECTION_MANAGER} | {each: each for each in site_patterns}
+    for kind, pattern in patterns.items():
+        for path in sorted(glob.glob(pattern)):
+            if os.path.realpath(path) not in managed:
+                yield Device(kind, path, (path,))
+
+
 def of_task(store: ImageStore, allocation: Allocation, named: Sequence[str]) -> list[Device]:
     """The client's word on what it may open is safe to take: the files' modes and its cgroups hold inside too."""
     found, managed = _of_gres(allocation, conf.is_on("cgroup.conf", "ConstrainDevices"))
-    patterns = {"infiniband": VERBS, "rdma_cm": CONNECTION_MANAGER} | {
-        each: each for each in store.config.devices.files
-    }
-    for kind, pattern in patterns.items():
-        found += [
-            Device(kind, path, (path,)) for path in sorted(glob.glob(pattern)) if os.path.realpath(path) not in managed
-        ]
-    found += _of_cdi(store, allocation, named)
+    found += [*_by_pattern(store.config.devices.files, managed), *_of_cdi(store, allocation, named)]
     paths = sorted({path for each in found for path in each.files if driver.is_reachable(path)})
     usable = {*store.peer.usable(paths)} & {*paths} if paths else set()
     return [each for each in found if {*each.files} <= usable]

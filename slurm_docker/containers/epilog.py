@@ -1,26 +1,34 @@
-"""What the epilog does when a job's containers are still there."""
+"""What the epilog does when a job's containers are still there. It needs no sdockerd."""
 
 import contextlib
 
 from ..common.errors import SdockerError, tell
-from ..runtime.api import Refused, Unreachable
+from ..runtime.api import EngineMemory, Refused, Unreachable
 from ..wire import config as configuration
-from . import reaper, records
+from ..wire.config import Config
+from ..wire.container_record import Record
+from .lifecycle import Lifecycle
+from .reaper import impatient
+from .records import Records
+from .supervisor import Supervisor
 
 
-def clean(job: int) -> bool:
+def _complain(record: Record, error: SdockerError) -> None:
+    if record.gpus:
+        tell(f"error: can't remove the container {record.container}, which holds {', '.join(record.gpus)}: {error}")
+    else:
+        tell(f"warning: can't remove the container {record.container}: {error}")
+
+
+def forget_job(lifecycle: Lifecycle, config: Config, job: int) -> bool:
     """False if a container that holds a GPU can't be removed. A dead Docker alone holds no GPU."""
-    config = configuration.Config()
-    with contextlib.suppress(SdockerError):
-        config = configuration.read()
-    config = reaper.impatient(config)
     docker_answers, clear = True, True
-    for record in filter(None, map(records.load, records.names(job))):
+    for record in filter(None, map(lifecycle.records.get, lifecycle.records.names(job))):
         try:
             if docker_answers:
-                reaper.finish(config, record, grace=0, forget=True)
+                lifecycle.forget(config, record.container)
             else:
-                reaper.stop(record, grace=0)
+                lifecycle.supervisor(record).kill()
         except Unreachable as error:
             docker_answers = False
             tell(f"warning: {error.message}; job {job}'s containers have ended, and sdockerd will remove them later")
@@ -28,7 +36,12 @@ def clean(job: int) -> bool:
             if isinstance(error, Refused) and error.status == 409:
                 continue  # Its processes have ended, and Docker is still deleting its files.
             clear = clear and not record.gpus
-            held = f", which holds {', '.join(record.gpus)}" * bool(record.gpus)
-            level = "error" if record.gpus else "warning"
-            tell(f"{level}: can't remove the container {record.container}{held}: {error.message}")
+            _complain(record, error)
     return clear
+
+
+def clean(job: int) -> bool:
+    config = Config()
+    with contextlib.suppress(SdockerError):
+        config = configuration.read()
+    return forget_job(Lifecycle(Records(), EngineMemory(), Supervisor), impatient(config), job)

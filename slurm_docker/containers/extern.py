@@ -9,6 +9,7 @@ import os
 
 from ..privileged.process import Process
 from ..slurm import cgroups
+from ..slurm.jobs import JobWatch
 
 # A link to each cgroup that we made, named JOB-NUMBER.
 MADE = "/run/sdocker/cgroups"
@@ -39,10 +40,10 @@ def _remove(directory: str) -> None:
             os.rmdir(path)
 
 
-def reap() -> None:
+def reap(jobs: JobWatch) -> None:
     for link in glob.glob(f"{MADE}/*"):
         made, job = os.readlink(link), os.path.basename(link).partition("-")[0]
-        if not cgroups.is_populated(_job_directory(made), apart_from=made) and not cgroups.has_steps(job):
+        if not cgroups.is_populated(_job_directory(made), apart_from=made) and not jobs.has_steps(int(job)):
             # One that is still busy is tried again.
             with contextlib.suppress(OSError):
                 _remove(made)

@@ -1,30 +1,14 @@
 """Checks the descriptors that a client offers as mount sources."""
 
-import fcntl
 import os
 from collections.abc import Sequence
-from typing import Literal
 
 from ..common.errors import SdockerError
-from ..common.frozen import dataclass
 from ..plan.model import Plan
 from ..plan.mounts import HARMLESS_DEVICES, source_refusal
-from ..privileged.mounts import Attachment
-from ..wire import schema
 from ..wire.config import Config
-
-
-@dataclass(frozen=True)
-class Offer:
-    """One entry for each bind of the plan. All but the absent ones come with a descriptor."""
-
-    sources: tuple[Literal["directory", "file", "absent"], ...]
-
-
-def require_path_only(fd: int) -> None:
-    """Closing an open file can block on a user's FUSE server, also in a child that we start meanwhile."""
-    if not fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_PATH:
-        raise SdockerError("a handle is an open file, not an O_PATH one")
+from ..wire.helpers import Attachment
+from ..wire.run import Handles
 
 
 def _is_harmless_device(fd: int, path: str) -> bool:
@@ -32,8 +16,8 @@ def _is_harmless_device(fd: int, path: str) -> bool:
     return path in HARMLESS_DEVICES and os.fstat(fd).st_rdev == os.stat(path).st_rdev
 
 
-def check(plan: Plan, body: object, fds: Sequence[int], config: Config) -> list[Attachment]:
-    sources = list(schema.load(Offer, body).sources)
+def check(plan: Plan, offer: Handles, fds: Sequence[int], config: Config) -> list[Attachment]:
+    sources = list(offer.sources)
     if len(sources) != sum(m.kind == "bind" for m in plan.mounts) or len(fds) != len(sources) - sources.count("absent"):
         raise SdockerError("the handles don't match the plan's mounts")
     handles, attachments = iter(fds), []

@@ -1,120 +1,119 @@
 """A job's containers on this node, as the job's user sees and commands them."""
 
-import contextlib
+import math
 import os
 import signal
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from ..common.errors import NotFound, SdockerError
 from ..common.units import parse_signal
-from ..plan.model import Order, Summary
 from ..wire.config import Config
-from . import reaper, records
+from ..wire.container_record import Record
 from .pool import Pool
-from .records import Record
+from .states import ENDED, LIVE
 
 
 class Job:
     def __init__(self, config: Config, pool: Pool, number: int, uid: int, waiting: Callable[[], None]) -> None:
         """`waiting` is called now and then during a wait, and raises if the user has gone."""
         self.config, self.pool, self.number, self.uid, self.waiting = config, pool, number, uid, waiting
+        self.lifecycle, self.records = pool.lifecycle, pool.lifecycle.records
 
     def _settled(self, name: str) -> Record | None:
         """`run` returns a moment before its container has ended, and the next command must not see that moment."""
-        while (phase := self.pool.phase(name)) == "ending":
+        while self.pool.is_ending(name):
             self.waiting()
             time.sleep(0.01)
-        record = records.load(name)
-        if record is None or record.uid != self.uid or phase == "starting":
+        record = self.records.get(name)
+        if record is None or record.uid != self.uid:
             return None
-        if shim := record.shim():
-            shim.close()
-        if not record.ended and (not shim or (phase == "absent" and record.is_reusable and record.is_idle())):
-            reaper.finish(self.config, record, grace=0, only_if_idle=True)
-            return records.load(name)
+        is_unattended = not self.lifecycle.is_attended(name)
+        if record.state in LIVE and (is_unattended or self.lifecycle.supervisor(record).has_ended()):
+            self.lifecycle.end_if_idle(self.config, name)
+            return self.records.get(name)
         return record
 
     def containers(self) -> list[Record]:
         """The newest first."""
-        present = [*filter(None, map(self._settled, records.names(self.number)))]
-        known = {record.container: record for record in (*present, *records.ended(self.number))}
-        return sorted((r for r in known.values() if r.uid == self.uid), key=lambda record: -record.created_ns)
+        # In this order, as a record can move from the first list to the second meanwhile.
+        names = {*self.records.names(self.number), *self.records.removed_names(self.number)}
+        known = [record for record in map(self._settled, names) if record and record.state in (*LIVE, *ENDED)]
+        return sorted(known, key=lambda record: -record.created_ns)
 
-    def find(self, text: str) -> Record:
-        known = self.containers()
+    def _match(self, text: str, known: Sequence[Record]) -> Record:
+        if named := [record for record in known if record.name == text.removeprefix("/")]:
+            return min(named, key=lambda record: record.state in ENDED)
         by_id = [record for record in known if text and record.id.startswith(text)]
-        matches = [record for record in known if record.name == text.removeprefix("/")] or by_id
-        if matches is by_id and len(by_id) > 1:
+        if len(by_id) > 1:
             raise SdockerError(f"several containers' IDs start with {text}", "give more of the ID")
-        if not matches:
+        if not by_id:
             raise NotFound(
                 f"No such container: {text[:200]}",
                 f"containers belong to their job and node; `sdocker ps -a` lists job {self.number}'s on "
                 f"{os.uname().nodename}",
             )
-        return min(matches, key=lambda record: bool(record.ended))
+        return by_id[0]
+
+    def find(self, text: str) -> Record:
+        return self._match(text, self.containers())
+
+    def find_all(self, texts: Sequence[str]) -> list[Record]:
+        """Each container once, however often it is named."""
+        known = self.containers()
+        return [*{record.id: record for record in (self._match(text, known) for text in texts)}.values()]
 
     def running(self, text: str) -> Record:
         record = self.find(text)
-        if record.ended:
+        if record.state in ENDED:
             raise NotFound(f"container {text} is not running", f"it ended with status {record.status}")
         return record
 
-    def wait(self, record: Record, seconds: float = float("inf")) -> int | None:
-        """Its status, or None if it still runs."""
+    def _ends_within(self, record: Record, seconds: float) -> bool:
         deadline = time.monotonic() + seconds
-        if record.ended:
-            return record.status
-        if shim := record.shim():
-            with contextlib.closing(shim):
-                while not shim.wait(max(0, min(1, deadline - time.monotonic()))):
-                    self.waiting()
-                    if time.monotonic() >= deadline:
-                        return None
+        while not self.lifecycle.supervisor(record).has_ended(max(0, min(1, deadline - time.monotonic()))):
+            self.waiting()
+            if time.monotonic() >= deadline:
+                return False
         self._settled(record.container)
-        return dict(reaper.STATUSES.copy()).get(record.container, reaper.EXIT_KILLED)
+        return True
+
+    def wait(self, record: Record) -> int:
+        """Returns its status."""
+        if record.state in ENDED:
+            return record.status
+        self._ends_within(record, math.inf)
+        return self.lifecycle.last_status(record.container)
 
     def signal(self, record: Record, number: int) -> None:
-        """The shim passes it on to the command."""
         if number in (signal.SIGSTOP, signal.SIGCHLD) or not 0 < number < signal.NSIG:
             raise SdockerError(f"signal {number} can't be sent to a container", "to pause it, send TSTP")
-        if shim := record.shim():
-            with contextlib.closing(shim):
-                shim.kill(number)
+        self.lifecycle.supervisor(record).signal(number)
         if number == signal.SIGKILL:
             self.wait(record)
 
-    def stop(self, record: Record, order: Order) -> None:
+    def stop(self, record: Record, number: int | None, seconds: int | None) -> None:
         details = record.details()
-        seconds = details.metadata.stop_seconds if order.seconds is None else order.seconds
+        seconds = details.metadata.stop_seconds if seconds is None else seconds
         usual = details.plan.image.stop_signal or "TERM"
-        self.signal(
-            record, order.signal or details.metadata.stop_signal or parse_signal(usual, "the image's STOPSIGNAL")
-        )
-        if self.wait(record, seconds if seconds >= 0 else float("inf")) is None:
+        self.signal(record, number or details.metadata.stop_signal or parse_signal(usual, "the image's STOPSIGNAL"))
+        if not self._ends_within(record, seconds if seconds >= 0 else math.inf):
             self.signal(record, signal.SIGKILL)
 
     def remove(self, record: Record, force: bool) -> None:
         """With the containers of its other ranks, which have its name too."""
         same = [each for each in self.containers() if each.name == record.name]
-        if not force and not all(each.ended for each in same):
+        if not force and any(each.state in LIVE for each in same):
             raise SdockerError(f"container {record.name} is running", "stop it first, or add --force")
         for each in same:
             self.signal(each, signal.SIGKILL)
-            reaper.finish(self.config, each, grace=0, forget=True)
+            self.lifecycle.forget(self.config, each.container)
 
-
-def summary(record: Record) -> Summary:
-    details = record.details()
-    return Summary(
-        id=record.id,
-        name=record.name,
-        running=not record.ended,
-        status=record.status,
-        pid=0 if record.ended else record.shim_pid,
-        started=record.started,
-        ended=record.ended,
-        metadata=details.metadata,
-        plan=details.plan,
-    )
+    def seal(self, record: Record) -> None:
+        """Once no task runs in it."""
+        while (sealed := self.lifecycle.seal_if_idle(record.container)) is None:
+            self.waiting()
+            time.sleep(0.1)
+        self.pool.close_to_ranks(record.container)
+        if sealed.state not in ("sealed", "kept"):
+            raise SdockerError("its files can't be closed to changes", "Docker's storage must be overlayfs")

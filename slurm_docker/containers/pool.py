@@ -1,19 +1,17 @@
-"""sdockerd's running containers, and which tasks share one."""
+"""The containers that this sdockerd's clients are in, and which tasks share one."""
 
 import collections
 import contextlib
 import os
 import threading
-from collections.abc import Iterator
-from typing import Literal
+from collections.abc import Iterator, Sequence
 
 from ..common.errors import SdockerError
 from ..common.frozen import replace
 from ..plan.model import Plan
-from ..runtime.statedir import StateDirectory
 from ..wire.config import Config
-from . import handles, records
-from .container import Client, Container
+from . import handles
+from .container import Container, Services, Task
 from .spares import Spares
 
 # Docker slows down for everyone under many starts at once, so each user's queue up.
@@ -27,90 +25,97 @@ def name_taken(name: str, container_id: str) -> SdockerError:
     )
 
 
+def _is_same_launch(one: Task, other: Task) -> bool:
+    launch = one.request.task.launch
+    return bool(launch) and (launch, one.step_cgroup) == (other.request.task.launch, other.step_cgroup)
+
+
+def _check_name(plan: Plan, task: Task, own: Sequence[Container]) -> None:
+    """Not by the records, which a container that is starting may not have yet."""
+    for container in own:
+        if container.record.job == plan.allocation.job and not container.failure:
+            for other in container.tasks:
+                if other.request.name == plan.name and not other.has_ended() and not _is_same_launch(task, other):
+                    raise name_taken(plan.name, container.record.id)
+
+
+def _shared(key: object, rank: str, own: Sequence[Container]) -> Container | None:
+    # A rank that comes twice is running a second `sdocker run` line.
+    fitting = (each for each in own if each.tasks and not each.failure and each.key == key and rank not in each.ranks)
+    return next(fitting, None)
+
+
 class Pool:
-    def __init__(self, state: StateDirectory) -> None:
-        self._state = state
-        self.spares = Spares(state)
+    def __init__(self, services: Services) -> None:
+        self.services, self.lifecycle = services, services.lifecycle
+        self.spares = Spares(services)
         self._lock = threading.Lock()
         self._containers: dict[str, Container] = {}
-        self._turns: dict[int, threading.Semaphore] = collections.defaultdict(
-            lambda: threading.Semaphore(STARTS_PER_USER)
-        )
+        self._starts: dict[int, threading.Semaphore] = {}
 
-    def in_use(self, name: str) -> bool:
-        with self._lock:
-            return name in self._containers or name in self.spares.names
+    def starts(self, uid: int) -> threading.Semaphore:
+        return self._starts.setdefault(uid, threading.Semaphore(STARTS_PER_USER))
 
-    def phase(self, name: str) -> Literal["starting", "running", "ending", "absent"]:
+    def is_ending(self, name: str) -> bool:
+        """Whether its tasks have ended, and their threads are about to release it."""
         with self._lock:
-            if (container := self._containers.get(name)) is None:
-                return "starting" if name in self.spares.names else "absent"
-            return "ending" if not container.has_tasks else "running" if container.is_furnished else "starting"
+            return name in self._containers and all(task.has_ended() for task in self._containers[name].tasks)
 
     def close_to_ranks(self, name: str) -> None:
         with self._lock:
             if name in self._containers:
                 self._containers[name].key = None
 
-    def cpus_for(self, client: Client) -> tuple[int, ...]:
+    def cpus_for(self, task: Task) -> tuple[int, ...]:
         """Those of the task's that the fewest other containers have, so that parallel ones with --cpus spread out."""
-        if not client.request.cpus:
+        if not task.request.cpus:
             return ()
-        own = sorted(os.sched_getaffinity(client.process.pid))
+        own = sorted(os.sched_getaffinity(task.process.pid))
         with self._lock:
-            others = (other for each in self._containers.values() for other in each.clients if not other.holder.wait(0))
+            others = (other for each in self._containers.values() for other in each.tasks if not other.has_ended())
             taken = collections.Counter(cpu for other in others for cpu in other.cpus)
-            client.cpus = tuple(sorted(own, key=taken.__getitem__)[: client.request.cpus])
-        return client.cpus
+            task.cpus = tuple(sorted(own, key=taken.__getitem__)[: task.request.cpus])
+        return task.cpus
 
-    def _choose(self, config: Config, plan: Plan, client: Client) -> Container:
-        task = client.request.task
-        key = (task.launch, client.request.metadata, replace(plan, warnings=()), handles.identities(client.attachments))
-        own = [each for each in self._containers.values() if each.plan.identity.uid == plan.identity.uid]
-        for each in own:
-            # A rank that comes twice is running a second `sdocker run` line.
-            if task.launch and each.clients and not each.failure and each.key == key and task.rank not in each.ranks:
-                return each
-        for each in own if plan.name and client.request.reuse in ("never", "create") else ():
-            # Not by its record, which a container that is starting may not have yet.
-            same = [c for c in each.clients if c.request.name == plan.name and not c.holder.wait(0)]
-            strangers = [
-                c
-                for c in same
-                if not task.launch or (c.request.task.launch, c.step_cgroup) != (task.launch, client.step_cgroup)
-            ]
-            if strangers and each.record.job == plan.allocation.job and not each.failure:
-                raise name_taken(plan.name, each.record.id)
+    def _check_count(self, config: Config, job: int, own: Sequence[Container]) -> None:
         # The job's records include the ended containers that Docker still has.
-        if (
-            count := max(len(own), len({*records.names(plan.allocation.job)} - self.spares.names))
-        ) >= config.limits.containers_per_user:
+        count = max(len(own), len({*self.lifecycle.records.names(job)} - self.spares.names))
+        if count >= config.limits.containers_per_user:
             raise SdockerError(
                 f"you have {count} containers on this node, the site's limit",
                 "wait for some to end, or remove ended ones: sdocker container prune",
             )
-        container = self.spares.take(config, plan) or Container(config, self._state, plan, client.step_cgroup)
+
+    def _choose(self, config: Config, plan: Plan, task: Task) -> Container:
+        request = task.request
+        key = (request.task.launch, request.metadata, replace(plan, warnings=()), handles.identities(task.attachments))
+        own = [each for each in self._containers.values() if each.plan.identity.uid == plan.identity.uid]
+        if request.task.launch and (container := _shared(key, request.task.rank, own)):
+            return container
+        if plan.name and request.reuse in ("never", "create"):
+            _check_name(plan, task, own)
+        self._check_count(config, plan.allocation.job, own)
+        container = self.spares.take(config, plan) or Container(config, self.services, plan, task.step_cgroup)
         container.key = key
         self._containers[container.name] = container
         return container
 
     @contextlib.contextmanager
-    def started(self, config: Config, plan: Plan, client: Client) -> Iterator[tuple[Container, threading.Semaphore]]:
-        """A container lives while one of its clients has a started, never by a count of ranks that may not come."""
+    def container_for(self, config: Config, plan: Plan, task: Task) -> Iterator[Container]:
+        """A container lives while one of its tasks is in here, never by a count of ranks that may not come."""
         with self._lock:
-            container = self._choose(config, plan, client)
-            container.clients.append(client)
-            container.ranks.add(client.request.task.rank)
-            turn = self._turns[plan.identity.uid]
+            container = self._choose(config, plan, task)
+            container.tasks.append(task)
+            container.ranks.add(task.request.task.rank)
         try:
-            yield container, turn
+            yield container
         finally:
             with self._lock:
-                container.clients = [each for each in container.clients if each is not client]
-                last = not container.clients
-            if last:
+                container.tasks = [each for each in container.tasks if each is not task]
+                is_last = not container.tasks
+            if is_last:
                 try:
-                    container.end()
+                    container.release()
                 finally:
                     with self._lock:
-                        del self._containers[container.record.container]
+                        del self._containers[container.name]

@@ -1,164 +1,136 @@
-"""sdockerd's state: a root-owned file for each container, written before Docker hears of it."""
+"""Where the records of containers are stored: one root-owned file each, written before Docker hears of it."""
 
 import contextlib
-import json
+import fcntl
+import logging
 import os
+import re
 import shutil
+from collections.abc import Iterator
 
 from ..common.errors import SdockerError
 from ..common.files import write_file
-from ..common.frozen import dataclass
-from ..plan.model import Plan
-from ..privileged.process import Process
-from ..wire import schema
-from ..wire.run import TaskView
-from ..wire.values import Allocation, Metadata
+from ..wire import container_record, files, schema
+from ..wire.container_record import Record
 
 STATE = "/var/lib/sdocker"
+# conf/epilog looks into these two, and sites keep edited copies of it.
 DIRECTORY = f"{STATE}/containers"
+REMOVED = "/run/sdocker/ended"
 PREFIX = "sdocker"
-# A directory for each job, with the records of containers that Docker no longer has.
-ENDED = "/run/sdocker/ended"
-MAX_ENDED, MAX_ENDED_BYTES = 1000, 16 * 1024 * 1024
-DOORS = "/run/sdocker/doors"
-
-
-@dataclass(frozen=True)
-class Details:
-    plan: Plan
-    metadata: Metadata
-
-
-@dataclass(frozen=True)
-class Record:
-    container: str
-    job: int = 0
-    step: str = ""
-    step_cgroup: str = ""
-    uid: int = -1
-    user: str = ""
-    image: str = ""
-    image_id: str = ""
-    gpus: tuple[str, ...] = ()
-    started: str = ""
-    shim_pid: int = 0
-    shim_birth: str = ""
-    # Why it ended, if that is known before Docker can remove it.
-    result: str = ""
-    # As the user knows it.
-    id: str = ""
-    name: str = ""
-    launch: str = ""
-    created_ns: int = 0
-    ended: str = ""
-    status: int = 0
-    # What stays of it until `rm` or the job's end: this record, Docker's container too, and that for the next step.
-    stays_known: bool = False
-    stays_in_docker: bool = False
-    is_reusable: bool = False
-    # Nobody can change its files any more, so Docker may read them.
-    is_sealed: bool = False
-    # Details as JSON, apart from the rest, so that a container can be ended whatever becomes of their form.
-    packed: str = ""
-    version: int = 1
-
-    @property
-    def door(self) -> str:
-        return f"{DOORS}/{self.id[:32]}"
-
-    def is_idle(self) -> bool:
-        """Whether its first process runs with no task. A reusable container's waits like that to be sealed."""
-        if (shim := self.shim()) is None:
-            return False
-        with contextlib.closing(shim), contextlib.suppress(OSError):
-            return not shim.read(f"task/{shim.pid}/children")
-        return False
-
-    def is_sibling(self, allocation: Allocation, task: TaskView) -> bool:
-        """Whether it was started for another rank of the task's own launch."""
-        return self.launch == f"{allocation.step}:{task.launch}"
-
-    def details(self) -> Details:
-        try:
-            return schema.load(Details, json.loads(self.packed))
-        except (ValueError, SdockerError):
-            raise SdockerError(f"{self.name} was started by another release of sdocker", "start it again") from None
-
-    def shim(self) -> Process | None:
-        """The container's first process, if it still runs."""
-        with contextlib.suppress(OSError):
-            process = Process(self.shim_pid)
-            with contextlib.suppress(OSError):
-                if process.birth() == self.shim_birth:
-                    return process
-            process.close()
-        return None
-
-
-def pack(plan: Plan, metadata: Metadata) -> str:
-    return json.dumps(Details(plan, metadata), default=vars)
-
-
-def save(record: Record, directory: str = DIRECTORY) -> None:
-    write_file(f"{directory}/{record.container}", json.dumps(vars(record)).encode(), 0o600)
-
-
-def load(name: str, directory: str = DIRECTORY) -> Record | None:
-    """A record that a crash cut short still names its container."""
-    try:
-        with open(f"{directory}/{name}", "rb") as file:
-            return schema.load(Record, json.load(file))
-    except FileNotFoundError:
-        return None
-    except (OSError, ValueError, SdockerError):
-        return Record(name)
+NAME = re.compile(rf"{PREFIX}-(\d+)-(?:.+-)?[0-9a-f]{{12}}")
+MAX_REMOVED, MAX_REMOVED_BYTES = 1000, 16 * 1024 * 1024
+log = logging.getLogger(__name__)
 
 
 def _listed(directory: str) -> list[str]:
     try:
-        return [name for name in os.listdir(directory) if not name.startswith(".")]
+        return os.listdir(directory)
     except FileNotFoundError:
         return []
 
 
-def save_ended(record: Record) -> None:
-    directory = f"{ENDED}/{record.job}"
-    with contextlib.suppress(OSError, SdockerError):
-        os.makedirs(directory, 0o700, exist_ok=True)
-        save(record, directory)
+def _job_of(name: str) -> int:
+    return int(name.split("-")[1])
+
+
+def _unlink(path: str) -> None:
+    with contextlib.suppress(FileNotFoundError):
+        os.unlink(path)
+
+
+class Records:
+    """Those of removed containers are apart, in a directory for each job, since nothing of them needs a reaper."""
+
+    def __init__(self, directory: str = DIRECTORY, removed: str = REMOVED) -> None:
+        self._directory, self._removed = directory, removed
+        # What a full disk has refused. It stands in for the file, so that a container can be ended all the same.
+        self._unwritten: dict[str, Record] = {}
+        self._logged: set[str] = set()
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """Against the other threads, and against the epilog, which is another process."""
+        fd = os.open(self._directory, os.O_RDONLY)
+        try:
+            fcntl.flock(fd, fcntl.LOCK_EX)
+            yield
+        finally:
+            # Closing alone would leave it locked while a child that is being started still shares the descriptor.
+            fcntl.flock(fd, fcntl.LOCK_UN)
+            os.close(fd)
+
+    def _paths(self, name: str) -> tuple[str, str]:
+        return f"{self._directory}/{name}", f"{self._removed}/{_job_of(name)}/{name}"
+
+    def _read(self, name: str, is_removed: bool) -> Record | None:
+        path = self._paths(name)[is_removed]
+        try:
+            with open(path, "rb") as file:
+                return self._unwritten.get(name) or container_record.read(file.read(), is_removed)
+        except FileNotFoundError:
+            return None
+        except (OSError, files.Unreadable) as error:
+            if name not in self._logged:
+                self._logged.add(name)
+                log.warning("can't read %s, so its container stays until its job ends: %s", path, error)
+            return Record(name, _job_of(name), "unknown")
+
+    def get(self, name: str) -> Record | None:
+        return self._read(name, is_removed=False) or self._read(name, is_removed=True)
+
+    def names(self, job: int | None = None) -> list[str]:
+        """Of the containers that Docker may have."""
+        return [name for name in _listed(self._directory) if NAME.fullmatch(name) and job in (None, _job_of(name))]
+
+    def removed_names(self, job: int) -> list[str]:
+        return [*filter(NAME.fullmatch, _listed(f"{self._removed}/{job}"))]
+
+    def jobs_with_removed(self) -> list[int]:
+        return [int(name) for name in _listed(self._removed) if name.isdecimal()]
+
+    def write(self, record: Record) -> None:
+        write_file(self._paths(record.container)[0], schema.encode(record), 0o600)
+        self._unwritten.pop(record.container, None)
+
+    def write_or_remember(self, record: Record) -> None:
+        try:
+            self.write(record)
+        except SdockerError:
+            self._unwritten[record.container] = record
+
+    def write_remembered(self) -> None:
+        for name in [*self._unwritten]:
+            with self.locked():
+                record = self._unwritten.get(name)
+                if record and os.path.exists(self._paths(name)[0]):
+                    self.write_or_remember(record)
+                else:
+                    self._unwritten.pop(name, None)
+
+    def move_to_removed(self, record: Record) -> None:
+        """Without room for it there, it is forgotten early."""
+        present, removed = self._paths(record.container)
+        with contextlib.suppress(OSError, SdockerError):
+            os.makedirs(os.path.dirname(removed), 0o700, exist_ok=True)
+            write_file(removed, schema.encode(record), 0o600)
+            self._drop_oldest(os.path.dirname(removed))
+        _unlink(present)
+        self._unwritten.pop(record.container, None)
+
+    @staticmethod
+    def _drop_oldest(directory: str) -> None:
         total = 0
         for count, entry in enumerate(sorted(os.scandir(directory), key=lambda entry: -entry.stat().st_mtime_ns)):
             total += entry.stat().st_size
-            if count >= MAX_ENDED or total > MAX_ENDED_BYTES:
+            if count >= MAX_REMOVED or total > MAX_REMOVED_BYTES:
                 os.unlink(entry.path)
 
+    def delete(self, name: str) -> None:
+        for path in reversed(self._paths(name)):
+            _unlink(path)
+        self._unwritten.pop(name, None)
+        self._logged.discard(name)
 
-def ended(job: int, limit: int | None = None) -> list[Record]:
-    return [*filter(None, (load(name, f"{ENDED}/{job}") for name in _listed(f"{ENDED}/{job}")[:limit]))]
-
-
-def jobs_with_ended() -> list[int]:
-    return [int(name) for name in _listed(ENDED)]
-
-
-def forget_ended(job: int, name: str = "") -> None:
-    """One container, or all of the job's."""
-    if name:
-        with contextlib.suppress(FileNotFoundError):
-            os.unlink(f"{ENDED}/{job}/{name}")
-    else:
-        shutil.rmtree(f"{ENDED}/{job}", ignore_errors=True)
-
-
-def names(job: int | None = None) -> list[str]:
-    start = f"{PREFIX}-" if job is None else f"{PREFIX}-{job}-"
-    return [name for name in _listed(DIRECTORY) if name.startswith(start)]
-
-
-def delete(name: str) -> bool:
-    """True for the one caller that deleted it: the daemon and the epilog can race."""
-    try:
-        os.unlink(f"{DIRECTORY}/{name}")
-    except FileNotFoundError:
-        return False
-    return True
+    def delete_removed(self, job: int) -> None:
+        shutil.rmtree(f"{self._removed}/{job}", ignore_errors=True)

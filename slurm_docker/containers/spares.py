@@ -8,10 +8,9 @@ from ..common.errors import SdockerError
 from ..common.frozen import replace
 from ..common.units import is_within
 from ..plan.model import Plan
-from ..runtime.statedir import StateDirectory
 from ..slurm import cgroups
 from ..wire.config import Config
-from .container import Client, Container
+from .container import Container, Services, Task
 
 # After a longer step, the wait for Docker no longer matters.
 SECONDS = 60
@@ -25,12 +24,23 @@ def _blank(plan: Plan) -> Plan:
     return replace(plan, workdir="", name="", warnings=(), memory_limit=0)
 
 
+def _may_recur(plan: Plan, task: Task) -> bool:
+    # A spec's hooks could disturb the device while the step uses it.
+    if task.request.reuse != "never" or task.request.detach or any(device.by_cdi for device in plan.devices):
+        return False
+    # A bare srun has no next step, and is its job's first with no script beside it.
+    job = os.path.dirname(task.step_cgroup)
+    has_script = any(os.path.isdir(f"{job}/step_{name}") for name in ("batch", "interactive"))
+    # The job's end may be what ended the step.
+    return (has_script or plan.allocation.step != "0") and cgroups.is_populated(job)
+
+
 class Spares:
-    def __init__(self, state: StateDirectory) -> None:
-        self._state = state
+    def __init__(self, services: Services) -> None:
+        self._services = services
         self._lock = threading.Lock()
         self._waiting: list[Container] = []
-        # Those that wait or are being ended, which the reaper must leave alone.
+        # Those that wait or are being ended, which count against no limit.
         self.names: set[str] = set()
 
     def take(self, config: Config, plan: Plan) -> Container | None:
@@ -50,7 +60,7 @@ class Spares:
                 return
             self._waiting.remove(spare)
         with spare.lock:
-            spare.end()
+            spare.release()
 
     def drop_all(self, uid: int) -> None:
         """They would keep their images from being removed."""
@@ -60,7 +70,7 @@ class Spares:
     def _keep(self, spare: Container, turn: threading.Semaphore) -> None:
         try:
             try:
-                spare.begin()
+                spare.start_sandbox()
             except Exception as error:
                 spare.failure = error if isinstance(error, SdockerError) else SdockerError(str(error), "try again")
             finally:
@@ -80,22 +90,10 @@ class Spares:
             finally:
                 self.names.discard(spare.name)
 
-    def offer(self, config: Config, plan: Plan, client: Client, turn: threading.Semaphore) -> None:
-        """A bare srun has no next step, and is its job's first with no script beside it."""
-        job = os.path.dirname(client.step_cgroup)
-        scripted = plan.allocation.step != "0" or any(
-            os.path.isdir(f"{job}/step_{name}") for name in ("batch", "interactive")
-        )
-        if (
-            not (config.docker.spare_containers and scripted)
-            or client.request.reuse != "never"
-            or client.request.detach
-        ):
+    def offer(self, config: Config, plan: Plan, task: Task, turn: threading.Semaphore) -> None:
+        if not (config.docker.spare_containers and _may_recur(plan, task)):
             return
-        # A spec's hooks could disturb the device while the step uses it. And the job's end may be what ended the step.
-        if any(device.by_cdi for device in plan.devices) or not cgroups.is_populated(job):
-            return
-        spare = Container(config, self._state, _blank(plan), client.step_cgroup)
+        spare = Container(config, self._services, _blank(plan), task.step_cgroup)
         with self._lock:
             others = [each.plan for each in self._waiting if each.plan.identity.uid == plan.identity.uid]
             if spare.plan in others or len(others) >= PER_USER or not turn.acquire(blocking=False):

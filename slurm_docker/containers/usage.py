@@ -5,7 +5,8 @@ import glob
 import os
 from collections.abc import Iterator
 
-from .records import Record
+from ..wire.container_record import Record
+from .supervisor import Supervisor
 
 
 def _children(pid: int) -> list[int]:
@@ -25,19 +26,14 @@ def _descendants(pid: int) -> Iterator[int]:
             yield pid
 
 
-def measure(record: Record) -> dict[str, float]:
+def measure(record: Record) -> tuple[float, int, int]:
+    """The seconds of CPU time, the bytes of memory, and the threads."""
     ticks = pages = threads = 0
-    if shim := record.shim():
-        shim.close()
-        for pid in _descendants(shim.pid):
-            with contextlib.suppress(OSError, IndexError), open(f"/proc/{pid}/stat", "rb") as file:
-                fields = file.read().rpartition(b")")[2].split()
-                # A monitor has the times of the processes that have ended.
-                ticks += sum(map(int, fields[11:15]))
-                if int(fields[1]) != shim.pid:
-                    pages, threads = pages + int(fields[21]), threads + int(fields[17])
-    return {
-        "cpu_seconds": ticks / os.sysconf("SC_CLK_TCK"),
-        "memory": pages * os.sysconf("SC_PAGE_SIZE"),
-        "threads": threads,
-    }
+    for pid in () if Supervisor(record).has_ended() else _descendants(record.shim_pid):
+        with contextlib.suppress(OSError, IndexError), open(f"/proc/{pid}/stat", "rb") as file:
+            fields = file.read().rpartition(b")")[2].split()
+            # A monitor has the times of the processes that have ended.
+            ticks += sum(map(int, fields[11:15]))
+            if int(fields[1]) != record.shim_pid:
+                pages, threads = pages + int(fields[21]), threads + int(fields[17])
+    return ticks / os.sysconf("SC_CLK_TCK"), pages * os.sysconf("SC_PAGE_SIZE"), threads

@@ -1,66 +1,83 @@
 """sdockerd's end of one client's connection."""
 
 import contextlib
+import fcntl
 import os
 import select
 import socket
 import threading
 from collections.abc import Callable, Iterator, Sequence
 
-from ..common.errors import NotFound, SdockerError
-from ..wire import protocol, schema
+from ..common.errors import NotFound, OutsideJob, SdockerError
+from ..wire import protocol
+from ..wire.run import MAX_HANDLES, Handles
 from ..wire.values import Login
 
 
-def refuse(connection: socket.socket, error: SdockerError) -> None:
+def refuse(client: socket.socket, error: SdockerError) -> None:
+    failure = protocol.Failure(error.message, error.hint, isinstance(error, NotFound), isinstance(error, OutsideJob))
     with contextlib.suppress(protocol.Hangup):
-        body = {"message": error.message, "hint": error.hint, "not_found": isinstance(error, NotFound)}
-        protocol.send(connection, "error", body)
+        protocol.send(client, failure)
+
+
+def _require_path_only(fd: int) -> None:
+    """Closing an open file can block on a user's FUSE server, also in a child that we start meanwhile."""
+    if not fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_PATH:
+        raise SdockerError("a handle is an open file, not an O_PATH one")
 
 
 class Connection:
     """Nothing here has a time limit: the job may be suspended, and a silent client costs only its own user."""
 
-    def __init__(self, connection: socket.socket) -> None:
-        self.connection = connection
+    def __init__(self, client: socket.socket, pidfd: int) -> None:
+        """`pidfd` is the caller's, which can hand its socket to a process outside its job."""
+        self.socket, self._pidfd = client, pidfd
         self.quiet = False
-        # The caller's. It can hand its socket to a process outside its job.
-        self.pidfd = -1
+
+    def send(self, message: object, fds: Sequence[int] = ()) -> None:
+        protocol.send(self.socket, message, fds)
 
     def progress(self, line: str = "") -> None:
         poller = select.poll()
-        poller.register(self.connection, select.POLLRDHUP | select.POLLOUT)
+        poller.register(self.socket, select.POLLRDHUP | select.POLLOUT)
         events = sum(event for _, event in poller.poll(0))
         if events & ~select.POLLOUT:
             raise protocol.Hangup("the client has gone")
         # A suspended client reads nothing, and must not hold up a pull that others wait for.
         if line and events and not self.quiet:
-            protocol.send(self.connection, "progress", line)
+            self.send(protocol.Progress(line))
 
     def login(self, registry: str) -> Login | None:
-        protocol.send(self.connection, "login", registry)
-        body = protocol.receive(self.connection, protocol.MAX_REQUEST).body
-        return None if body is None else schema.load(Login, body)
+        self.send(protocol.AskLogin(registry))
+        return protocol.receive(self.socket, protocol.MAX_REQUEST).request(protocol.GiveLogin).login
 
     def usable(self, devices: Sequence[str]) -> Sequence[str]:
-        protocol.send(self.connection, "usable", devices)
-        return schema.load(tuple[str, ...], protocol.receive(self.connection, protocol.MAX_REQUEST).body)
+        self.send(protocol.UsableDevices(tuple(devices)))
+        return protocol.receive(self.socket, protocol.MAX_REQUEST).request(protocol.UsableDevices).paths
 
     def upload(self) -> Iterator[bytes]:
-        protocol.send(self.connection, "upload")
-        return protocol.receive_upload(self.connection)
+        self.send(protocol.AskUpload())
+        return protocol.receive_upload(self.socket)
+
+    @contextlib.contextmanager
+    def handles(self) -> Iterator[tuple[Handles, Sequence[int]]]:
+        frame = protocol.receive(self.socket, protocol.MAX_REQUEST, None, MAX_HANDLES, _require_path_only)
+        try:
+            yield frame.request(Handles), frame.fds
+        finally:
+            protocol.close_all(frame.fds)
 
     def data(self, data: bytes, stream: int = 1) -> None:
-        protocol.send_data(self.connection, data, stream)
+        protocol.send_data(self.socket, data, stream)
 
     def on_hangup(self, act: Callable[[], None]) -> None:
         """Also once the caller has ended, or the session has shut the connection down."""
-        connection, caller = self.connection.dup(), open(os.dup(self.pidfd), "rb", buffering=0)  # noqa: SIM115
+        client, caller = self.socket.dup(), open(os.dup(self._pidfd), "rb", buffering=0)  # noqa: SIM115
 
         def watch() -> None:
-            with connection, caller, contextlib.suppress(Exception):
+            with client, caller, contextlib.suppress(Exception):
                 poller = select.poll()
-                poller.register(connection, select.POLLRDHUP)
+                poller.register(client, select.POLLRDHUP)
                 poller.register(caller, select.POLLIN)
                 poller.poll()
                 act()

@@ -1,106 +1,179 @@
-"""What sdockerd does for the requests about containers and images that exist. Each returns the answer's body."""
+"""One handler for each of wire/operations.py's requests. Each returns the type that its request names."""
 
-import contextlib
 import functools
-import time
 from collections.abc import Callable
+from typing import Any
 
 from ..common.errors import SdockerError
-from ..common.frozen import replace
-from ..containers import reaper, records, usage
-from ..containers.job import Job, summary
-from ..images import copies, loads, pulls
-from ..images.store import ImageStore
+from ..containers import logs, planning, usage
+from ..containers.states import LIVE
+from ..images import builds, copies, loads, pulls
 from ..plan import references
-from ..plan.model import Order
-from ..privileged.process import seal
-from ..runtime import containers, images
-from ..runtime.api import Engine
-from .connection import Connection
+from ..runtime import images
+from ..wire import operations as op
+from ..wire.container_record import Record
+from ..wire.values import Finding, Selection
+from . import health
+from .context import Context
 
 
-def _logs(job: Job, order: Order, channel: Connection) -> None:
-    record = job.find(order.target)
+def _info(record: Record) -> op.ContainerInfo:
+    details, running = record.details(), record.state in LIVE
+    return op.ContainerInfo(
+        id=record.id,
+        name=record.name,
+        running=running,
+        status=record.status,
+        pid=record.shim_pid if running else 0,
+        started=record.started,
+        ended=record.ended,
+        metadata=details.metadata,
+        plan=details.plan,
+    )
+
+
+def _listed(context: Context, ended_too: bool) -> list[Record]:
+    return [record for record in context.job().containers() if ended_too or record.state in LIVE]
+
+
+def list_gpus(context: Context, request: op.ListGpus) -> Selection:
+    return planning.task_gpus(context.config, context.node.inventory, context.caller(), request.task, direct=False)
+
+
+def check_health(context: Context, _: op.CheckHealth) -> tuple[Finding, ...]:
+    # Anyone may ask, and each answer costs root some work.
+    with context.node.health_lock:
+        return tuple(health.check(context.config, context.node.inventory, sees_all_gpus=True))
+
+
+def read_version(context: Context, _: op.ReadVersion) -> op.DockerVersion:
+    info = context.engine.info()
+    return op.DockerVersion(info["ServerVersion"], context.engine.api_version(), info["Driver"])
+
+
+def list_containers(context: Context, request: op.ListContainers) -> tuple[op.ContainerInfo, ...]:
+    return tuple(map(_info, _listed(context, request.ended_too)))
+
+
+def inspect_container(context: Context, request: op.InspectContainer) -> op.ContainerInfo:
+    return _info(context.job().find(request.name))
+
+
+def wait_container(context: Context, request: op.WaitContainer) -> int:
+    job = context.job()
+    return job.wait(job.find(request.name))
+
+
+def kill_container(context: Context, request: op.KillContainer) -> None:
+    job = context.job()
+    job.signal(job.running(request.name), request.signal)
+
+
+def stop_container(context: Context, request: op.StopContainer) -> None:
+    job = context.job()
+    job.stop(job.find(request.name), request.signal, request.seconds)
+
+
+def remove_container(context: Context, request: op.RemoveContainer) -> None:
+    job = context.job()
+    job.remove(job.find(request.name), request.force)
+
+
+def read_logs(context: Context, request: op.ReadLogs) -> None:
+    record, connection = context.job().find(request.name), context.connection
     if record.details().plan.log_driver == "none":
         raise SdockerError(
             f"{record.name} keeps no log: its output went to its task", "start it with -d, or with --log-driver local"
         )
-    for stream, data in containers.logs(Engine(job.config.docker), record.container, order, channel.on_hangup):
-        channel.data(data, stream)
+    supervisor = context.node.lifecycle.supervisor(record)
+    for stream, data in logs.read(context.engine, supervisor, request, connection.on_hangup, connection.progress):
+        connection.data(data, stream)
 
 
-def export(job: Job, store: ImageStore, order: Order, channel: Connection) -> None:
-    """Once no task runs in it."""
-    record = job.find(order.target)
-    while not (record.is_sealed or record.ended):
-        with reaper.turn(record):
-            record = records.load(record.container) or replace(record, ended="removed")
-            if record.is_idle() and (shim := record.shim()):
-                with contextlib.closing(shim):
-                    job.pool.close_to_ranks(record.container)
-                    records.save(record := replace(record, is_sealed=seal(shim)))
-                break
-        job.waiting()
-        time.sleep(0.1)
-    if not record.is_sealed:
-        raise SdockerError("its files can't be closed to changes", "Docker's storage must be overlayfs")
-    with copies.files_of_container(store, record.container, record.job) as files:
+def read_stats(context: Context, request: op.ReadStats) -> tuple[op.Usage, ...]:
+    wanted = context.job().find_all(request.names) if request.names else _listed(context, request.ended_too)
+    return tuple(op.Usage(_info(record), *usage.measure(record)) for record in wanted)
+
+
+def export_container(context: Context, request: op.ExportContainer) -> None:
+    job = context.job()
+    record = job.find(request.name)
+    job.seal(record)
+    with copies.files_of_container(context.store, record.container, record.job) as files:
         for chunk in files:
-            channel.data(chunk)
+            context.connection.data(chunk)
 
 
-def _stats(job: Job, order: Order, _: Connection) -> object:
-    wanted = [*map(job.find, order.names)] or [r for r in job.containers() if order.force or not r.ended]
-    return [{"container": summary(record), **usage.measure(record)} for record in wanted]
+def list_images(context: Context, _: op.ListImages) -> tuple[op.ImageInfo, ...]:
+    return context.store.listing()
 
 
-ON_CONTAINERS: dict[str, Callable[[Job, Order, Connection], object]] = {
-    "ps": lambda job, order, _: [summary(r) for r in job.containers() if order.force or not r.ended],
-    "container": lambda job, order, _: summary(job.find(order.target)),
-    "wait": lambda job, order, _: job.wait(job.find(order.target)),
-    "kill": lambda job, order, _: job.signal(job.running(order.target), order.signal),
-    "stop": lambda job, order, _: job.stop(job.find(order.target), order),
-    "rm": lambda job, order, _: job.remove(job.find(order.target), order.force),
-    "logs": _logs,
-    "stats": _stats,
-}
+def inspect_image(context: Context, request: op.InspectImage) -> object:
+    return context.store.inspect(request.name)
 
 
-def _pull(store: ImageStore, order: Order, _: Connection) -> object:
-    name, before = store.allowed(order.target), store.find(order.target)
-    stored = pulls.pull(store, name, always=True).stored
-    digests = [known.partition("@")[2] for known in stored.digests if known.startswith(f"{name.short_repository}@")]
+def pull_image(context: Context, request: op.PullImage) -> op.Pulled:
+    name, before = context.store.allowed(request.name), context.store.find(request.name)
+    stored = pulls.pull(context.store, name, always=True).stored
     is_new = before is None or before.stored.image.id != stored.image.id
-    return {"digest": name.digest or "".join(digests[:1]), "is_new": is_new}
+    return op.Pulled(name.digest or images.digest_among(stored.digests, name), is_new)
 
 
-def _load(store: ImageStore, order: Order, _: Connection) -> object:
-    """An image without a name gets `target`, as the user could not see it otherwise."""
-    names = [store.allowed(text) for text in order.names] or [references.parse(order.target)]
+def tag_image(context: Context, request: op.TagImage) -> None:
+    context.store.tag(request.source, request.target)
+
+
+def remove_image(context: Context, request: op.RemoveImage) -> tuple[str, ...]:
+    context.node.pool.spares.drop_all(context.peer.uid)
+    return tuple(context.store.remove(request.name, request.force))
+
+
+def load_image(context: Context, request: op.LoadImage) -> str:
+    store = context.store
+    names = [store.allowed(text) for text in request.names] or [references.parse(request.placeholder)]
     stored = loads.load(store, references.private_tag(store.uid, names[0]))
     for name in names[1:]:
         store.name(stored.image.id, name)
     return stored.image.id
 
 
-def _save(store: ImageStore, order: Order, channel: Connection) -> None:
-    wanted = [store.take(functools.partial(store.get, text)) for text in order.names]
+def save_images(context: Context, request: op.SaveImages) -> None:
+    store = context.store
+    wanted = [store.take(functools.partial(store.get, text)) for text in dict.fromkeys(request.names)]
     for chunk in images.save(store.engine, [found.tag for found in wanted]):
-        channel.data(chunk)
+        context.connection.data(chunk)
 
 
-def _version(store: ImageStore, *_: object) -> object:
-    info = store.engine.info()
-    return {"Version": info["ServerVersion"], "ApiVersion": store.engine.api_version(), "Driver": info["Driver"]}
+def build_image(context: Context, request: op.BuildImage) -> str:
+    connection = context.connection
+    return builds.build(context.store, request, context.caller().allocation, connection.data, connection.on_hangup)
 
 
-ON_IMAGES: dict[str, Callable[[ImageStore, Order, Connection], object]] = {
-    "images": lambda store, *_: store.listing(),
-    "image": lambda store, order, _: store.inspect(order.target),
-    "tag": lambda store, order, _: store.tag(order.target, "".join(order.names[:1])),
-    "rmi": lambda store, order, _: store.remove(order.target, order.force),
-    "pull": _pull,
-    "load": _load,
-    "save": _save,
-    "version": _version,
+def check_login(context: Context, request: op.CheckLogin) -> str:
+    references.check_registry(request.login.registry, context.config)
+    return images.check_login(context.engine, request.login)
+
+
+HANDLERS: dict[type, Callable[[Context, Any], object]] = {
+    op.ListGpus: list_gpus,
+    op.CheckHealth: check_health,
+    op.ReadVersion: read_version,
+    op.ListContainers: list_containers,
+    op.InspectContainer: inspect_container,
+    op.WaitContainer: wait_container,
+    op.KillContainer: kill_container,
+    op.StopContainer: stop_container,
+    op.RemoveContainer: remove_container,
+    op.ReadLogs: read_logs,
+    op.ReadStats: read_stats,
+    op.ExportContainer: export_container,
+    op.ListImages: list_images,
+    op.InspectImage: inspect_image,
+    op.PullImage: pull_image,
+    op.TagImage: tag_image,
+    op.RemoveImage: remove_image,
+    op.LoadImage: load_image,
+    op.SaveImages: save_images,
+    op.BuildImage: build_image,
+    op.CheckLogin: check_login,
 }

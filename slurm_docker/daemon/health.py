@@ -8,12 +8,14 @@ import subprocess
 from collections.abc import Iterator
 
 from ..common.errors import SdockerError
+from ..common.frozen import replace
 from ..devices import cdi, driver, inventory
 from ..devices.cdi import Unusable
 from ..images import space
-from ..runtime.api import Engine
+from ..runtime.api import PING_SECONDS, Engine
 from ..slurm import conf, gres
 from ..wire.config import Config
+from ..wire.helpers import Inventory
 from ..wire.values import Finding
 
 # Earlier releases let an image run code as root through NVIDIA's hooks (CVE-2025-23266).
@@ -22,11 +24,11 @@ SAFE_TOOLKIT = (1, 17, 8)
 PRUNING_DOCKER = (27, 4)
 
 
-def _gres(found: inventory.Inventory) -> Finding:
+def _gres(found: Inventory) -> Finding:
     lines = gres.records(conf.node_name())
     listed, real = set(map(os.path.realpath, gres.listed_files(lines))), {gpu.device for gpu in found.gpus}
     numbered = gres.numbered(found.gpus)
-    detects = any(line.get("autodetect", "off").lower() != "off" for line in lines)
+    detects = {line.get("autodetect", "off").lower() for line in lines} - {"off"}
     fix = "put AutoDetect=nvml in gres.conf, and restart slurmd"
     if not listed and not detects:
         return Finding("gres", "fail", f"gres.conf lists none of NVML's {len(numbered)} GPUs", fix)
@@ -41,7 +43,7 @@ def _gres(found: inventory.Inventory) -> Finding:
     return Finding("gres", "ok", f"gres.conf agrees with NVML on {len(numbered)} GPUs")
 
 
-def _route(config: Config, found: inventory.Inventory, cdi_directories: list[str]) -> Iterator[Finding]:
+def _route(config: Config, found: Inventory, cdi_directories: list[str]) -> Iterator[Finding]:
     regenerate = "nvidia-ctk cdi generate --output=/var/run/cdi/nvidia.yaml"
     try:
         route = driver.choose(config.gpus.route, found.gpus, found.driver_version, cdi_directories).route
@@ -58,20 +60,21 @@ def _route(config: Config, found: inventory.Inventory, cdi_directories: list[str
         yield Finding(
             "uvm", "fail", "/dev/nvidia-uvm is missing, so CUDA can't start", "run nvidia-modprobe -u -c=0 at boot"
         )
+    if route != "binds":
+        yield from _toolkit()
+
+
+def _toolkit() -> Iterator[Finding]:
     programs = (shutil.which(name, path=driver.SYSTEM_PATH) for name in ("nvidia-ctk", "nvidia-container-runtime-hook"))
-    if route != "binds" and (toolkit := next(filter(None, programs), None)):
+    if toolkit := next(filter(None, programs), None):
         text = subprocess.run([toolkit, "--version"], capture_output=True, text=True, timeout=10, check=False).stdout
         version = re.search(r"(\d+)\.(\d+)\.(\d+)", text)
+        detail = f"NVIDIA's container toolkit is {version[0] if version else 'of unknown version'}"
         if version and tuple(map(int, version.groups())) >= SAFE_TOOLKIT:
-            yield Finding("toolkit", "ok", f"NVIDIA's container toolkit is {version[0]}")
+            yield Finding("toolkit", "ok", detail)
         else:
-            detail = (
-                f"NVIDIA's container toolkit is {version[0] if version else 'of unknown version'}; "
-                "before 1.17.8, an image can become root"
-            )
-            yield Finding(
-                "toolkit", "fail", detail, 'upgrade it and regenerate the CDI spec, or set gpus.route = "binds"'
-            )
+            fix = 'upgrade it and regenerate the CDI spec, or set gpus.route = "binds"'
+            yield Finding("toolkit", "fail", f"{detail}; before 1.17.8, an image can become root", fix)
 
 
 def _site_devices(config: Config, cdi_directories: list[str]) -> Iterator[Finding]:
@@ -90,27 +93,39 @@ def _containerd_store(docker: str) -> Iterator[Finding]:
         yield Finding("store", "warn", detail, fix)
 
 
+def _live_restore(is_on: bool) -> Finding:
+    if is_on:
+        return Finding("live-restore", "ok", "containers go on while Docker restarts")
+    detail = "a restart of Docker, as in a package upgrade, ends every containerised task on this node"
+    fix = 'set "live-restore": true in /etc/docker/daemon.json, and run systemctl reload docker'
+    return Finding("live-restore", "warn", detail, fix)
+
+
+def _docker(config: Config, engine: Engine) -> Iterator[Finding]:
+    info, runtime = engine.info(), config.docker.runtime
+    yield Finding("docker", "ok", f"Docker {info['ServerVersion']}, with the {info['CgroupDriver']} cgroup driver")
+    if runtime not in info["Runtimes"] or "nvidia" in runtime:
+        yield Finding("runtime", "fail", f"{runtime} is not a plain runtime of Docker's", 'set docker.runtime = "runc"')
+    yield _live_restore(bool(info.get("LiveRestoreEnabled")))
+    if engine.has_containerd_store():
+        yield from _containerd_store(info["ServerVersion"])
+
+
 def check(config: Config, cache: inventory.Cache, sees_all_gpus: bool) -> Iterator[Finding]:
-    engine = Engine(config.docker)
+    # With no memory of earlier answers, so that an admin sees a change at once.
+    engine = Engine(replace(config.docker, timeout_seconds=min(config.docker.timeout_seconds, PING_SECONDS)))
     cdi_directories: list[str] = []
     try:
-        with engine.quick_call() as client:
-            info = client.info()
-        cdi_directories = info.get("CDISpecDirs") or []
-        yield Finding("docker", "ok", f"Docker {info['ServerVersion']}, with the {info['CgroupDriver']} cgroup driver")
-        if config.docker.runtime not in info["Runtimes"] or "nvidia" in config.docker.runtime:
-            yield Finding(
-                "runtime",
-                "fail",
-                f"{config.docker.runtime} is not a plain runtime of Docker's",
-                'set docker.runtime = "runc"',
-            )
-        if engine.has_containerd_store():
-            yield from _containerd_store(info["ServerVersion"])
+        yield from _docker(config, engine)
+        cdi_directories = engine.info().get("CDISpecDirs") or []
         yield from _site_devices(config, cdi_directories)
         space.require_space(engine, config)
     except SdockerError as error:
         yield Finding("docker", "fail", error.message, error.hint)
+    yield from _gpus(config, cache, sees_all_gpus, cdi_directories)
+
+
+def _gpus(config: Config, cache: inventory.Cache, sees_all_gpus: bool, cdi_directories: list[str]) -> Iterator[Finding]:
     if not inventory.has_gpus():
         yield Finding("driver", "ok", "this node has no NVIDIA or AMD GPUs")
         return

@@ -10,19 +10,13 @@ import threading
 import time
 
 from ..common.errors import SdockerError
-from ..common.frozen import dataclass, replace
+from ..common.frozen import replace
 from ..wire import schema
+from ..wire.helpers import Inventory
 from ..wire.values import Gpu
 from . import drm
 
 CHILD = "import sys; sys.path[:] = sys.argv[1:]; from slurm_docker.devices.nvml import main; main()"
-
-
-@dataclass(frozen=True)
-class Inventory:
-    driver_version: str = ""
-    # Whole cards in PCI order, and then MIG instances, as Slurm has them.
-    gpus: tuple[Gpu, ...] = ()
 
 
 def _silent(seconds: int) -> SdockerError:

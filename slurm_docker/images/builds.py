@@ -3,14 +3,14 @@
 import contextlib
 import re
 import secrets
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator, Sequence
 
 from ..common import streams
 from ..common.errors import SdockerError
 from ..plan import dockerfile, references
-from ..plan.model import Build
 from ..runtime import builds, images
 from ..runtime.api import Refused, Watch
+from ..wire.operations import BuildImage
 from ..wire.values import Allocation
 from . import sources
 from .store import ImageStore
@@ -25,8 +25,7 @@ def _context(store: ImageStore, name: str, text: str) -> Iterator[bytes]:
         yield chunk
 
 
-def build(store: ImageStore, wanted: Build, allocation: Allocation, show: Callable[[bytes], None], watch: Watch) -> str:
-    """Returns the image's ID."""
+def _check(store: ImageStore, wanted: BuildImage) -> None:
     if not store.config.images.build:
         raise SdockerError(
             "this site's policy does not allow `build`",
@@ -34,16 +33,37 @@ def build(store: ImageStore, wanted: Build, allocation: Allocation, show: Callab
         )
     if wanted.network not in store.config.networks.allow:
         raise SdockerError(f"this site's policy does not allow the network {wanted.network!r}", "leave --network out")
+
+
+def _base(store: ImageStore, text: str, pull: bool) -> str:
+    stored = sources.by_name(store, text, "always" if pull else "missing")
+    if (stored.details.get("Config") or {}).get("OnBuild"):
+        raise SdockerError(f"{text} has ONBUILD instructions, which are not supported", "use another base image")
+    store.hold(stored.image.id)
+    return stored.image.id
+
+
+def _remove_steps(store: ImageStore, steps: Sequence[str], bases: Container[str]) -> None:
+    for step in reversed(steps):
+        with contextlib.suppress(SdockerError):
+            left = images.find(store.engine, step)
+            # Docker refuses those that the result is built on.
+            if left and left.details.get("Parent") and not (left.tags or left.digests or left.image.id in bases):
+                images.remove(store.engine, step)
+
+
+def build(
+    store: ImageStore, wanted: BuildImage, allocation: Allocation, show: Callable[[bytes], None], watch: Watch
+) -> str:
+    """Returns the image's ID."""
+    _check(store, wanted)
     names = [store.allowed(text) for text in wanted.names]
     bases: dict[str, str] = {}
 
     def resolve(text: str) -> str:
-        stored = sources.by_name(store, text, "always" if wanted.pull else "missing")
-        if (stored.details.get("Config") or {}).get("OnBuild"):
-            raise SdockerError(f"{text} has ONBUILD instructions, which are not supported", "use another base image")
-        store.hold(stored.image.id)
-        bases[stored.image.id] = text
-        return stored.image.id
+        image_id = _base(store, text, wanted.pull)
+        bases[image_id] = text
+        return image_id
 
     text, name = dockerfile.rewrite(wanted.dockerfile, wanted.arguments, resolve), f".{secrets.token_hex(16)}"
     # Docker names the image of each step. A RUN could print the same words, but not in an event of their own.
@@ -66,10 +86,5 @@ def build(store: ImageStore, wanted: Build, allocation: Allocation, show: Callab
     except Refused as error:
         raise SdockerError(f"the build failed: {error.explanation}", "see its output above") from None
     finally:
-        for step in reversed(steps):
-            with contextlib.suppress(SdockerError):
-                left = images.find(store.engine, step)
-                # Docker refuses those that the result is built on.
-                if left and left.details.get("Parent") and not (left.tags or left.digests or left.image.id in bases):
-                    images.remove(store.engine, step)
+        _remove_steps(store, steps, bases)
     return result

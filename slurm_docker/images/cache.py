@@ -1,7 +1,6 @@
-"""Keeps Docker's disk from filling: a floor for free space, and eviction of the images that sdocker brought."""
+"""The images that sdocker brought to the node: who holds them, and their eviction."""
 
 import contextlib
-import json
 import logging
 import os
 import threading
@@ -13,7 +12,9 @@ from ..common.units import parse_size
 from ..plan.references import PRIVATE
 from ..runtime import containers, images
 from ..runtime.api import Engine
+from ..wire import files, schema
 from ..wire.config import Config
+from ..wire.values import Image
 from .space import free_bytes
 
 log = logging.getLogger(__name__)
@@ -34,6 +35,11 @@ class ImageCache:
         self._told: set[tuple[str, int]] = set()
         self._going = ""
         self.evictions = 0
+        # The containers that are there only to be read, which the reaper must leave alone.
+        self.readers: set[str] = set()
+        self.load_queues: dict[int, threading.Semaphore] = {}
+        # For each launch whose ranks are arriving: until when its image is shared, and `evictions` at that look-up.
+        self.launches: dict[object, tuple[float, Image, int]] = {}
         # At first, those of the sdockerd before us.
         self._has_broken_pulls = True
         if directory:
@@ -44,17 +50,15 @@ class ImageCache:
 
     def names(self, image_id: str) -> list[str] | None:
         """None for an image that sdocker did not bring."""
-        with contextlib.suppress(OSError, ValueError, KeyError, TypeError), open(self._path(image_id)) as file:
-            entry = json.load(file)
-            if entry["version"] == 1:
-                return list(entry["names"])
+        with contextlib.suppress(OSError, files.Unreadable), open(self._path(image_id), "rb") as file:
+            return list(files.read(files.ImageRecord, file.read()).names)
         return None
 
     def note(self, image_id: str, *names: str) -> None:
         if self._directory:
             with self._lock:
-                entry = {"version": 1, "names": sorted({*names, *(self.names(image_id) or ())})}
-                write_file(self._path(image_id), json.dumps(entry).encode(), 0o600)
+                record = files.ImageRecord(tuple(sorted({*names, *(self.names(image_id) or ())})))
+                write_file(self._path(image_id), schema.encode(record), 0o600)
 
     @contextlib.contextmanager
     def holding(self, image_id: str, uid: int) -> Iterator[None]:
@@ -112,14 +116,15 @@ class ImageCache:
         return True
 
     def _evict(self, engine: Engine, image_id: str) -> None:
-        stored, ours = images.find(engine, image_id), self.names(image_id)
-        if stored:
+        if stored := images.find(engine, image_id):
+            ours = self.names(image_id)
             # Any other name is an admin's.
-            foreign = [tag for tag in stored.tags if tag not in (ours or ()) and not tag.startswith(f"{PRIVATE}/")]
-            if ours is None or foreign or not self._remove_unless_held(engine, image_id, stored.tags or [image_id]):
+            if ours is None or any(tag not in ours and not tag.startswith(f"{PRIVATE}/") for tag in stored.tags):
                 return
             # It stays while another image is built on it, or if it has a digest of another repository.
-            if images.find(engine, image_id):
+            if not self._remove_unless_held(engine, image_id, stored.tags or [image_id]) or images.find(
+                engine, image_id
+            ):
                 return
         with self._lock:
             os.unlink(self._path(image_id))

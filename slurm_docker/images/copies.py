@@ -19,8 +19,6 @@ from .store import ImageStore
 APT_FILE, APT_SETTING = "etc/apt/apt.conf.d/99sdocker-root", b'APT::Sandbox::User "root";\n'
 # Docker stacks no more than 125.
 MAX_LAYERS = 100
-# The containers that are there only to be read, which the reaper must leave alone.
-SOURCES: set[str] = set()
 
 
 def _given_to(user: Identity, archive: Iterable[bytes]) -> Iterator[bytes]:
@@ -38,12 +36,12 @@ def _given_to(user: Identity, archive: Iterable[bytes]) -> Iterator[bytes]:
 
 @contextlib.contextmanager
 def _files(store: ImageStore, image_id: str, job: int) -> Iterator[Iterator[bytes]]:
-    SOURCES.add(name := f"sdocker-{job}-source-{secrets.token_hex(6)}")
+    store.cache.readers.add(name := f"sdocker-{job}-source-{secrets.token_hex(6)}")
     try:
         with containers.files_of_image(store.engine, image_id, name) as files:
             yield files
     finally:
-        SOURCES.discard(name)
+        store.cache.readers.discard(name)
 
 
 def _watched(store: ImageStore, archive: Iterable[bytes]) -> Iterator[bytes]:

@@ -6,10 +6,8 @@ alone would get a user another's layer. Here the tag is ours, and each layer mus
 The upload is the image's config and then each uncompressed layer, each after its size in 8 bytes.
 """
 
-import collections
 import hashlib
 import json
-import struct
 import tarfile
 import threading
 from collections.abc import Iterator
@@ -20,18 +18,18 @@ from ..common.errors import SdockerError
 from ..plan import references
 from ..runtime import images
 from ..runtime.images import Stored
+from ..wire.protocol import PART_SIZE
 from .store import ImageStore
 
-SIZE = struct.Struct("!Q")
 MAX_CONFIG = 4 * 1024 * 1024
 MAX_LAYERS = 127
 REMAKE = "the file is damaged; save or copy it again"
 # Each load costs root some memory and CPU time, so one user's queue up.
-_turns: dict[int, threading.Semaphore] = collections.defaultdict(lambda: threading.Semaphore(4))
+LOADS_PER_USER = 4
 
 
 def _size(upload: IO[bytes]) -> int:
-    return int(SIZE.unpack(b"".join(streams.chunks_of(upload, SIZE.size)))[0])
+    return int(PART_SIZE.unpack(b"".join(streams.chunks_of(upload, PART_SIZE.size)))[0])
 
 
 def _claims(config: bytes) -> list[str]:
@@ -87,7 +85,7 @@ def _archive(store: ImageStore, upload: IO[bytes], config: bytes, tag: str) -> I
 def load(store: ImageStore, tag: str) -> Stored:
     references.check_files_allowed(store.config)
     try:
-        with _turns[store.uid]:
+        with store.cache.load_queues.setdefault(store.uid, threading.Semaphore(LOADS_PER_USER)):
             upload = streams.as_file(store.peer.upload())
             if (size := _size(upload)) > MAX_CONFIG:
                 raise SdockerError("the image's config is larger than 4 MiB", REMAKE)

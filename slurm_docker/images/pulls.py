@@ -106,29 +106,39 @@ def _with_retries(store: ImageStore, image: Reference, attempt: Callable[[], Non
             time.sleep(pause)
 
 
+def _put_by_hand(store: ImageStore, image: Reference) -> Found | None:
+    known = store.public(image)
+    if known and not image.digest and _is_admins(store, known, image) and not known.stored.came_from(image):
+        return known
+    return None
+
+
+def _pull_once(store: ImageStore, image: Reference, always: bool, login: Login | None, private: Login | None) -> None:
+    def attempt() -> None:
+        if private:
+            _for_one_user(store, image, private)
+        else:
+            _for_everyone(store, image, login)
+
+    def work() -> None:
+        if always or not (store.own(image) or store.public(image)):
+            _with_retries(store, image, attempt)
+
+    notes = [f"waiting for another task's pull of {image}"]
+    key = f"{store.uid if private else ''}:{image}"
+    store.state.once(key, work, lambda: store.peer.progress(notes.pop() if notes else ""))
+
+
 def pull(store: ImageStore, image: Reference, always: bool) -> Found:
     login = store.peer.login(image.registry)
     # In direct mode Docker is the user's own.
     is_daemon = os.geteuid() == 0
     private = login if is_daemon else None
-    known = store.public(image)
-    by_hand = known and not image.digest and _is_admins(store, known, image) and not known.stored.came_from(image)
-    if is_daemon and known and by_hand and not private:
+    if is_daemon and not private and (known := _put_by_hand(store, image)):
         # Anyone could register this name, and so replace the image for every user of the node.
         store.peer.progress(f"warning: {image.short} was put on this node by hand, so it is not pulled")
         return store.own(image) or known
-    notes = [f"waiting for another task's pull of {image}"]
-
-    def work() -> None:
-        if always or not (store.own(image) or store.public(image)):
-            _with_retries(
-                store,
-                image,
-                lambda: _for_one_user(store, image, private) if private else _for_everyone(store, image, login),
-            )
-
-    key = f"{store.uid if private else ''}:{image}"
-    store.state.once(key, work, lambda: store.peer.progress(notes.pop() if notes else ""))
+    _pull_once(store, image, always, login, private)
     if always and not private and (own := store.own(image)):
         # As in Docker, the name now means what the registry has.
         images.remove(store.engine, own.tag, force=True)

@@ -1,9 +1,7 @@
 """Gets the image that a request names: from the node, a registry, or the user's file."""
 
 import os
-import threading
 import time
-from typing import Any
 
 from ..common.errors import SdockerError
 from ..common.frozen import replace
@@ -72,27 +70,24 @@ def obtain(store: ImageStore, request: RunRequest) -> Image:
     return image
 
 
-_launches: dict[object, list[Any]] = {}
-_lock = threading.Lock()
-
-
 def obtain_for_ranks(store: ImageStore, request: RunRequest, allocation: Allocation) -> Image:
     """Ranks that arrive together share one look-up, and so one version of the image."""
     if not request.task.launch or request.dry_run or request.pull == "always":
         return obtain(store, request)
-    key, now = (store.uid, allocation.job, allocation.step, request.task.launch, request.image), time.monotonic()
-    with _lock:
-        for old in [each for each, (due, _) in _launches.items() if due < now]:
-            del _launches[old]
-        entry = _launches.setdefault(key, [now + RANKS_SECONDS, None])
-    image: Image
-    if entry[1]:
-        image, evictions = entry[1]
+    key, launches = (
+        (store.uid, allocation.job, allocation.step, request.task.launch, request.image),
+        store.cache.launches,
+    )
+    for old, (due, _, _) in launches.copy().items():
+        if due < time.monotonic():
+            launches.pop(old, None)
+    if shared := launches.get(key):
+        _, image, evictions = shared
         store.hold(image.id)
         # The earlier ranks may have ended, and their holds with them.
         if store.cache.evictions == evictions or images.find(store.engine, image.id):
             return image
     # The first few may each look, since waiting for one that pulls would hide its progress and failure.
-    image = obtain(store, request)
-    entry[1] = image, store.cache.evictions
+    due, image = time.monotonic() + RANKS_SECONDS, obtain(store, request)
+    launches[key] = due, image, store.cache.evictions
     return image

@@ -15,6 +15,7 @@ from ..runtime.api import Engine, Refused
 from ..runtime.images import Stored
 from ..runtime.statedir import StateDirectory
 from ..wire.config import Config
+from ..wire.operations import ImageInfo
 from ..wire.run import FILE_IMAGE
 from ..wire.values import Image, Login
 from .cache import ImageCache
@@ -49,10 +50,16 @@ class Found(NamedTuple):
 Seen = TypeVar("Seen", bound=Found | Stored | None)
 
 
+def _is_private(tag: str) -> bool:
+    return tag.startswith(f"{references.PRIVATE}/")
+
+
 class ImageStore:
-    def __init__(self, config: Config, state: StateDirectory, cache: ImageCache, uid: int, peer: Peer) -> None:
+    def __init__(
+        self, config: Config, engine: Engine, state: StateDirectory, cache: ImageCache, uid: int, peer: Peer
+    ) -> None:
         self.config, self.state, self.cache, self.uid, self.peer = config, state, cache, uid, peer
-        self.engine = Engine(config.docker)
+        self.engine = engine
         self.held = contextlib.ExitStack()
 
     def hold(self, image_id: str) -> None:
@@ -151,13 +158,15 @@ class ImageStore:
             raise SdockerError(f"{target} can't be a tag", "write NAME or NAME:TAG")
         self.name(self.get(source).stored.image.id, name)
 
+    def _own_names(self, found: Found) -> dict[str, Reference]:
+        """The one that it was found by, or if that was its ID, all of them."""
+        if found.name:
+            return {found.tag: found.name} if found.is_own else {}
+        return {tag: name for tag, name in self.names(found.stored.tags).items() if _is_private(tag)}
+
     def remove(self, text: str, force: bool) -> list[str]:
         """Returns the lines to print. A public name stays, as it is the other users' too."""
-        found = self.get(text)
-        visible = self.names(found.stored.tags)
-        own = {tag: name for tag, name in visible.items() if tag.startswith(f"{references.PRIVATE}/")}
-        if found.name:
-            own = {found.tag: found.name} if found.is_own else {}
+        own = self._own_names(self.get(text))
         if not own:
             self.peer.progress(f"{text} stays for the node's other users, as it is public")
         lines = []
@@ -174,25 +183,16 @@ class ImageStore:
             ]
         return lines
 
-    def listing(self) -> list[dict[str, Any]]:
-        rows: dict[str, dict[str, Any]] = {}
+    def listing(self) -> tuple[ImageInfo, ...]:
+        rows: dict[str, ImageInfo] = {}
         for entry in images.listing(self.engine):
             for tag, name in self.names(entry["RepoTags"]).items():
-                if tag.startswith(f"{references.PRIVATE}/") or str(name) not in rows:
-                    digests = [
-                        known
-                        for known in entry.get("RepoDigests") or []
-                        if known.startswith(f"{name.short_repository}@")
-                    ]
-                    rows[str(name)] = {
-                        "repository": name.short_repository,
-                        "tag": name.tag,
-                        "digest": name.digest or "".join(digests[:1]).partition("@")[2],
-                        "id": entry["Id"],
-                        "created": entry["Created"],
-                        "size": entry["Size"],
-                    }
-        return sorted(rows.values(), key=lambda row: -row["created"])
+                if _is_private(tag) or str(name) not in rows:
+                    digest = name.digest or images.digest_among(entry.get("RepoDigests") or [], name)
+                    rows[str(name)] = ImageInfo(
+                        name.short_repository, name.tag, digest, entry["Id"], entry["Created"], entry["Size"]
+                    )
+        return tuple(sorted(rows.values(), key=lambda row: -row.created))
 
     def inspect(self, text: str) -> dict[str, Any]:
         stored = self.get(text).stored

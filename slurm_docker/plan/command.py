@@ -6,8 +6,9 @@ from collections.abc import Mapping
 from ..common.errors import SdockerError
 from ..common.frozen import dataclass, field
 from ..common.units import as_os_text
+from ..wire.run import Description
 from . import gpus
-from .model import DRIVER_LIBRARIES, OUTSIDE_COMMANDS, Plan
+from .model import DRIVER_LIBRARIES, OUTSIDE_COMMANDS
 
 DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 # As words, since compiling them into patterns would be a twentieth of each rank's start.
@@ -15,6 +16,14 @@ FAMILIES = "SLURM SLURMD SRUN PMI PMIX OMPI PRTE HYDRA HYDI MPI MPICH MPIR I_MPI
 STARTS = tuple(f"{family}_" for family in (*FAMILIES.split(), "CUDA_MPS", "__GLX", "__NV"))
 NAMES = ("TERM", "COLORTERM", "MASTER_ADDR", "MASTER_PORT", "RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
 PROXIES = ("http_proxy", "https_proxy", "ftp_proxy", "all_proxy", "no_proxy")
+# These count the host's GPUs, so they are wrong inside whoever set them.
+HOST_GPU_NUMBERS = (
+    "CUDA_VISIBLE_DEVICES",
+    "ROCR_VISIBLE_DEVICES",
+    "HIP_VISIBLE_DEVICES",
+    "GPU_DEVICE_ORDINAL",
+    "ZE_AFFINITY_MASK",
+)
 PATH_ENDS = ("_ROOT", "_HOME", "_PREFIX", "_DIR", "_BIN", "_LIB", "_INCLUDE", "_PROVIDER_PATH", "_component_path")
 
 
@@ -32,7 +41,7 @@ class Command:
     hidden: str = ""
 
 
-def argv(command: Command, plan: Plan) -> list[str]:
+def argv(command: Command, plan: Description) -> list[str]:
     if command.entrypoint is None:
         words = [*plan.image.entrypoint, *(command.arguments or plan.image.command)]
     else:
@@ -54,30 +63,32 @@ def _append(env: dict[str, str], name: str, directory: str) -> None:
         env[name] = ":".join(filter(None, [env.get(name), directory]))
 
 
-def environment(command: Command, plan: Plan, host: Mapping[str, str]) -> dict[str, str]:
-    user = plan.identity
-    host = {name: value for name, value in host.items() if not re.fullmatch(command.hidden, name)}
-    configured = {as_os_text(name): as_os_text(value) for name, value in (plan.image.env | plan.site_env).items()}
-    by_munge = {"PMIX_MCA_psec": "munge"} if plan.root and "PMIX_MCA_psec" in command.defaults else {}
-    env = {**command.defaults, **by_munge, **command.base_env, "PATH": DEFAULT_PATH, **configured}
-    env |= {name: value for name, value in host.items() if _is_inherited(name)}
-    login = "root" if plan.root else user.name
-    env |= {"HOME": user.home, "USER": login, "LOGNAME": login, "PWD": plan.workdir}
-    env = {name: value for name, value in (env | command.env).items() if value or name not in command.defaults}
-    # These count the host's GPUs, so they are wrong inside whoever set them.
-    for name in (
-        "CUDA_VISIBLE_DEVICES",
-        "ROCR_VISIBLE_DEVICES",
-        "HIP_VISIBLE_DEVICES",
-        "GPU_DEVICE_ORDINAL",
-        "ZE_AFFINITY_MASK",
-    ):
-        env.pop(name, None)
+def _inherited(command: Command, host: Mapping[str, str]) -> dict[str, str]:
+    return {
+        name: value for name, value in host.items() if _is_inherited(name) and not re.fullmatch(command.hidden, name)
+    }
+
+
+def _layered(command: Command, plan: Description, host: Mapping[str, str]) -> dict[str, str]:
+    """From the lowest to the highest."""
+    env = {**command.defaults}
+    if plan.root and "PMIX_MCA_psec" in env:
+        env["PMIX_MCA_psec"] = "munge"
+    env |= {**command.base_env, "PATH": DEFAULT_PATH}
+    env |= {as_os_text(name): as_os_text(value) for name, value in (plan.image.env | plan.site_env).items()}
+    env |= _inherited(command, host)
+    login = "root" if plan.root else plan.identity.name
+    env |= {"HOME": plan.identity.home, "USER": login, "LOGNAME": login, "PWD": plan.workdir}
+    return {name: value for name, value in (env | command.env).items() if value or name not in command.defaults}
+
+
+def environment(command: Command, plan: Description, host: Mapping[str, str]) -> dict[str, str]:
+    env = {name: value for name, value in _layered(command, plan, host).items() if name not in HOST_GPU_NUMBERS}
     env |= plan.engine_env
     env["SDOCKER_GPU_UUIDS"] = ",".join(gpu.uuid for gpu in plan.gpus)
-    env |= gpus.variables(plan.driver.route, plan.joined_gpus if plan.joins else gpus.indices_inside(plan.gpus))
+    env |= gpus.variables(plan.route, plan.joined_gpus if plan.joins else gpus.indices_inside(plan.gpus))
     env |= plan.resource_env
-    if plan.driver.route == "binds":
+    if plan.route == "binds":
         # For a loader that reads no cache.
         _append(env, "LD_LIBRARY_PATH", DRIVER_LIBRARIES)
         _append(env, "PATH", "/usr/bin")

@@ -4,8 +4,8 @@ import posixpath
 import re
 import struct
 from collections.abc import Sequence
+from dataclasses import dataclass
 
-from ..common.frozen import dataclass
 from .model import DRIVER_LIBRARIES, Driver
 
 MAGIC = b"glibc-ld.so.cache1.1"

@@ -1,7 +1,8 @@
 """The planner's own types. None of them leaves the process, so they can change freely."""
 
 from ..common.frozen import dataclass, field
-from ..wire.values import Allocation, Gpu, Identity, Image, LogDriver, Metadata, Mount, Route
+from ..wire.run import Description
+from ..wire.values import Allocation, Gpu, Identity, Image, LogDriver, Mount, Route
 
 # sdocker's own files in a container. /dev is a fresh tmpfs, so no image can lay a symlink in their way.
 INSIDE = "/dev/.sdocker"
@@ -66,56 +67,18 @@ class Plan:
     hostname: str = ""
     extra_hosts: tuple[tuple[str, str], ...] = ()
     memory_limit: int = 0
-    # The running container that the task enters, and which of its GPUs the task has, as indices inside.
-    joins: str = ""
-    joined_gpus: str = ""
     devices: tuple[Device, ...] = ()
     resource_env: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def route(self) -> Route:
+        return self.driver.route
 
     @property
     def device_files(self) -> tuple[str, ...]:
         return tuple(dict.fromkeys([*self.driver.devices, *(path for each in self.devices for path in each.files)]))
 
-
-@dataclass(frozen=True)
-class Summary:
-    """A container, as `ps` and `inspect` show it."""
-
-    id: str
-    name: str
-    running: bool
-    status: int
-    pid: int
-    started: str
-    ended: str
-    metadata: Metadata
-    plan: Plan
-
-
-@dataclass(frozen=True)
-class Order:
-    """A request about a container or an image. Each kind of request reads the fields that it needs."""
-
-    target: str = ""
-    names: tuple[str, ...] = ()
-    force: bool = False
-    signal: int = 0
-    seconds: int | None = None
-    follow: bool = False
-    timestamps: bool = False
-    tail: int = -1
-    since: int = 0
-    until: int = 0
-    # The job that the caller believes itself in, for the wording of a refusal.
-    job: str = ""
-
-
-@dataclass(frozen=True)
-class Build:
-    dockerfile: str
-    names: tuple[str, ...] = ()
-    arguments: dict[str, str] = field(default_factory=dict)
-    labels: dict[str, str] = field(default_factory=dict)
-    target: str = ""
-    network: str = "host"
-    pull: bool = False
+    def describe(self) -> Description:
+        """Each field of a description is a plan's attribute of that name, apart from those for joining."""
+        names = Description.__annotations__.keys() - {"joins", "joined_gpus"}
+        return Description(**{name: getattr(self, name) for name in names})

@@ -8,8 +8,7 @@ from ..common.errors import SdockerError
 from ..common.frozen import replace
 from ..common.units import clean_path, is_within
 from ..wire.config import Config
-from ..wire.protocol import MAX_MOUNTS
-from ..wire.run import RunRequest
+from ..wire.run import MAX_MOUNTS, RunRequest
 from ..wire.values import Image, Mount
 
 HARMLESS_DEVICES = ("/dev/null", "/dev/zero", "/dev/random", "/dev/urandom")

@@ -12,11 +12,12 @@ import re
 import socket
 import stat
 import sys
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 from ..common import mountinfo
 from ..common.units import is_within
+from ..wire import helpers, schema
+from ..wire.helpers import Attachment, DeviceNode, MountJob
 from . import syscalls
 
 HANDLE = os.O_PATH | os.O_NOFOLLOW | os.O_CLOEXEC
@@ -40,7 +41,7 @@ class Container:
     def mount_id(self, fd: int) -> int:
         return int(self._read_proc(f"fdinfo/{fd}").split(b"mnt_id:")[1].split()[0])
 
-    def disarm(self, devices: dict[str, list[int]]) -> None:
+    def disarm(self, devices: Sequence[DeviceNode]) -> None:
         """An image's device files would work once a task has left Docker's cgroup, so only /dev keeps its own."""
         syscalls.set_flags(self.root, add=syscalls.NO_DEV | syscalls.NO_SUID, propagation=syscalls.PRIVATE)
         for path, kind in (("/dev", "tmpfs"), ("/dev/pts", "devpts")):
@@ -48,18 +49,20 @@ class Container:
             if not any((m.id, m.point, m.kind, m.root) == (self.mount_id(fd), path, kind, "/") for m in self.mounts):
                 raise OSError(errno.EPERM, f"the image has replaced {path}")
             syscalls.set_flags(fd, remove=syscalls.NO_DEV, recursive=False)
-        dev = self.mount_id(os.open("/dev", HANDLE))
-        for path, (number, uid, gid, mode) in devices.items():
-            fd = os.open(path, HANDLE)
-            status = os.fstat(fd)
-            if stat.S_IFMT(status.st_mode) != stat.S_IFMT(mode) or status.st_rdev != number:
-                raise OSError(errno.EPERM, f"{path} is not the device that was planned")
-            if self.mount_id(fd) == dev:
-                # CDI gives its device files to the container's user, whatever the host allows.
-                os.chown(path, uid, gid)
-                os.chmod(path, stat.S_IMODE(mode))
-            elif any(m.id == self.mount_id(fd) and m.point == path for m in self.mounts):
-                syscalls.set_flags(fd, remove=syscalls.NO_DEV, recursive=False)  # NVIDIA's hook binds the host's.
+        for device in devices:
+            self._allow(device)
+
+    def _allow(self, device: DeviceNode) -> None:
+        fd = os.open(device.path, HANDLE)
+        status, mount_id = os.fstat(fd), self.mount_id(fd)
+        if stat.S_IFMT(status.st_mode) != stat.S_IFMT(device.mode) or status.st_rdev != device.number:
+            raise OSError(errno.EPERM, f"{device.path} is not the device that was planned")
+        if mount_id == self.mount_id(os.open("/dev", HANDLE)):
+            # CDI gives its device files to the container's user, whatever the host allows.
+            os.chown(device.path, device.uid, device.gid)
+            os.chmod(device.path, stat.S_IMODE(device.mode))
+        elif any(m.id == mount_id and m.point == device.path for m in self.mounts):
+            syscalls.set_flags(fd, remove=syscalls.NO_DEV, recursive=False)  # NVIDIA's hook binds the host's.
 
     @contextlib.contextmanager
     def _rights_for(self, directory: int) -> Iterator[bool]:
@@ -125,22 +128,23 @@ class Container:
             os.close(fd)
         return trail[-1][1]
 
-    def add(self, mount: dict[str, Any], tree: int | None) -> None:
-        if mount["kind"] == "directory":
+    def add(self, attachment: Attachment, tree: int | None) -> None:
+        mount = attachment.mount
+        if mount.kind == "directory":
             # The caller's own FUSE mounts are closed even to us. The shim reports a directory that it can't enter.
             with contextlib.suppress(OSError):
-                self.reach(mount["target"], False)
+                self.reach(mount.target, False)
             return
-        target = self.reach(mount["target"], mount["is_file"])
-        if mount["kind"] == "scratch" and self.mount_id(target) in self.own:
+        target = self.reach(mount.target, attachment.is_file)
+        if mount.kind == "scratch" and self.mount_id(target) in self.own:
             os.chown(f"fd/{target}", self.uid, self.gid, dir_fd=self.own_proc)
             self._open_up(target, 0o700)
             # A mount of its own stays writable under --read-only.
             tree = syscalls.clone_tree(target)
         if tree is None:
-            options = {"uid": str(self.uid), "gid": str(self.gid), "mode": f"{mount['mode']:o}"}
-            tree = syscalls.new_tmpfs(options | ({"size": str(mount["size"])} if mount["size"] else {}))
-            _restrict(tree, mount)
+            options = {"uid": str(self.uid), "gid": str(self.gid), "mode": f"{mount.mode:o}"}
+            tree = syscalls.new_tmpfs(options | ({"size": str(mount.size)} if mount.size else {}))
+            _restrict(tree, attachment)
         try:
             syscalls.attach(tree, target)
         except OSError as error:
@@ -149,11 +153,12 @@ class Container:
             raise
 
 
-def _restrict(tree: int, mount: dict[str, Any]) -> None:
+def _restrict(tree: int, attachment: Attachment) -> None:
     """Flags are only ever added. A clone starts as a peer of the host's mount, and an unmount would reach that."""
-    flags = syscalls.NO_SUID | syscalls.NO_DEV * (not mount["is_device"])
-    flags |= syscalls.READ_ONLY * mount["read_only"] | syscalls.NO_EXEC * mount["no_exec"]
-    syscalls.set_flags(tree, add=flags, propagation=syscalls.SLAVE if mount["follows_host"] else syscalls.PRIVATE)
+    mount = attachment.mount
+    flags = syscalls.NO_SUID | syscalls.NO_DEV * (not attachment.is_device)
+    flags |= syscalls.READ_ONLY * mount.read_only | syscalls.NO_EXEC * mount.no_exec
+    syscalls.set_flags(tree, add=flags, propagation=syscalls.SLAVE if mount.follows_host else syscalls.PRIVATE)
 
 
 @contextlib.contextmanager
@@ -165,44 +170,55 @@ def _doing(what: str) -> Iterator[None]:
         os._exit(1)
 
 
+def _cloned(attachment: Attachment, handle: int) -> int:
+    with _doing(f"mount {attachment.mount.source}"):
+        _restrict(tree := syscalls.clone_tree(handle), attachment)
+    return tree
+
+
+def _secured(job: MountJob, own_proc: int) -> Container:
+    container = Container(own_proc, job.uid, job.gid)
+    container.disarm(job.devices)
+    if job.owns_root:
+        # The top directory is Docker's own, and no part of the user's copy of the image.
+        os.chown("/", job.uid, job.gid)
+    if job.proc_options:
+        syscalls.remount_proc(job.proc_options)
+    return container
+
+
+def _read_job(channel: socket.socket) -> MountJob:
+    with channel.makefile("rb") as stream:
+        table = json.load(stream)
+    if table.get("version") != helpers.VERSION:
+        sys.exit("sdocker has been upgraded, so an admin must restart sdockerd")
+    return schema.load(MountJob, table)
+
+
 def main() -> None:
-    """Reads the job from stdin, a socket. Its descriptors: two mount namespaces, then the handles."""
+    """Reads the job from stdin, a socket."""
     channel = socket.socket(fileno=0)
     _, fds, _, _ = socket.recv_fds(channel, 1, 253)
     if not fds:
         return
-    with channel.makefile("rb") as stream:
-        job = json.load(stream)
+    job = _read_job(channel)
     caller_namespace, container_namespace, *handles = fds
     own_proc = os.open("/proc/self", os.O_PATH)
     sys.meta_path.clear()
-    os.setgroups(job["groups"])
+    os.setgroups(job.groups)
     os.umask(0o022)
 
-    trees: list[int | None] = []
     with _doing("enter the task's mount namespace"):
         syscalls.enter_mount_namespace(caller_namespace)
-    for mount in job["mounts"]:
-        with _doing(f"mount {mount['source']}"):
-            trees.append(tree := syscalls.clone_tree(handles.pop(0)) if mount["kind"] == "bind" else None)
-            if tree is not None:
-                _restrict(tree, mount)
-
+    trees = [None if each.handle is None else _cloned(each, handles.pop(0)) for each in job.attachments]
     with _doing("secure the container's files"):
         syscalls.enter_mount_namespace(container_namespace)
-        container = Container(own_proc, job["uid"], job["gid"])
-        container.disarm(job["devices"])
-        if job["owned"]:
-            # The top directory is Docker's own, and no part of the user's copy of the image.
-            os.chown("/", job["uid"], job["gid"])
-        if job["proc_options"]:
-            syscalls.remount_proc(job["proc_options"])
-    for mount, tree in zip(job["mounts"], trees, strict=True):
-        with _doing(
-            f"{'mount at' if mount['kind'] in ('bind', 'tmpfs') else 'create'} {mount['target']} in the container"
-        ):
-            container.add(mount, tree)
-    if job["read_only"]:
+        container = _secured(job, own_proc)
+    for attachment, tree in zip(job.attachments, trees, strict=True):
+        verb = "mount at" if attachment.mount.kind in ("bind", "tmpfs") else "create"
+        with _doing(f"{verb} {attachment.mount.target} in the container"):
+            container.add(attachment, tree)
+    if job.read_only:
         with _doing("make the container read-only"):
             syscalls.set_flags(container.root, add=syscalls.READ_ONLY, recursive=False)
     os._exit(0)

@@ -1,8 +1,6 @@
 """The daemon's side of the mount helper."""
 
-import collections
 import contextlib
-import json
 import os
 import socket
 import subprocess
@@ -12,22 +10,13 @@ from collections.abc import Iterator, Sequence
 
 from ..common import mountinfo
 from ..common.errors import SdockerError
-from ..common.frozen import dataclass
 from ..plan.model import Plan
-from ..wire.values import Mount
+from ..wire import schema
+from ..wire.helpers import Attachment, DeviceNode, MountJob
 
 SECONDS = 60
 PACKAGES = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
 HELPER = "import sys; sys.path.append(sys.argv[1]); from slurm_docker.privileged.mounter import main; main()"
-
-
-@dataclass(frozen=True)
-class Attachment:
-    mount: Mount
-    # The caller's O_PATH descriptor, for a bind.
-    handle: int | None = None
-    is_file: bool = False
-    is_device: bool = False
 
 
 def _proc_options() -> str:
@@ -36,19 +25,22 @@ def _proc_options() -> str:
     return ",".join(option for option in options if option.startswith(("hidepid=", "gid=")))
 
 
-def _job(plan: Plan, attachments: Sequence[Attachment]) -> bytes:
-    devices = {path: os.stat(path) for path in plan.device_files}
-    job = {
-        "uid": plan.identity.uid,
-        "gid": plan.identity.gid,
-        "groups": plan.identity.groups,
-        "mounts": [{**vars(a.mount), "is_file": a.is_file, "is_device": a.is_device} for a in attachments],
-        "devices": {path: [s.st_rdev, s.st_uid, s.st_gid, s.st_mode] for path, s in devices.items()},
-        "read_only": plan.read_only,
-        "owned": bool(plan.image.owner),
-        "proc_options": _proc_options() if plan.host_pid else "",
-    }
-    return json.dumps(job).encode()
+def _device_node(path: str) -> DeviceNode:
+    status = os.stat(path)
+    return DeviceNode(path, status.st_rdev, status.st_uid, status.st_gid, status.st_mode)
+
+
+def _job(plan: Plan, attachments: Sequence[Attachment]) -> MountJob:
+    return MountJob(
+        uid=plan.identity.uid,
+        gid=plan.identity.gid,
+        groups=plan.identity.groups,
+        attachments=tuple(attachments),
+        devices=tuple(map(_device_node, plan.device_files)),
+        read_only=plan.read_only,
+        owns_root=bool(plan.image.owner),
+        proc_options=_proc_options() if plan.host_pid else "",
+    )
 
 
 class Helper:
@@ -67,7 +59,7 @@ class Helper:
     ) -> None:
         handles = [attachment.handle for attachment in attachments if attachment.handle is not None]
         socket.send_fds(self.channel, [b" "], [caller_namespace, container_namespace, *handles])
-        self.channel.sendall(_job(plan, attachments))
+        self.channel.sendall(schema.encode(_job(plan, attachments)))
         self.channel.close()
         try:
             _, errors = self.process.communicate(timeout=SECONDS)
@@ -80,28 +72,27 @@ class Helper:
             )
 
 
-_ready: collections.deque[Helper] = collections.deque()
-_starting = threading.Lock()
+class Helpers:
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._ready: Helper | None = None
 
+    def keep_one_ready(self) -> None:
+        """For quiet moments, so that a container's start doesn't share the CPUs with Python's."""
+        with self._lock:
+            self._ready = self._ready or Helper()
 
-def keep_one_ready() -> None:
-    """For quiet moments, so that a container's start doesn't share the CPUs with Python's."""
-    with _starting:
-        if not _ready:
-            _ready.append(Helper())
-
-
-@contextlib.contextmanager
-def helper() -> Iterator[Helper]:
-    with _starting:
-        started = _ready.pop() if _ready else None
-    if started is None or started.process.poll() is not None:
-        started = Helper()
-    try:
-        yield started
-    finally:
-        started.channel.close()
-        if started.process.returncode is None:
-            started.process.kill()
-            # It may be stuck in a hung file system.
-            threading.Thread(target=started.process.communicate, daemon=True).start()
+    @contextlib.contextmanager
+    def one(self) -> Iterator[Helper]:
+        with self._lock:
+            helper, self._ready = self._ready, None
+        if helper is None or helper.process.poll() is not None:
+            helper = Helper()
+        try:
+            yield helper
+        finally:
+            helper.channel.close()
+            if helper.process.returncode is None:
+                helper.process.kill()
+                # It may be stuck in a hung file system.
+                threading.Thread(target=helper.process.communicate, daemon=True).start()

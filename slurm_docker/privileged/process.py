@@ -41,9 +41,14 @@ class Process:
         if self.wait(0):
             raise ProcessLookupError(errno.ESRCH, f"process {self.pid} has ended")
 
-    def kill(self, number: int = signal.SIGKILL) -> None:
+    def kill(self) -> None:
         with contextlib.suppress(ProcessLookupError):
-            signal.pidfd_send_signal(self.pidfd, number)
+            signal.pidfd_send_signal(self.pidfd, signal.SIGKILL)
+
+    def queue_signal(self, number: int) -> None:
+        """By this the shim tells sdocker's signals from Docker's."""
+        with contextlib.suppress(ProcessLookupError):
+            syscalls.queue_signal(self.pidfd, number)
 
     def read(self, name: str) -> str:
         with open(f"/proc/{self.pid}/{name}", errors="surrogateescape", newline="\n") as file:

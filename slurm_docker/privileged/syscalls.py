@@ -1,4 +1,4 @@
-"""The mount calls that Python lacks. Their numbers are the same on x86-64, ARM, POWER and RISC-V."""
+"""The system calls that Python lacks. Their numbers are the same on x86-64, ARM, POWER and RISC-V."""
 
 import ctypes
 import os
@@ -8,6 +8,7 @@ READ_ONLY, NO_SUID, NO_DEV, NO_EXEC = 1, 2, 4, 8
 PRIVATE, SLAVE = 1 << 18, 1 << 19
 
 _OPEN_TREE, _MOVE_MOUNT, _FSOPEN, _FSCONFIG, _FSMOUNT, _FSPICK, _MOUNT_SETATTR = 428, 429, 430, 431, 432, 433, 442
+_PIDFD_SEND_SIGNAL = 424
 _EMPTY_PATH, _RECURSIVE = 0x1000, 0x8000
 _libc = ctypes.CDLL(None, use_errno=True)
 # Looked up now, while the loader still sees the host's files.
@@ -58,6 +59,12 @@ def make_file_system_read_only(root: int) -> None:
         _call(_FSCONFIG, context, 7, None, None, 0)
     finally:
         os.close(context)
+
+
+def queue_signal(pidfd: int, number: int) -> None:
+    """As sigqueue does. Python's own call can't set the signal's code."""
+    si_queue = -1
+    _call(_PIDFD_SEND_SIGNAL, pidfd, number, struct.pack("=3i116x", number, 0, si_queue), 0)
 
 
 def remount_proc(options: str) -> None:

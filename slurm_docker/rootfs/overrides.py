@@ -4,11 +4,9 @@ A bare container reads what the image has of these, once for each image.
 """
 
 import itertools
-import json
 import os
 import socket
 import stat
-from typing import Any
 
 from ..common.frozen import replace
 from ..common.units import clean_path, is_within
@@ -16,8 +14,9 @@ from ..plan import accounts, libraries
 from ..plan.model import DRIVER_LIBRARIES, INSIDE, Driver, Plan
 from ..runtime import sandbox
 from ..runtime.statedir import StateDirectory
-from ..wire import shim_protocol
+from ..wire import schema, shim_protocol
 from ..wire.config import Config
+from ..wire.files import ProbedImage, read
 from ..wire.values import Mount
 
 MAX_FILE = 1024 * 1024
@@ -51,14 +50,10 @@ def _probe(config: Config, state: StateDirectory, plan: Plan, name: str, starter
     covers = [Mount("tmpfs", clean_path(volume), no_exec=True) for volume in plan.image.volumes]
     with sandbox.start(config, state, bare, f"{name}{sandbox.PROBE}", covers, starter) as control:
         control.send(shim_protocol.WORD.pack(shim_protocol.PROBE, 0))
-        found: dict[str, Any] = {
-            key: os.fsdecode(_next_file(control)[0].replace(b"\0", b"")) for key in ("passwd", "group")
-        }
-        found["cached"] = libraries.parse_cache(_next_file(control)[0])
-        found["compatibility"] = [
-            f"{place}/{each}" for place in COMPATIBILITY for each in _next_file(control)[1] if ".so" in each
-        ]
-    return json.dumps(found).encode()
+        passwd, group = (os.fsdecode(_next_file(control)[0].replace(b"\0", b"")) for _ in range(2))
+        cached = libraries.parse_cache(_next_file(control)[0])
+        newer = [f"{place}/{each}" for place in COMPATIBILITY for each in _next_file(control)[1] if ".so" in each]
+    return schema.encode(ProbedImage(passwd, group, tuple(cached), tuple(newer)))
 
 
 def _driver_mounts(state: StateDirectory, plan: Plan, image: libraries.Libraries) -> list[Mount]:
@@ -82,18 +77,18 @@ def mounts(
     config: Config, state: StateDirectory, plan: Plan, name: str, starter: sandbox.Starter
 ) -> tuple[list[Mount], tuple[str, ...]]:
     """The mounts for Docker to make, and warnings."""
-    entry = f"survey-v1-{plan.image.files.rpartition(':')[2]}"
+    entry = f"probe-v{ProbedImage.version}-{plan.image.files.rpartition(':')[2]}"
 
-    def surveyed() -> str:
+    def probed() -> str:
         return state.cached(entry, lambda: _probe(config, state, plan, name, starter))
 
     if not state.has(entry):
-        state.once(entry, surveyed, lambda: None, share_failure=False)
-    with open(surveyed(), "rb") as file:
-        found = json.load(file)
+        state.once(entry, probed, lambda: None, share_failure=False)
+    with open(probed(), "rb") as file:
+        found = read(ProbedImage, file.read())
     files = {
-        "/etc/passwd": accounts.passwd(found["passwd"], plan.identity),
-        "/etc/group": accounts.group(found["group"], plan.identity),
+        "/etc/passwd": accounts.passwd(found.passwd, plan.identity),
+        "/etc/group": accounts.group(found.group, plan.identity),
     }
     # Root has its entry, and must be able to add others.
     covered = ["/"] * plan.root + [mount.target for mount in plan.mounts if mount.kind == "bind"]
@@ -102,5 +97,5 @@ def mounts(
         for path, text in files.items()
         if not is_within(path, *covered)
     ]
-    image = libraries.Libraries(found["cached"], found["compatibility"])
+    image = libraries.Libraries(found.libraries, found.cuda_compatibility)
     return own + _driver_mounts(state, plan, image), libraries.warnings(plan.driver, image, plan.image.name)

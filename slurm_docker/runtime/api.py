@@ -25,7 +25,6 @@ CONTAINERD_CONFIG = "/etc/containerd/config.toml"
 # There while Docker runs a containerd of its own, which keeps its layers below Docker's directory.
 OWN_CONTAINERD = "/run/docker/containerd/containerd.sock"
 Watch = Callable[[Callable[[], None]], None]
-_facts: dict[str, tuple[object, float, Any]] = {}
 
 
 class Unreachable(SdockerError):
@@ -66,12 +65,18 @@ class Transfers:
             return not self._count
 
 
-TRANSFERS = Transfers()
+class EngineMemory:
+    """What outlasts a request. An Engine doesn't, as the policy may change."""
+
+    def __init__(self) -> None:
+        self.transfers = Transfers()
+        # Docker's answers, each with its socket's identity and its time.
+        self.facts: dict[str, tuple[object, float, Any]] = {}
 
 
 class Engine:
-    def __init__(self, config: Docker, fact_seconds: float = FACT_SECONDS) -> None:
-        self.config, self._fact_seconds = config, fact_seconds
+    def __init__(self, config: Docker, memory: EngineMemory | None = None, fact_seconds: float = FACT_SECONDS) -> None:
+        self.config, self.memory, self._fact_seconds = config, memory or EngineMemory(), fact_seconds
 
     @contextlib.contextmanager
     def _connect(self, version: str, seconds: float) -> Iterator[Any]:
@@ -140,9 +145,9 @@ class Engine:
         except OSError as error:
             raise self.unreachable(error, 0) from None
         stamp = (status.st_ino, status.st_ctime_ns)
-        known = _facts.get(name)
+        known = self.memory.facts.get(name)
         if known is None or known[0] != stamp or known[1] + self._fact_seconds < time.monotonic():
-            known = _facts[name] = stamp, time.monotonic(), ask()
+            known = self.memory.facts[name] = stamp, time.monotonic(), ask()
         return known[2]
 
     def api_version(self) -> str:
@@ -180,11 +185,10 @@ class Engine:
 
         return list(self._fact("directories", ask))
 
-
-def refresh_facts(config: Docker) -> None:
-    """Ahead of time, or on a quiet node each task would wait for these answers."""
-    engine = Engine(config, FACT_SECONDS / 3)
-    with contextlib.suppress(SdockerError):
-        engine.api_version()
-        engine.info()
-        engine.directories()
+    def refresh_facts(self) -> None:
+        """Ahead of time, or on a quiet node each task would wait for these answers."""
+        engine = Engine(self.config, self.memory, FACT_SECONDS / 3)
+        with contextlib.suppress(SdockerError):
+            engine.api_version()
+            engine.info()
+            engine.directories()

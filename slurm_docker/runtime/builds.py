@@ -6,9 +6,9 @@ from typing import Any
 
 import docker
 
-from ..plan.model import Build
+from ..wire.operations import BuildImage
 from ..wire.values import Allocation
-from .api import TRANSFERS, Engine, Watch
+from .api import Engine, Watch
 
 
 def context_names(directory: str, ignored: list[str]) -> list[str]:
@@ -17,7 +17,7 @@ def context_names(directory: str, ignored: list[str]) -> list[str]:
 
 
 def build(
-    engine: Engine, wanted: Build, context: Iterable[bytes], dockerfile: str, allocation: Allocation, watch: Watch
+    engine: Engine, wanted: BuildImage, context: Iterable[bytes], dockerfile: str, allocation: Allocation, watch: Watch
 ) -> Iterator[dict[str, Any]]:
     """Yields Docker's events. `dockerfile` is its name in the context."""
     options = {
@@ -33,7 +33,7 @@ def build(
         "memory": allocation.memory,
         "memswap": allocation.memory,
     }
-    with TRANSFERS.one():
+    with engine.memory.transfers.one():
         yield from engine.events(
             "/build", watch=watch, data=context, params=options, headers={"Content-Type": "application/x-tar"}
         )

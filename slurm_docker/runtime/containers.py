@@ -4,16 +4,16 @@ import contextlib
 import struct
 import time
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import docker
 
 from ..common.errors import SdockerError
 from ..common.streams import CHUNK, as_file
 from ..devices.cdi import KIND
-from ..plan.model import Order, Plan
+from ..plan.model import Plan
 from ..wire.values import Mount
-from .api import TRANSFERS, Engine, Refused, Watch
+from .api import Engine, Refused, Watch
 
 # The limits that Docker's defaults could hold below the task's. The shim lowers all of them exactly.
 RAISED_LIMITS = {
@@ -56,16 +56,42 @@ def _device_requests(plan: Plan) -> list[dict[str, Any]]:
     return requests
 
 
+def _limits(plan: Plan) -> dict[str, Any]:
+    allocation = plan.allocation
+    memory = allocation.memory and max(allocation.memory, MIN_MEMORY)
+    limits = {name: plan.hard_limits[number] for name, number in RAISED_LIMITS.items()}
+    limits["nofile"] = max(limits["nofile"], 1024)  # runc needs some itself.
+    return {
+        "CpusetCpus": allocation.cpus,
+        "CpusetMems": allocation.memory_nodes,
+        "Memory": memory,
+        "MemorySwap": memory and (max(allocation.memory_and_swap, memory) if allocation.memory_and_swap else -1),
+        "Ulimits": [{"Name": name, "Soft": limit, "Hard": limit} for name, limit in limits.items()],
+    }
+
+
+def _namespaces(plan: Plan) -> dict[str, Any]:
+    first_port = "0" if plan.low_ports else "1024"
+    return {
+        "UsernsMode": "host",
+        "CgroupnsMode": "host",
+        "UTSMode": "" if plan.hostname else "host",
+        "ExtraHosts": [f"{name}:{address}" for name, address in plan.extra_hosts],
+        "NetworkMode": plan.network,
+        # Docker opens the low ports to all, and through NAT they would pass for root's with an NFS server.
+        "Sysctls": {} if plan.network == "host" else {"net.ipv4.ip_unprivileged_port_start": first_port},
+        "IpcMode": "host" if plan.host_ipc else "private",
+        "PidMode": "host" if plan.host_pid else "",
+        "ShmSize": plan.shm_size,
+    }
+
+
 def configuration(plan: Plan, runtime: str, entrypoint: list[str], mounts: Sequence[Mount]) -> dict[str, Any]:
     """`mounts` are the ones that Docker is to make, which in site mode are never a user's."""
-    user, allocation = plan.identity, plan.allocation
-    memory = allocation.memory and max(allocation.memory, MIN_MEMORY)
+    user = plan.identity
     # Docker's seccomp filter allows some calls that need no privilege only with these in the bounding set: those for
     # NUMA, for reaching another rank's memory and descriptors, and for user namespaces.
     bounding = ["SYS_NICE", "SYS_PTRACE", *["SYS_ADMIN"] * plan.root]
-    first_port = "0" if plan.low_ports else "1024"
-    limits = {name: plan.hard_limits[number] for name, number in RAISED_LIMITS.items()}
-    limits["nofile"] = max(limits["nofile"], 1024)  # runc needs some itself.
     return {
         "Image": plan.image.files,
         "Hostname": plan.hostname,
@@ -76,30 +102,17 @@ def configuration(plan: Plan, runtime: str, entrypoint: list[str], mounts: Seque
         "WorkingDir": "/",
         "Healthcheck": {"Test": ["NONE"]},
         "StopSignal": "SIGTERM",
-        "Labels": {"sdocker.job": str(allocation.job), "sdocker.user": user.name},
+        "Labels": {"sdocker.job": str(plan.allocation.job), "sdocker.user": user.name},
         "HostConfig": {
             "Runtime": runtime,
             "Init": False,
             "GroupAdd": [str(gid) for gid in user.groups],
-            "UsernsMode": "host",
             "CapDrop": ["ALL"],
             # No process gains them.
             "CapAdd": bounding,
             "SecurityOpt": ["no-new-privileges"],
-            "CgroupnsMode": "host",
-            "UTSMode": "" if plan.hostname else "host",
-            "ExtraHosts": [f"{name}:{address}" for name, address in plan.extra_hosts],
-            "NetworkMode": plan.network,
-            # Docker opens the low ports to all, and through NAT they would pass for root's with an NFS server.
-            "Sysctls": {} if plan.network == "host" else {"net.ipv4.ip_unprivileged_port_start": first_port},
-            "IpcMode": "host" if plan.host_ipc else "private",
-            "PidMode": "host" if plan.host_pid else "",
-            "ShmSize": plan.shm_size,
-            "CpusetCpus": allocation.cpus,
-            "CpusetMems": allocation.memory_nodes,
-            "Memory": memory,
-            "MemorySwap": memory and (max(allocation.memory_and_swap, memory) if allocation.memory_and_swap else -1),
-            "Ulimits": [{"Name": name, "Soft": limit, "Hard": limit} for name, limit in limits.items()],
+            **_namespaces(plan),
+            **_limits(plan),
             "LogConfig": {"Type": plan.log_driver, "Config": LOG_OPTIONS.get(plan.log_driver, {})},
             "Devices": [{"PathOnHost": d, "PathInContainer": d, "CgroupPermissions": "rw"} for d in plan.device_files],
             "DeviceRequests": _device_requests(plan),
@@ -171,7 +184,7 @@ def names(engine: Engine) -> list[str]:
 def commit(engine: Engine, name: str, image: str) -> None:
     repository, version = image.rsplit(":", 1)
     wanted = {"container": name, "repo": repository, "tag": version, "pause": "0"}
-    with TRANSFERS.one(), engine.stream("POST", "/commit", params=wanted):
+    with engine.memory.transfers.one(), engine.stream("POST", "/commit", params=wanted):
         pass
 
 
@@ -193,16 +206,28 @@ def files_of_image(engine: Engine, image_id: str, name: str) -> Iterator[Iterato
         remove(engine, name)
 
 
-def logs(engine: Engine, name: str, order: Order, watch: Watch) -> Iterator[tuple[int, bytes]]:
-    """Yields the stream's number and its bytes."""
-    wanted = {"stdout": 1, "stderr": 1, "follow": int(order.follow), "timestamps": int(order.timestamps)}
-    wanted |= {key: value for key, value in (("since", order.since), ("until", order.until)) if value > 0}
-    wanted |= {"tail": order.tail} if order.tail >= 0 else {}
-    with engine.stream("GET", f"/containers/{name}/logs", watch=watch, params=wanted) as response:
+class LogWindow(NamedTuple):
+    """The times are nanoseconds since 1970, with 0 for no bound. A negative `tail` is all."""
+
+    follow: bool
+    tail: int
+    since: int
+    until: int
+
+
+def logs(engine: Engine, name: str, window: LogWindow, watch: Watch) -> Iterator[tuple[int, bytes, bytes]]:
+    """Yields the stream's number, the time as Docker prints it, and the bytes."""
+    wanted = {"stdout": 1, "stderr": 1, "timestamps": 1, "follow": int(window.follow), "tail": window.tail}
+    bounds = {"since": window.since, "until": window.until}
+    times = {key: f"{value // 10**9}.{value % 10**9:09}" for key, value in bounds.items() if value > 0}
+    with engine.stream("GET", f"/containers/{name}/logs", watch=watch, params=wanted | times) as response:
         frames = as_file(response.iter_content(None))
         while len(head := frames.read(8)) == 8:
             stream, size = struct.unpack(">BxxxI", head)
-            yield stream, frames.read(size)
+            if stream > 2:
+                raise Refused(500, frames.read(size).decode(errors="replace").strip())
+            stamp, _, data = frames.read(size).partition(b" ")
+            yield stream, stamp, data
 
 
 def images_in_use(engine: Engine) -> set[str]:

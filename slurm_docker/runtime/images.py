@@ -13,7 +13,7 @@ from ..common.streams import CHUNK
 from ..plan.model import EMPTY_IMAGE
 from ..plan.references import HUB, Reference
 from ..wire.values import Image, Login
-from .api import TRANSFERS, Engine, Refused, Unreachable
+from .api import Engine, Refused, Unreachable
 
 STALLED = "nothing arrived for {} s"
 
@@ -30,8 +30,7 @@ class Stored(NamedTuple):
 
         The containerd store never does: it lists every tag with a digest, which is the image's ID.
         """
-        pulled = [known for known in self.digests if not known.endswith(self.image.id)]
-        return any(known.startswith(f"{name.short_repository}@") for known in pulled)
+        return bool(digest_among([known for known in self.digests if not known.endswith(self.image.id)], name))
 
 
 class PullFailed(SdockerError):
@@ -43,6 +42,19 @@ def _tags(entry: dict[str, Any]) -> list[str]:
     return [name for name in entry.get("RepoTags") or [] if "@" not in name]
 
 
+def _image(name: str, image_id: str, config: dict[str, Any]) -> Image:
+    return Image(
+        name=name,
+        id=image_id,
+        env=dict(entry.split("=", 1) for entry in config.get("Env") or [] if "=" in entry[1:]),
+        entrypoint=tuple(filter(None, config.get("Entrypoint") or [])),
+        command=tuple(config.get("Cmd") or []),
+        workdir=config.get("WorkingDir") or "",
+        volumes=tuple(config.get("Volumes") or []),
+        stop_signal=config.get("StopSignal") or "",
+    )
+
+
 def find(engine: Engine, name: str) -> Stored | None:
     try:
         with engine.quick_call() as client:
@@ -51,18 +63,14 @@ def find(engine: Engine, name: str) -> Stored | None:
         if error.status == 404:
             return None
         raise
-    config = found.get("Config") or {}
-    image = Image(
-        name=name,
-        id=found["Id"],
-        env=dict(entry.split("=", 1) for entry in config.get("Env") or [] if "=" in entry[1:]),
-        entrypoint=tuple(filter(None, config.get("Entrypoint") or [])),
-        command=tuple(config.get("Cmd") or []),
-        workdir=config.get("WorkingDir") or "",
-        volumes=tuple(config.get("Volumes") or []),
-        stop_signal=config.get("StopSignal") or "",
+    return Stored(
+        _image(name, found["Id"], found.get("Config") or {}), _tags(found), found.get("RepoDigests") or [], found
     )
-    return Stored(image, _tags(found), found.get("RepoDigests") or [], found)
+
+
+def digest_among(digests: Sequence[str], name: Reference) -> str:
+    """Of Docker's REPOSITORY@DIGEST entries, the digest of the first that is from the name's repository."""
+    return next((known.partition("@")[2] for known in digests if known.startswith(f"{name.short_repository}@")), "")
 
 
 def empty(engine: Engine) -> Image:
@@ -108,7 +116,7 @@ def pull(
     events = engine.events("/images/create", params=wanted, headers=_authority(login), seconds=stall_seconds)
     latest: dict[object, object] = {}
     changed = time.monotonic()
-    with TRANSFERS.one(), _asking_a_registry(stall_seconds), contextlib.closing(events):
+    with engine.memory.transfers.one(), _asking_a_registry(stall_seconds), contextlib.closing(events):
         for event in events:
             # The containerd store is not silent when nothing arrives: it repeats itself ten times a second.
             if latest.get(event.get("id")) != event:
@@ -163,7 +171,7 @@ def drop_broken_pulls(engine: Engine) -> bool:
     try:
         with engine.call() as client:
             # An image's author could give it any label that was known.
-            return TRANSFERS.if_none(lambda: client.prune_images({"label": secrets.token_hex(16)}))
+            return engine.memory.transfers.if_none(lambda: client.prune_images({"label": secrets.token_hex(16)}))
     except Refused:
         return False
 

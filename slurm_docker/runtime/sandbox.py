@@ -90,20 +90,20 @@ def start(
         )
 
 
-def open_door(control: socket.socket, path: str) -> None:
+def give_exec_socket(control: socket.socket, path: str) -> None:
     """Gives the shim a socket at which any later sdockerd can ask for a task."""
-    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as door:
-        door.bind(path)
+    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
+        listener.bind(path)
         os.chmod(path, 0o600)
-        door.listen(socket.SOMAXCONN)
-        socket.send_fds(control, [shim_protocol.WORD.pack(shim_protocol.EXEC_SOCKET, 0)], [door.fileno()])
+        listener.listen(socket.SOMAXCONN)
+        socket.send_fds(control, [shim_protocol.WORD.pack(shim_protocol.EXEC_SOCKET, 0)], [listener.fileno()])
 
 
 def linger(control: socket.socket, stays: bool) -> None:
     control.send(shim_protocol.WORD.pack(shim_protocol.LINGER, stays))
 
 
-def knock(path: str) -> socket.socket:
+def connect(path: str) -> socket.socket:
     control = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
     control.settimeout(SHIM_SECONDS)
     if control.connect_ex(path):

@@ -93,6 +93,16 @@ static void deliver(int number, bool to_group)
         kill(command, number);
 }
 
+static void obey_supervisor(const struct signalfd_siginfo *info)
+{
+    if (info->ssi_code == SI_QUEUE && detached)
+        dprintf(STDERR_FILENO, DOCKER_STOPS);
+    else if (info->ssi_code == SI_QUEUE)
+        send_word(client, MSG_DOCKER_STOPS, 0, -1);
+    if (heritage.role == ROLE_MAIN)
+        deliver(info->ssi_signo, false);
+}
+
 static void read_signals(void)
 {
     struct signalfd_siginfo info;
@@ -100,7 +110,7 @@ static void read_signals(void)
         if (info.ssi_signo == SIGCHLD)
             continue;
         if ((pid_t)info.ssi_pid == supervisor)
-            deliver(info.ssi_signo, false);
+            obey_supervisor(&info);
         else if (info.ssi_uid == 0)
             seen[info.ssi_signo]++;
     }

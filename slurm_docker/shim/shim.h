@@ -23,6 +23,8 @@
 
 enum { EXIT_SDOCKER = 125, EXIT_NOT_EXECUTABLE = 126, EXIT_NOT_FOUND = 127 };
 #define TOO_LARGE "sdocker: the command was killed: it used more than its --memory of %d MiB\n"
+#define DOCKER_STOPS \
+    "sdocker: Docker is stopping this container: an admin has stopped it, or restarted Docker without live-restore\n"
 enum { LIMITS = 16, CPU_WORDS = 128, NODE_WORDS = 16 };
 
 /* A container outlives an upgrade of sdocker, so the numbers stay. */
@@ -53,6 +55,8 @@ enum kind {
     MSG_DETACH,    /* the command outlives the client; with a pipe for why it couldn't start, and DETACH_ flags */
     /* launcher to supervisor */
     MSG_LINGER,    /* `value` says whether to stay when no task is left */
+    /* monitor to client */
+    MSG_DOCKER_STOPS,
 };
 
 /* The container's status and signals are its main tasks'. It lives for them and for members, but not for guests. */

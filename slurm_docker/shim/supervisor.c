@@ -149,16 +149,26 @@ static void answer_exec_socket(void)
         obey(&message, fd);
 }
 
+/* sdockerd queues its signals, so root's plain SIGTERM is Docker's. The monitors get it the other way round. */
+static void pass_on(const struct signalfd_siginfo *info)
+{
+    bool docker_stops = info->ssi_signo == SIGTERM && info->ssi_code == SI_USER && info->ssi_uid == 0;
+    for (int i = 0; i < running; i++) {
+        if (docker_stops)
+            sigqueue(monitors[i].pid, SIGTERM, (union sigval){0});
+        else if (monitors[i].role == ROLE_MAIN)
+            kill(monitors[i].pid, info->ssi_signo);
+    }
+}
+
 static void read_signals(void)
 {
     struct signalfd_siginfo info;
     while (read(signals, &info, sizeof info) == sizeof info) {
         if (info.ssi_signo == SIGCHLD)
             reap();
-        else /* `stop` or `kill --signal`, sdocker's or Docker's */
-            for (int i = 0; i < running; i++)
-                if (monitors[i].role == ROLE_MAIN)
-                    kill(monitors[i].pid, info.ssi_signo);
+        else
+            pass_on(&info);
     }
 }
 

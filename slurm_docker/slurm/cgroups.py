@@ -1,14 +1,13 @@
 """Finds the job that a process belongs to, and its limits, from the cgroups that hold it."""
 
 import contextlib
-import glob
 import os
 import re
 from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from ..common import mountinfo
-from ..common.frozen import dataclass, replace
 from ..common.units import is_within
 from ..wire.values import Allocation
 
@@ -17,8 +16,6 @@ V1 = re.compile(rf"(?P<top>.*/slurm(?:_[^/]+)?/uid_\d+/job_(?P<job>\d+)){STEP}(?
 # From Slurm 26.05 on, the job's directory is named by its SLUID.
 V2 = re.compile(rf"(?P<top>.*/(?:[^/]+_)?slurmstepd\.scope/(?:job_(?P<job>\d+)|s[0-9A-Z]{{13}})){STEP}/user/task_\w+")
 UNLIMITED = 2**62
-# For each job, the directory in /proc at which one of its slurmstepds was last seen.
-_stepds: dict[str, str] = {}
 
 
 @dataclass(frozen=True)
@@ -68,7 +65,7 @@ def _is_roots(directory: str) -> bool:
 
 def _job_of_stepd(step_directory: str) -> int | None:
     for pid in pids(f"{step_directory}/slurm"):
-        if title := re.match(r"slurmstepd: \[(\d+)\.", _read(f"/proc/{pid}/cmdline")):
+        if title := re.match(r"slurmstepd: \[(\d+)\.", read(f"/proc/{pid}/cmdline")):
             return int(title[1])
     return None
 
@@ -91,7 +88,7 @@ def locate(cgroups: list[Cgroup]) -> Place | None:
     return None
 
 
-def _read(path: str) -> str:
+def read(path: str) -> str:
     try:
         with open(path, errors="replace") as file:
             return file.read().strip()
@@ -106,7 +103,7 @@ def _values(cgroups: list[Cgroup], controller: str, v1_file: str, v2_file: str) 
         value
         for cgroup in v1 or [cgroup for cgroup in cgroups if not cgroup.controllers]
         for directory in cgroup.upwards()
-        if (value := _read(f"{directory}/{v1_file if v1 else v2_file}"))
+        if (value := read(f"{directory}/{v1_file if v1 else v2_file}"))
     ]
 
 
@@ -133,7 +130,7 @@ def allocation(cgroups: list[Cgroup], job: int, step: str) -> Allocation:
 
 
 def pids(directory: str) -> list[int]:
-    return [*map(int, _read(f"{directory}/cgroup.procs").split())]
+    return [*map(int, read(f"{directory}/cgroup.procs").split())]
 
 
 def tree(directory: str, apart_from: str = "") -> Iterator[str]:
@@ -170,18 +167,3 @@ def of_extern_step(cgroups: list[Cgroup], place: Place) -> list[Cgroup] | None:
             cgroup = replace(cgroup, directory=max(tasks, key=is_populated, default=fallback))
         found.append(cgroup)
     return found
-
-
-def _jobs_of(process: str) -> list[str]:
-    # Not by the owner of these files, which is root for any process that can't be dumped.
-    if _read(f"{process}/comm") == "slurmstepd" and "\nUid:\t0\t" in _read(f"{process}/status"):
-        return re.findall(r"\[(\d+)\.", _read(f"{process}/cmdline"))
-    return []
-
-
-def has_steps(job: str) -> bool:
-    """Whether the job has a slurmstepd on this node. Reading all of /proc every time would disturb the jobs."""
-    global _stepds
-    if job not in _stepds or job not in _jobs_of(_stepds[job]):
-        _stepds = {found: process for process in glob.glob("/proc/[0-9]*") for found in _jobs_of(process)}
-    return job in _stepds

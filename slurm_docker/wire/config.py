@@ -127,18 +127,23 @@ def _parse(data: bytes) -> Config:
         raise SdockerError(f"not valid TOML: {error}", hint) from None
     if table.get("version", 1) != 1:
         raise SdockerError(f"version = {table['version']!r} is unknown to this sdocker", "use version = 1")
-    config = schema.load(Config, table)
-    _check(config)
+    config = schema.load_strictly(Config, table)
+    _check_numbers(config)
+    _check_paths(config)
+    _check_names(config)
     return config
 
 
-def _check(config: Config) -> None:
+def _check_numbers(config: Config) -> None:
     parse_size(config.images.min_free_space, "images.min_free_space")
     parse_size(config.images.evict_below, "images.evict_below")
     for section in ("docker", "images", "limits", "gpus"):
         for key, value in vars(getattr(config, section)).items():
             if type(value) is int and not 1 <= value <= 1_000_000:
                 raise SdockerError(f"{section}.{key} must be between 1 and 1000000, not {value}")
+
+
+def _check_paths(config: Config) -> None:
     paths = {
         "docker.socket": [config.docker.socket],
         "audit.file": [config.audit.file],
@@ -152,6 +157,9 @@ def _check(config: Config) -> None:
     for path in config.devices.files:
         if not path.startswith("/dev/"):
             raise SdockerError(f"devices.files: {path!r} is not in /dev", 'write "/dev/fuse", or "/dev/video*"')
+
+
+def _check_names(config: Config) -> None:
     for kind in config.devices.cdi_kinds:
         if kind.count("/") != 1 or "=" in kind or kind == "nvidia.com/gpu":
             raise SdockerError(f"devices.cdi_kinds: {kind!r} can't be one", "write VENDOR/CLASS; GPUs come anyway")

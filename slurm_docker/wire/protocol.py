@@ -1,10 +1,7 @@
-"""Messages between `sdocker` and `sdockerd`: a 4-byte length, then JSON, with descriptors alongside.
+"""How `sdocker` and `sdockerd` talk: a 4-byte length, then JSON, with descriptors alongside.
 
-A run goes: `run` (a RunRequest), any number of `progress`, `plan`, `handles`, then `task` with the
-socket to the shim. Any other request is answered with `done`. `error` can take the place of any answer.
-Before it answers, the daemon may ask for a `login`, an `upload`, or which devices are `usable`.
-Bulk data goes either way in `data`
-messages, each of which is followed by the bytes that it counts.
+The JSON has a `version`, a `kind`, which is the name of the message's class, and a `body`. A client sends one request,
+from run.py or operations.py. Before the answer, sdockerd may send any of the messages that are defined here.
 """
 
 import array
@@ -14,53 +11,144 @@ import socket
 import struct
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple, TypeVar
 
 from .. import __version__
-from ..common.errors import SdockerError
+from ..common.errors import NotFound, OutsideJob, SdockerError
+from ..common.frozen import dataclass
+from . import schema
+from .values import Login
 
+T = TypeVar("T")
 SOCKET = "/run/sdocker/socket"
-VERSION = 1
+# It goes up with any change to a request, since those are read strictly.
+VERSION = 2
 MAX_REQUEST = 256 * 1024
 MAX_REPLY = 16 * 1024 * 1024
-# Linux passes at most 253 descriptors in one message, and the site and the defaults add mounts.
-MAX_MOUNTS = 200
-MAX_HANDLES = 250
 MAX_CHUNK = 1024 * 1024
 LENGTH = struct.Struct("!I")
+# In an upload, this stands before the image's config and before each of its uncompressed layers.
+PART_SIZE = struct.Struct("!Q")
 
 
-class Message(NamedTuple):
+@dataclass(frozen=True)
+class Done:
+    """The answer to an operation, or the end of an upload."""
+
+    result: object = None
+
+
+@dataclass(frozen=True)
+class Failure:
+    """It can take the place of any answer."""
+
+    message: str
+    hint: str
+    not_found: bool = False
+    outside_job: bool = False
+
+    def error(self) -> SdockerError:
+        if self.outside_job:
+            return OutsideJob(os.environ.get("SLURM_JOB_ID", ""))
+        return (NotFound if self.not_found else SdockerError)(self.message, self.hint)
+
+
+@dataclass(frozen=True)
+class Progress:
+    line: str
+
+
+@dataclass(frozen=True)
+class Data:
+    """The bytes that it counts follow it."""
+
+    stream: int
+    size: int
+
+
+@dataclass(frozen=True)
+class AskUpload:
+    """Answered with any number of Data, and then Done."""
+
+
+@dataclass(frozen=True)
+class AskLogin:
+    registry: str
+
+
+@dataclass(frozen=True)
+class GiveLogin:
+    login: Login | None
+
+
+@dataclass(frozen=True)
+class UsableDevices:
+    """Answered with another, which has those of the paths that the client may open."""
+
+    paths: Annotated[tuple[str, ...], 4096]
+
+
+class Frame(NamedTuple):
     kind: str
     body: Any
     fds: list[int]
+
+    def holds(self, kind: type) -> bool:
+        return self.kind == kind.__name__
+
+    def request(self, kind: type[T]) -> T:
+        """What a client has sent."""
+        if not self.holds(kind):
+            raise SdockerError(f"expected {kind.__name__}, not {self.kind[:40]!r}")
+        return schema.load_strictly(kind, self.body)
 
 
 class Hangup(SdockerError):
     """The other side has gone."""
 
 
-def encode(kind: str, body: object) -> bytes:
-    text = json.dumps({"version": VERSION, "kind": kind, "body": body}, default=vars).encode()
+def _malformed() -> SdockerError:
+    return SdockerError("the message is not in sdocker's format")
+
+
+def encode(message: object) -> bytes:
+    envelope = {"version": VERSION, "kind": type(message).__name__, "body": message}
+    if isinstance(message, Failure):
+        # Every release can read this form, and so can be told that it is too old or too new.
+        envelope |= {"version": 1, "kind": "error"}
+    text = schema.encode(envelope)
     return LENGTH.pack(len(text)) + text
+
+
+def _other_release(version: int) -> SdockerError:
+    """Only sdockerd gets here, as it reads the first message."""
+    if version < VERSION:
+        return SdockerError(
+            f"this sdocker is older than sdockerd {__version__} on {os.uname().nodename}",
+            "use the sdocker that the site installed, and start it again",
+        )
+    return SdockerError(
+        f"this sdocker is newer than sdockerd {__version__} on {os.uname().nodename}",
+        "after an upgrade, an admin must restart sdockerd; otherwise use the sdocker that the site installed",
+    )
 
 
 def decode(text: bytes) -> tuple[str, Any]:
     try:
-        message = json.loads(text)
-        version, kind, body = message["version"], message["kind"], message["body"]
+        envelope = json.loads(text)
+        version, kind, body = envelope["version"], envelope["kind"], envelope["body"]
     except (ValueError, TypeError, KeyError, RecursionError):
-        raise SdockerError("the message is not in sdocker's format") from None
-    if version != VERSION or not isinstance(kind, str):
-        raise SdockerError(
-            f"sdocker and sdockerd speak different protocols ({repr(version)[:20]}, and {VERSION} in {__version__})",
-            "use the sdocker that the site installed; after an upgrade, restart sdockerd",
-        )
+        raise _malformed() from None
+    if type(version) is not int or not isinstance(kind, str):
+        raise _malformed()
+    if (version, kind) == (1, "error"):
+        return Failure.__name__, body
+    if version != VERSION:
+        raise _other_release(version)
     return kind, body
 
 
-def send(peer: socket.socket, kind: str, body: object = None, fds: Sequence[int] = ()) -> None:
-    data = encode(kind, body)
+def _send_bytes(peer: socket.socket, data: bytes, fds: Sequence[int] = ()) -> None:
     rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", fds))] if fds else []
     try:
         sent = peer.sendmsg([data], rights, socket.MSG_NOSIGNAL)
@@ -70,85 +158,92 @@ def send(peer: socket.socket, kind: str, body: object = None, fds: Sequence[int]
         raise Hangup(f"the connection broke: {error}") from None
 
 
+def send(peer: socket.socket, message: object, fds: Sequence[int] = ()) -> None:
+    _send_bytes(peer, encode(message), fds)
+
+
+class _Reader:
+    """Gathers the descriptors that come with the bytes."""
+
+    def __init__(self, peer: socket.socket, seconds: float | None, max_fds: int, check: Callable[[int], None]) -> None:
+        self.peer, self.seconds, self.max_fds, self.check = peer, seconds, max_fds, check
+        self.started = time.monotonic()
+        self.fds: list[int] = []
+
+    def _some(self, size: int) -> bytes:
+        if self.seconds is not None:
+            self.peer.settimeout(max(self.started + self.seconds - time.monotonic(), 0.001))
+        try:
+            chunk, more, flags, _ = socket.recv_fds(self.peer, size, self.max_fds - len(self.fds))
+        except TimeoutError:
+            raise SdockerError(f"no whole message came within {self.seconds:g} s") from None
+        except OSError as error:
+            raise Hangup(f"the connection broke: {error}") from None
+        self.fds += more
+        if flags & socket.MSG_CTRUNC or len(self.fds) > self.max_fds:
+            raise SdockerError("the message carries too many descriptors")
+        for fd in more:
+            self.check(fd)
+        if not chunk:
+            raise Hangup("the connection closed in the middle of the exchange")
+        return chunk
+
+    def read(self, size: int) -> bytes:
+        data = bytearray()
+        try:
+            while len(data) < size:
+                data += self._some(min(size - len(data), MAX_REQUEST))
+        except BaseException:
+            close_all(self.fds)
+            raise
+        return bytes(data)
+
+
 def receive(
     peer: socket.socket,
     limit: int,
     seconds: float | None = None,
     max_fds: int = 0,
     check: Callable[[int], None] = lambda _: None,
-) -> Message:
+) -> Frame:
     """`seconds` bounds the whole message, against a trickle. `check` sees each descriptor as it arrives."""
-    deadline = None if seconds is None else time.monotonic() + seconds
-    fds: list[int] = []
-
-    def read(size: int) -> bytes:
-        data = bytearray()
-        while len(data) < size:
-            if deadline is not None:
-                peer.settimeout(max(deadline - time.monotonic(), 0.001))
-            try:
-                chunk, more, flags, _ = socket.recv_fds(peer, min(size - len(data), 65536), max_fds - len(fds))
-            except TimeoutError:
-                raise SdockerError(f"no whole message came within {seconds:g} s") from None
-            except OSError as error:
-                raise Hangup(f"the connection broke: {error}") from None
-            fds.extend(more)
-            if flags & socket.MSG_CTRUNC or len(fds) > max_fds:
-                raise SdockerError("the message carries too many descriptors")
-            for fd in more:
-                check(fd)
-            if not chunk:
-                raise Hangup("the connection closed in the middle of the exchange")
-            data += chunk
-        return bytes(data)
-
+    reader = _Reader(peer, seconds, max_fds, check)
     try:
-        (size,) = LENGTH.unpack(read(LENGTH.size))
+        (size,) = LENGTH.unpack(reader.read(LENGTH.size))
         if size > limit:
-            raise SdockerError(f"the message has {size} bytes, and the limit is {limit}", "use fewer or shorter mounts")
-        return Message(*decode(read(size)), fds)
+            raise SdockerError(
+                f"the message has {size} bytes, and the limit is {limit}", "give fewer or shorter values"
+            )
+        return Frame(*decode(reader.read(size)), reader.fds)
     except BaseException:
-        close_all(fds)
+        close_all(reader.fds)
         raise
 
 
 def send_data(peer: socket.socket, data: bytes, stream: int = 1) -> None:
     for start in range(0, len(data), MAX_CHUNK):
         chunk = data[start : start + MAX_CHUNK]
-        send(peer, "data", [stream, len(chunk)])
-        try:
-            peer.sendall(chunk, socket.MSG_NOSIGNAL)
-        except OSError as error:
-            raise Hangup(f"the connection broke: {error}") from None
+        send(peer, Data(stream, len(chunk)))
+        _send_bytes(peer, chunk)
 
 
-def receive_data(peer: socket.socket, body: Any) -> bytes:
-    """The bytes that follow a `data` message."""
-    if not (isinstance(body, list) and len(body) == 2 and type(body[1]) is int and 0 < body[1] <= MAX_CHUNK):
-        raise SdockerError("the message is not in sdocker's format")
-    data = bytearray()
-    while len(data) < body[1]:
-        try:
-            chunk = peer.recv(body[1] - len(data))
-        except OSError as error:
-            raise Hangup(f"the connection broke: {error}") from None
-        if not chunk:
-            raise Hangup("the connection closed in the middle of the exchange")
-        data += chunk
-    return bytes(data)
+def receive_data(peer: socket.socket, data: Data) -> bytes:
+    if not 0 < data.size <= MAX_CHUNK:
+        raise _malformed()
+    return _Reader(peer, None, 0, lambda _: None).read(data.size)
 
 
 def send_upload(peer: socket.socket, chunks: Iterable[bytes]) -> None:
     for chunk in chunks:
         send_data(peer, chunk)
-    send(peer, "done")
+    send(peer, Done())
 
 
 def receive_upload(peer: socket.socket) -> Iterator[bytes]:
-    while (message := receive(peer, MAX_REQUEST)).kind == "data":
-        yield receive_data(peer, message.body)
+    while not (frame := receive(peer, MAX_REQUEST)).holds(Done):
+        yield receive_data(peer, frame.request(Data))
 
 
-def close_all(fds: Sequence[int]) -> None:
-    for fd in fds:
-        os.close(fd)
+def close_all(fds: list[int]) -> None:
+    while fds:
+        os.close(fds.pop())

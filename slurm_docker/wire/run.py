@@ -1,9 +1,9 @@
-"""The messages of a task's start."""
+"""The messages of a task's start: RunRequest, then sdockerd's Description, then Handles, then sdockerd's Started."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
 from ..common.frozen import dataclass, field
-from .values import LogDriver, Metadata, Mount
+from .values import Allocation, Gpu, Identity, Image, LogDriver, Metadata, Mount, Route
 
 # `auto` is `shared` for ranks, and `shared` is `host` unless the job has its own namespace.
 Sharing = Literal["auto", "shared", "host", "private"]
@@ -11,6 +11,11 @@ Sharing = Literal["auto", "shared", "host", "private"]
 Reuse = Literal["never", "guest", "auto", "create", "exec", "no_exec"]
 # An image name that stands for a file, which the client sends if the node asks for it.
 FILE_IMAGE = "file:"
+# Linux passes at most 253 descriptors in one message, and the site and the defaults add mounts.
+MAX_MOUNTS = 200
+MAX_HANDLES = 250
+# How often a flag may be given.
+MAX_REPEATS = 64
 
 
 @dataclass(frozen=True)
@@ -19,7 +24,7 @@ class GpuChoice:
 
     source: str
     count: int | None = None
-    names: tuple[str, ...] | None = None
+    names: Annotated[tuple[str, ...], 1024] | None = None
     strict: bool = True
 
 
@@ -28,9 +33,9 @@ class TaskView:
     """What only the task can see. The user can forge all of it, so it never grants anything."""
 
     directory: str = ""
-    usable_devices: tuple[str, ...] = ()
+    usable_devices: Annotated[tuple[str, ...], 4096] = ()
     filtered: bool = False
-    variables: dict[str, str] = field(default_factory=dict)
+    variables: Annotated[dict[str, str], 64] = field(default_factory=dict)
     # Equal for the ranks of one launch of one command line; empty for a lone task.
     launch: str = ""
     rank: str = ""
@@ -42,9 +47,9 @@ class RunRequest:
     task: TaskView = TaskView()
     pull: Literal["missing", "always", "never"] = "missing"
     quiet: bool = False
-    mounts: tuple[Mount, ...] = ()
-    gpus: tuple[GpuChoice, ...] = ()
-    driver_capabilities: tuple[str, ...] = ()
+    mounts: Annotated[tuple[Mount, ...], MAX_MOUNTS] = ()
+    gpus: Annotated[tuple[GpuChoice, ...], MAX_REPEATS] = ()
+    driver_capabilities: Annotated[tuple[str, ...], MAX_REPEATS] = ()
     user: str = ""
     name: str = ""
     workdir: str = ""
@@ -57,28 +62,69 @@ class RunRequest:
     read_only: bool = False
     log_driver: LogDriver = "none"
     # The commands that the shim stands in for, and has the agent run outside.
-    outside_commands: tuple[str, ...] = ()
+    outside_commands: Annotated[tuple[str, ...], MAX_REPEATS] = ()
     dry_run: bool = False
     reuse: Reuse = "never"
     detach: bool = False
+    # The client will ask for its files once the command has ended.
+    saves: bool = False
     writable: bool = False
     # How many of the task's CPUs to use, and the bytes of its memory; 0 is all.
     cpus: int = 0
     memory: int = 0
-    devices: tuple[str, ...] = ()
+    devices: Annotated[tuple[str, ...], MAX_REPEATS] = ()
     # Swarm's generic resources: a name, with a count or a GPU's UUID.
-    resources: tuple[tuple[str, str], ...] = ()
-    groups: tuple[str, ...] = ()
+    resources: Annotated[tuple[tuple[str, str], ...], MAX_REPEATS] = ()
+    groups: Annotated[tuple[str, ...], MAX_REPEATS] = ()
     # The flags that asked for more rights, as they were written.
-    privileges: tuple[str, ...] = ()
+    privileges: Annotated[tuple[str, ...], 256] = ()
     hostname: str = ""
-    extra_hosts: tuple[tuple[str, str], ...] = ()
+    extra_hosts: Annotated[tuple[tuple[str, str], ...], MAX_REPEATS] = ()
     metadata: Metadata = Metadata()
 
 
 @dataclass(frozen=True)
+class Description:
+    """As much of a container's plan as its tasks need, and as `inspect` and `--dry-run` show. Its record has it too."""
+
+    image: Image
+    identity: Identity
+    allocation: Allocation
+    gpus: tuple[Gpu, ...]
+    route: Route
+    device_files: tuple[str, ...]
+    mounts: tuple[Mount, ...]
+    workdir: str
+    network: str
+    host_ipc: bool
+    host_pid: bool
+    shm_size: int
+    read_only: bool
+    log_driver: LogDriver
+    outside_commands: tuple[str, ...]
+    name: str
+    hostname: str
+    root: bool
+    memory_limit: int
+    engine_env: dict[str, str]
+    site_env: dict[str, str]
+    resource_env: dict[str, str]
+    warnings: tuple[str, ...]
+    # The running container that the task enters, and which of its GPUs the task has, as indices inside.
+    joins: str = ""
+    joined_gpus: str = ""
+
+
+@dataclass(frozen=True)
+class Handles:
+    """One entry for each bind of the description. All but the absent ones come with a descriptor."""
+
+    sources: Annotated[tuple[Literal["directory", "file", "absent"], ...], 1024]
+
+
+@dataclass(frozen=True)
 class Started:
-    """A task's place in a container. `cpus` are those that --cpus leaves it."""
+    """It comes with the socket of the task's monitor. `cpus` are those that --cpus leaves the task."""
 
     id: str
     cpus: tuple[int, ...] = ()

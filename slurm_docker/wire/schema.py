@@ -1,51 +1,46 @@
-"""Builds dataclasses from JSON or TOML values, accepting nothing that their types don't name."""
+"""Builds the classes of this package from JSON or TOML values, accepting no value that their types don't name.
 
+msgspec, cattrs and pydantic do this too, but every task would have to import them: see docs/performance.md.
+"""
+
+import json
 import types
 import typing
-from typing import Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
-from ..common import frozen
 from ..common.errors import SdockerError, suggest
 
 T = TypeVar("T")
-NAMES = {str: "a string", int: "a whole number", bool: "true or false"}
+SCALARS = {
+    str: "a string",
+    int: "a whole number",
+    float: "a number with a fraction",
+    bool: "true or false",
+    type(None): "empty",
+}
 
 
-def load(kind: type[T], value: object, where: str = "") -> T:
-    return typing.cast(T, _load(kind, value, where))
+def load(kind: type[T], value: object) -> T:
+    """For stored files and sdockerd's answers. Unknown keys are a later release's, and are passed over."""
+    return typing.cast(T, _Loader(strict=False).any(kind, value, ""))
+
+
+def load_strictly(kind: type[T], value: object) -> T:
+    """For requests and the policy. Refuses unknown keys, and more entries than `Annotated[..., LIMIT]` allows."""
+    return typing.cast(T, _Loader(strict=True).any(kind, value, ""))
+
+
+def encode(value: object) -> bytes:
+    return json.dumps(value, default=vars).encode()
+
+
+def dump(value: object) -> Any:
+    """As `load` takes it."""
+    return json.loads(encode(value))
 
 
 def _wrong(where: str, value: object, wanted: str) -> SdockerError:
     return SdockerError(f"{where or 'the message'} must be {wanted}, not {repr(value)[:80]}")
-
-
-def _load(kind: Any, value: object, where: str) -> object:
-    origin, parts = (None, ()) if kind in NAMES else (typing.get_origin(kind), typing.get_args(kind))
-    if origin is types.UnionType:
-        return None if value is None else _load(parts[0], value, where)
-    if origin is Literal:
-        if not isinstance(value, str) or value not in parts:
-            raise _wrong(where, value, "one of " + ", ".join(parts))
-        return value
-    if origin is tuple:
-        if not isinstance(value, list) or (parts[-1] is not ... and len(parts) != len(value)):
-            raise _wrong(where, value, "a list")
-        kinds = parts[:1] * len(value) if parts[-1] is ... else parts
-        return tuple(_load(part, item, where) for part, item in zip(kinds, value, strict=True))
-    if origin is dict or frozen.is_record(kind):
-        if not isinstance(value, dict):
-            raise _wrong(where, value, "a table")
-        prefix = f"{where}." if where else ""
-        if origin is dict:
-            return {_load(str, key, where): _load(parts[1], item, prefix + key) for key, item in value.items()}
-        return _load_fields(kind, value, prefix)
-    if type(value) is not kind:
-        raise _wrong(where, value, NAMES[kind])
-    if isinstance(value, int) and not -(2**63) <= value < 2**63:
-        raise _wrong(where, value, "smaller")
-    if isinstance(value, str) and not _is_os_text(value):
-        raise _wrong(where, value, "text without NUL characters")
-    return value
 
 
 def _is_os_text(text: str) -> bool:
@@ -55,14 +50,71 @@ def _is_os_text(text: str) -> bool:
         return False
 
 
-def _load_fields(kind: Any, table: dict[str, object], prefix: str) -> object:
-    fields = kind.__annotations__
-    for key in table:
-        if key not in fields:
-            raise SdockerError(
-                f"unknown key {prefix}{key[:80]}", suggest(key[:80], [*fields], f"known: {', '.join(fields)}")
-            )
-    for name in frozen.required(kind):
-        if name not in table:
-            raise SdockerError(f"{prefix}{name} is missing")
-    return kind(**{key: _load(fields[key], value, prefix + key) for key, value in table.items()})
+def _scalar(kind: type, value: object, where: str) -> object:
+    if type(value) is not kind:
+        raise _wrong(where, value, SCALARS[kind])
+    if isinstance(value, int) and not -(2**63) <= value < 2**63:
+        raise _wrong(where, value, "smaller")
+    if isinstance(value, str) and not _is_os_text(value):
+        raise _wrong(where, value, "text without NUL characters")
+    return value
+
+
+def _choice(choices: tuple[str, ...], value: object, where: str) -> object:
+    if not isinstance(value, str) or value not in choices:
+        raise _wrong(where, value, "one of " + ", ".join(choices))
+    return value
+
+
+def _table(value: object, where: str) -> tuple[dict[str, object], str]:
+    """With the start of its keys' names."""
+    if not isinstance(value, dict):
+        raise _wrong(where, value, "a table")
+    return value, f"{where}." if where else ""
+
+
+class _Loader:
+    def __init__(self, strict: bool) -> None:
+        self.strict = strict
+
+    def any(self, kind: Any, value: object, where: str) -> object:
+        if kind in SCALARS:
+            return _scalar(kind, value, where)
+        origin, parts = typing.get_origin(kind), typing.get_args(kind)
+        if origin in (types.UnionType, typing.Union):
+            return None if value is None else self.any(parts[0], value, where)
+        if origin is Literal:
+            return _choice(parts, value, where)
+        if origin:
+            return {Annotated: self._limited, tuple: self._tuple, dict: self._dict}[origin](parts, value, where)
+        return value if kind is object else self._record(kind, value, where)
+
+    def _limited(self, parts: tuple[Any, ...], value: object, where: str) -> object:
+        kind, limit = parts
+        if self.strict and isinstance(value, list | dict) and len(value) > limit:
+            what = where.rpartition(".")[2].replace("_", " ")
+            raise SdockerError(f"the request has {len(value)} {what}, and the limit is {limit}", "give fewer at a time")
+        return self.any(kind, value, where)
+
+    def _tuple(self, parts: tuple[Any, ...], value: object, where: str) -> object:
+        if not isinstance(value, list) or (parts[-1] is not ... and len(parts) != len(value)):
+            raise _wrong(where, value, "a list")
+        kinds = parts[:1] * len(value) if parts[-1] is ... else parts
+        return tuple(self.any(kind, item, where) for kind, item in zip(kinds, value, strict=True))
+
+    def _dict(self, parts: tuple[Any, ...], value: object, where: str) -> object:
+        table, prefix = _table(value, where)
+        return {_scalar(str, key, where): self.any(parts[1], item, prefix + key) for key, item in table.items()}
+
+    def _record(self, kind: Any, value: object, where: str) -> object:
+        table, prefix = _table(value, where)
+        fields = kind.__annotations__
+        for key in table:
+            if self.strict and key not in fields:
+                hint = suggest(key[:80], [*fields], f"known: {', '.join(fields)}")
+                raise SdockerError(f"unknown key {prefix}{key[:80]}", hint)
+        for name in fields:
+            # A default stands in the class under its field's name.
+            if name not in table and not hasattr(kind, name):
+                raise SdockerError(f"{prefix}{name} is missing")
+        return kind(**{key: self.any(fields[key], item, prefix + key) for key, item in table.items() if key in fields})

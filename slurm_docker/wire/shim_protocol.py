@@ -1,5 +1,6 @@
-"""The part of shim.h that Python speaks."""
+"""The part of shim.h that Python speaks. A container outlives an upgrade, so messages are only ever added."""
 
+import json
 import os
 import struct
 from collections.abc import Mapping, Sequence
@@ -26,6 +27,17 @@ def parse_spec(data: bytes) -> tuple[list[str], dict[str, str], str]:
     entries = os.fsdecode(data).split("\0")
     argv, env, (directory,) = ([entry[1:] for entry in entries if entry.startswith(tag)] for tag in "AED")
     return argv, dict(entry.split("=", 1) for entry in env if "=" in entry), directory
+
+
+def variables(env: Mapping[str, str]) -> bytes:
+    """What `run` leaves in the container's memory for `exec`."""
+    return json.dumps(env).encode() + b"\0"
+
+
+def parse_variables(data: bytes) -> dict[str, str] | None:
+    """None while they have not been written whole."""
+    text, end, _ = data.partition(b"\0")
+    return dict(json.loads(text)) if end else None
 
 
 def as_file(data: bytes) -> int:

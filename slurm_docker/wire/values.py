@@ -1,6 +1,6 @@
 """The values that several messages and files have in common."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
 from ..common.frozen import dataclass, field
 
@@ -37,10 +37,10 @@ class Port:
 class Metadata:
     """What the node keeps of a `run` line for later commands. None of it reaches Docker."""
 
-    arguments: tuple[str, ...] = ()
+    arguments: Annotated[tuple[str, ...], 4096] = ()
     entrypoint: str | None = None
-    labels: dict[str, str] = field(default_factory=dict)
-    ports: tuple[Port, ...] = ()
+    labels: Annotated[dict[str, str], 4096] = field(default_factory=dict)
+    ports: Annotated[tuple[Port, ...], 256] = ()
     stop_signal: int = 0
     stop_seconds: int = 10
     remove: bool = True

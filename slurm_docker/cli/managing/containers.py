@@ -6,18 +6,17 @@ import os
 import re
 import sys
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
 import click
 
 from ...client.site import Site
 from ...common.errors import NotFound, SdockerError
 from ...common.units import parse_signal
-from ...plan.model import Order, Summary
-from ...wire import schema
+from ...wire import operations as op
 from . import output, views
-from .requests import Command, about_containers, container_names
+from .requests import Command, container_keeper, container_names
 
 one = click.argument("container", shell_complete=container_names)
 several = click.argument("containers", nargs=-1, required=True, metavar="CONTAINER...", shell_complete=container_names)
@@ -34,8 +33,8 @@ STATS_TITLES = {
 }
 
 
-def find(name: str) -> Summary:
-    return schema.load(Summary, about_containers("container", name))
+def find(name: str) -> op.ContainerInfo:
+    return container_keeper().ask(op.InspectContainer(name))
 
 
 @click.command(cls=Command)
@@ -51,12 +50,10 @@ def ps(
 ) -> None:
     """List this job's containers on this node."""
     wanted, last = output.parse_filters(filters, views.FILTERS), 1 if latest else last
-    everything = everything or last > 0 or "status" in wanted
-    found = [schema.load(Summary, entry) for entry in about_containers("ps", force=everything)]
+    found = container_keeper().ask(op.ListContainers(ended_too=everything or last > 0 or "status" in wanted))
     rows = [views.row(each, no_trunc) for each in found if views.matches(each, wanted)][: last if last > 0 else None]
     usual = "table {{.ID}}\t{{.Image}}\t{{.Command}}\t{{.RunningFor}}\t{{.Status}}\t{{.Ports}}\t{{.Names}}"
-    form = "{{.ID}}" if quiet else usual if form in (None, "", "table") else form
-    click.echo(output.table(rows, form or "", views.TITLES), nl=False)
+    click.echo(output.table(rows, output.chosen_form(form, usual, quiet), views.TITLES), nl=False)
 
 
 def _moment(text: str | None, flag: str) -> int:
@@ -84,23 +81,23 @@ def logs(container: str, follow: bool, tail: str, timestamps: bool, since: str |
     """Print a detached container's output."""
     if not re.fullmatch(r"all|-?[0-9]{1,9}", tail):
         raise SdockerError(f"--tail {tail}: not a number of lines", "write 20, or all")
-    times = {"since": _moment(since, "--since"), "until": _moment(until, "--until")}
-    about_containers(
-        "logs", container, follow=follow, tail=int(tail.replace("all", "-1")), timestamps=timestamps, **times
-    )
+    times = _moment(since, "--since"), _moment(until, "--until")
+    container_keeper().ask(op.ReadLogs(container, follow, timestamps, int(tail.replace("all", "-1")), *times))
 
 
 @click.command(cls=Command)
 @several
 def wait(containers: tuple[str, ...]) -> None:
     """Wait for containers to end, and print their exit statuses."""
-    sys.exit(not output.for_each(containers, lambda name: click.echo(about_containers("wait", name))))
+    sys.exit(not output.for_each(containers, lambda name: click.echo(container_keeper().ask(op.WaitContainer(name)))))
 
 
-def _all_at_once(kind: str, names: tuple[str, ...], missing_is_fine: bool = False, **fields: Any) -> None:
+def _all_at_once(
+    names: tuple[str, ...], request: Callable[[str], op.Operation[None]], missing_is_fine: bool = False
+) -> None:
     def one_of_them(name: str) -> str:
         try:
-            about_containers(kind, name, **fields)
+            container_keeper().ask(request(name))
         except NotFound:
             if missing_is_fine:
                 return ""
@@ -128,7 +125,8 @@ def _all_at_once(kind: str, names: tuple[str, ...], missing_is_fine: bool = Fals
 @several
 def stop(containers: tuple[str, ...], seconds: int | None, signal: str | None) -> None:
     """Ask containers to end, and kill them if they don't."""
-    _all_at_once("stop", containers, seconds=seconds, signal=parse_signal(signal, "--signal") if signal else 0)
+    number = parse_signal(signal, "--signal") if signal else None
+    _all_at_once(containers, lambda name: op.StopContainer(name, number, seconds))
 
 
 @click.command(cls=Command)
@@ -136,7 +134,8 @@ def stop(containers: tuple[str, ...], seconds: int | None, signal: str | None) -
 @several
 def kill(containers: tuple[str, ...], signal: str) -> None:
     """Send a signal to containers' commands."""
-    _all_at_once("kill", containers, signal=parse_signal(signal, "--signal"))
+    number = parse_signal(signal, "--signal")
+    _all_at_once(containers, lambda name: op.KillContainer(name, number))
 
 
 @click.command(cls=Command)
@@ -145,19 +144,19 @@ def kill(containers: tuple[str, ...], signal: str) -> None:
 @several
 def rm(containers: tuple[str, ...], force: bool) -> None:
     """Remove containers."""
-    _all_at_once("rm", containers, force, force=force)
+    _all_at_once(containers, lambda name: op.RemoveContainer(name, force), missing_is_fine=force)
 
 
 @click.command(cls=Command)
 @click.option("--force", "-f", is_flag=True, expose_value=False, help="It never asks.")
 def prune() -> None:
     """Remove this job's ended containers."""
-    ended = tuple(each["id"] for each in about_containers("ps", force=True) if not each["running"])
-    _all_at_once("rm", ended, True)
+    ended = tuple(each.id for each in container_keeper().ask(op.ListContainers(ended_too=True)) if not each.running)
+    _all_at_once(ended, lambda name: op.RemoveContainer(name, force=False), missing_is_fine=True)
 
 
-def _stats_row(now: dict[str, Any], cpu_share: float, whole: bool, asked: tuple[str, ...]) -> dict[str, str]:
-    container = schema.load(Summary, now["container"])
+def _stats_row(now: op.Usage, cpu_share: float, whole: bool, asked: tuple[str, ...]) -> dict[str, str]:
+    container = now.container
     node = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     limit = container.plan.memory_limit or container.plan.allocation.memory or node
     return {
@@ -167,10 +166,10 @@ def _stats_row(now: dict[str, Any], cpu_share: float, whole: bool, asked: tuple[
         ),
         "Name": container.name,
         "CPUPerc": f"{max(cpu_share, 0):.2%}",
-        "MemUsage": f"{output.size(now['memory'], True)} / {output.size(limit, True)}",
-        "MemPerc": f"{now['memory'] / limit:.2%}",
+        "MemUsage": f"{output.size(now.memory, True)} / {output.size(limit, True)}",
+        "MemPerc": f"{now.memory / limit:.2%}",
         **dict.fromkeys(("NetIO", "BlockIO"), "--"),
-        "PIDs": str(now["threads"]),
+        "PIDs": str(now.threads),
     }
 
 
@@ -184,9 +183,9 @@ def stats(containers: tuple[str, ...], everything: bool, no_stream: bool, no_tru
     """Show the CPU time and the memory that containers use."""
     usual = "table {{.ID}}\t{{.Name}}\t{{.CPUPerc}}\t{{.MemUsage}}\t{{.MemPerc}}\t{{.NetIO}}\t{{.BlockIO}}\t{{.PIDs}}"
 
-    def sample() -> tuple[float, dict[str, Any]]:
-        found = about_containers("stats", names=containers, force=everything)
-        return time.monotonic(), {each["container"]["id"]: each for each in found}
+    def sample() -> tuple[float, dict[str, op.Usage]]:
+        found = container_keeper().ask(op.ReadStats(containers, ended_too=everything))
+        return time.monotonic(), {each.container.id: each for each in found}
 
     then, before = sample()
     while True:
@@ -197,14 +196,12 @@ def stats(containers: tuple[str, ...], everything: bool, no_stream: bool, no_tru
             return
         rows = [
             _stats_row(
-                each, (each["cpu_seconds"] - before.get(key, each)["cpu_seconds"]) / (now - then), no_trunc, containers
+                each, (each.cpu_seconds - before.get(key, each).cpu_seconds) / (now - then), no_trunc, containers
             )
             for key, each in after.items()
         ]
         clear = "\033[2J\033[H" * (sys.stdout.isatty() and not no_stream)
-        click.echo(
-            clear + output.table(rows, usual if form in (None, "", "table") else form or "", STATS_TITLES), nl=False
-        )
+        click.echo(clear + output.table(rows, output.chosen_form(form, usual), STATS_TITLES), nl=False)
         if no_stream:
             return
         then, before = now, after
@@ -244,6 +241,6 @@ def save_container(container: str, path: str) -> None:
 
     try:
         image = find(container).plan.image
-        squashfs.write(path, Site().download("export", Order(container)), image)
+        squashfs.write(path, Site().download(op.ExportContainer(container)), image)
     except (SdockerError, OSError, EOFError) as error:
         raise SdockerError(f"can't save {path}: {error}", getattr(error, "hint", "") or "nothing was saved") from None

@@ -8,7 +8,7 @@ import click
 from ... import __version__
 from ...client import files
 from ...common.errors import NotFound, SdockerError
-from ...plan.model import Order
+from ...wire.operations import InspectImage, ReadVersion
 from . import containers, output, template, views
 from .requests import Command, image_keeper
 
@@ -31,14 +31,14 @@ def inspect(names: tuple[str, ...], form: str | None, kind: str | None) -> None:
             with contextlib.suppress(SdockerError):
                 return views.inspection(containers.find(name))
         try:
-            return node.ask("image", Order(files.resolve(name)[0]))
+            return node.ask(InspectImage(files.resolve(name)[0]))
         except NotFound as error:
             raise NotFound(f"No such {kind or 'object'}: {name}", error.hint) from None
 
     output.inspected(names, form, describe)
 
 
-def _show(form: str | None, facts: dict[str, object], text: str) -> None:
+def _show(form: str | None, facts: object, text: str) -> None:
     click.echo(template.render("{{json .}}" if form == "json" else form, facts) if form else text)
 
 
@@ -46,21 +46,22 @@ def _show(form: str | None, facts: dict[str, object], text: str) -> None:
 @format_option
 def version(form: str | None) -> None:
     """Show the versions of sdocker and of the node's Docker."""
-    server = image_keeper().ask("version", Order())
-    text = f"Client: sdocker\n Version:     {__version__}\n\nServer: Docker\n Version:     {server['Version']}"
-    _show(form, {"Client": {"Version": __version__}, "Server": server}, f"{text}\n API version: {server['ApiVersion']}")
+    server = image_keeper().ask(ReadVersion())
+    text = f"Client: sdocker\n Version:     {__version__}\n\nServer: Docker\n Version:     {server.version}"
+    facts = {"Version": server.version, "ApiVersion": server.api_version, "Driver": server.storage_driver}
+    _show(form, {"Client": {"Version": __version__}, "Server": facts}, f"{text}\n API version: {server.api_version}")
 
 
 @click.command(cls=Command)
 @format_option
 def info(form: str | None) -> None:
     """Show that the node's Docker answers."""
-    server = image_keeper().ask("version", Order())
+    server = image_keeper().ask(ReadVersion())
     facts = {
         "Name": os.uname().nodename,
-        "ServerVersion": server["Version"],
-        "Driver": server["Driver"],
+        "ServerVersion": server.version,
+        "Driver": server.storage_driver,
         "OSType": "linux",
     }
-    text = f"Client: sdocker {__version__}\n\nServer:\n Server Version: {server['Version']}"
-    _show(form, facts, f"{text}\n Storage Driver: {server['Driver']}\n Name: {facts['Name']}")
+    text = f"Client: sdocker {__version__}\n\nServer:\n Server Version: {server.version}"
+    _show(form, facts, f"{text}\n Storage Driver: {server.storage_driver}\n Name: {facts['Name']}")

@@ -12,7 +12,7 @@ from ...client import files, observe
 from ...client.callbacks import User
 from ...common.errors import NotFound, SdockerError
 from ...plan import references
-from ...plan.model import Build, Order
+from ...wire import operations as op
 from .. import values
 from . import output
 from .requests import Command, image_keeper, image_names
@@ -46,24 +46,22 @@ def pull(image: str, quiet: bool) -> None:
     node, name = image_keeper(User(quiet=quiet)), references.parse(image)
     if not (quiet or name.tag or name.digest):
         click.echo("Using default tag: latest")
-    answer = node.ask("pull", Order(image))
+    answer = node.ask(op.PullImage(image))
     if not quiet:
-        click.echo(f"Digest: {answer['digest']}\n" * bool(answer["digest"]), nl=False)
-        click.echo(
-            f"Status: {'Downloaded newer image' if answer['is_new'] else 'Image is up to date'} for {name.short}"
-        )
+        click.echo(f"Digest: {answer.digest}\n" * bool(answer.digest), nl=False)
+        click.echo(f"Status: {'Downloaded newer image' if answer.is_new else 'Image is up to date'} for {name.short}")
     click.echo(name)
 
 
-def _row(entry: dict[str, Any], whole: bool) -> dict[str, str]:
+def _row(entry: op.ImageInfo, whole: bool) -> dict[str, str]:
     return {
-        "Repository": entry["repository"],
-        "Tag": entry["tag"] or "<none>",
-        "Digest": entry["digest"] or "<none>",
-        "ID": entry["id"] if whole else entry["id"][-64:][:12],
-        "CreatedSince": f"{output.since(entry['created'])} ago" if entry["created"] > 0 else "N/A",
-        "CreatedAt": output.date(max(entry["created"], 0)),
-        "Size": output.size(entry["size"]),
+        "Repository": entry.repository,
+        "Tag": entry.tag or "<none>",
+        "Digest": entry.digest or "<none>",
+        "ID": entry.id if whole else entry.id[-64:][:12],
+        "CreatedSince": f"{output.since(entry.created)} ago" if entry.created > 0 else "N/A",
+        "CreatedAt": output.date(max(entry.created, 0)),
+        "Size": output.size(entry.size),
     }
 
 
@@ -86,19 +84,18 @@ def ls(
         if text
     ]
 
-    def is_wanted(entry: dict[str, Any]) -> bool:
+    def is_wanted(entry: op.ImageInfo) -> bool:
         names = (
-            entry["repository"],
-            f"{entry['repository']}:{entry['tag']}",
-            f"{entry['repository']}@{entry['digest']}",
+            entry.repository,
+            f"{entry.repository}:{entry.tag}",
+            f"{entry.repository}@{entry.digest}",
         )
         named = not patterns or any(fnmatch.fnmatchcase(name, each) for name in names for each in patterns)
         return named and not {"true", "1"} & {*wanted.get("dangling", ())}
 
-    rows = [_row(entry, no_trunc) for entry in node.ask("images", Order()) if is_wanted(entry)]
+    rows = [_row(entry, no_trunc) for entry in node.ask(op.ListImages()) if is_wanted(entry)]
     usual = "table {{.Repository}}\t{{.Tag}}\t" + "{{.Digest}}\t" * digests + "{{.ID}}\t{{.CreatedSince}}\t{{.Size}}"
-    form = "{{.ID}}" if quiet else usual if form in (None, "", "table") else form
-    click.echo(output.table(rows, form or "", TITLES), nl=False)
+    click.echo(output.table(rows, output.chosen_form(form, usual, quiet), TITLES), nl=False)
 
 
 @click.command("inspect", cls=Command)
@@ -107,7 +104,7 @@ def ls(
 def inspect(images: tuple[str, ...], form: str | None) -> None:
     """Describe images."""
     node = image_keeper()
-    output.inspected(images, form, lambda name: node.ask("image", Order(files.resolve(name)[0])))
+    output.inspected(images, form, lambda name: node.ask(op.InspectImage(files.resolve(name)[0])))
 
 
 @click.command(cls=Command)
@@ -120,7 +117,7 @@ def rmi(images: tuple[str, ...], force: bool) -> None:
     def remove(name: str) -> None:
         with contextlib.suppress(*[NotFound] * force):
             click.echo(
-                "".join(f"{line}\n" for line in node.ask("rmi", Order(files.resolve(name)[0], force=force))), nl=False
+                "".join(f"{line}\n" for line in node.ask(op.RemoveImage(files.resolve(name)[0], force=force))), nl=False
             )
 
     sys.exit(not output.for_each(images, remove))
@@ -131,7 +128,7 @@ def rmi(images: tuple[str, ...], force: bool) -> None:
 @click.argument("target")
 def tag(source: str, target: str) -> None:
     """Give an image a name that only you see."""
-    image_keeper().ask("tag", Order(files.resolve(source)[0], (target,)))
+    image_keeper().ask(op.TagImage(files.resolve(source)[0], target))
 
 
 @click.command(cls=Command)
@@ -146,8 +143,8 @@ def load(path: str) -> None:
         raise SdockerError("no archive was given", "name one with -i FILE, or pipe it in")
     with files.opened(path) as found:
         for image in found:
-            order = Order(f"unnamed:{hashlib.sha256(image.config).hexdigest()[:12]}", tuple(image.names))
-            image_id = image_keeper(User(image.upload)).ask("load", order)
+            request = op.LoadImage(tuple(image.names), f"unnamed:{hashlib.sha256(image.config).hexdigest()[:12]}")
+            image_id = image_keeper(User(image.upload)).ask(request)
             lines = [f"Loaded image: {references.parse(name).short}" for name in image.names]
             click.echo("\n".join(lines or [f"Loaded image ID: {image_id}"]))
 
@@ -162,7 +159,7 @@ def save(images: tuple[str, ...], path: str | None) -> None:
     node = image_keeper()
     if not path and sys.stdout.isatty():
         raise SdockerError("an archive can't go to a terminal", "name a file with -o FILE, or pipe it")
-    archive = archives.with_users_names(node.download("save", Order(names=images)))
+    archive = archives.with_users_names(node.download(op.SaveImages(images)))
     if not path or (os.path.exists(path) and not os.path.isfile(path)):
         with click.open_file(path or "-", "wb") as file:
             file.writelines(archive)
@@ -183,9 +180,7 @@ def save(images: tuple[str, ...], path: str | None) -> None:
 @click.option("--force", "-f", is_flag=True, expose_value=False, help="It never asks.")
 def prune() -> None:
     """Remove your images that have no name."""
-    unnamed = [
-        f"unnamed:{row['tag']}" for row in image_keeper().ask("images", Order()) if row["repository"] == "unnamed"
-    ]
+    unnamed = [f"unnamed:{row.tag}" for row in image_keeper().ask(op.ListImages()) if row.repository == "unnamed"]
     click.get_current_context().invoke(rmi, images=tuple(unnamed), force=False)
 
 
@@ -221,7 +216,7 @@ def build(context: str, names: tuple[str, ...], path: str | None, quiet: bool, f
     from ...client.files.context import archive
 
     node, host = image_keeper(User(lambda: archive(context), quiet)), observe.environment()
-    wanted = Build(
+    wanted = op.BuildImage(
         _dockerfile(path or os.path.join(context, "Dockerfile")),
         names,
         {
@@ -234,7 +229,7 @@ def build(context: str, names: tuple[str, ...], path: str | None, quiet: bool, f
         more["network"].replace("default", "bridge"),
         fresh,
     )
-    image_id = node.ask("build", wanted, lambda *_: None) if quiet else node.ask("build", wanted)
+    image_id = node.ask(wanted, lambda *_: None) if quiet else node.ask(wanted)
     if more["iidfile"]:
         more["iidfile"].write(image_id)
     for line in [image_id] if quiet else [f"Successfully tagged {references.parse(name).short}" for name in names]:

@@ -11,6 +11,7 @@ from ...common.errors import SdockerError, tell
 from ...common.frozen import replace
 from ...plan import references
 from ...wire import protocol
+from ...wire.operations import CheckLogin
 from ...wire.values import Login
 from .requests import Command
 
@@ -20,6 +21,21 @@ server = click.argument("server", default=references.HUB)
 def _registry(text: str) -> str:
     host = re.sub(r"^https?://", "", text).partition("/")[0]
     return references.HUB if references.canonical_registry(host) == references.HUB else host
+
+
+def _asked_for(registry: str, username: str | None, password: str | None) -> Login:
+    if not ((username and password) or sys.stdin.isatty()):
+        raise SdockerError("there is no terminal to ask for the login on", "write: login -u NAME --password-stdin")
+    return Login(registry, username or click.prompt("Username"), password or click.prompt("Password", hide_input=True))
+
+
+def _checked(given: Login) -> Login:
+    try:
+        return replace(given, token=Site().ask(CheckLogin(given)) or given.token)
+    except SdockerError as error:
+        raise SdockerError(
+            f"can't log in to {given.registry}: {error.message}", "check the name and password"
+        ) from None
 
 
 @click.command(cls=Command)
@@ -34,19 +50,9 @@ def login(server: str, username: str | None, password: str | None, password_stdi
     registry = _registry(server)
     if password_stdin:
         password = sys.stdin.read().rstrip("\r\n")
-    given = None if username or password else logins.find(registry)
-    if not (given or (username and password) or sys.stdin.isatty()):
-        raise SdockerError("there is no terminal to ask for the login on", "write: login -u NAME --password-stdin")
-    given = given or Login(
-        registry, username or click.prompt("Username"), password or click.prompt("Password", hide_input=True)
-    )
+    given = (None if username or password else logins.find(registry)) or _asked_for(registry, username, password)
     checked = os.path.exists(protocol.SOCKET)
-    if checked:
-        try:
-            given = replace(given, token=Site().ask("check-login", given) or given.token)
-        except SdockerError as error:
-            raise SdockerError(f"can't log in to {registry}: {error.message}", "check the name and password") from None
-    if not logins.keep(given):
+    if not logins.keep(_checked(given) if checked else given):
         tell(f"warning: the password is in {logins.path()}, unencrypted; a credential helper would hide it")
     click.echo("Login Succeeded" if checked else "Login saved; with no sdockerd here, the first pull will check it")
 

@@ -60,6 +60,12 @@ def parse_filters(texts: Sequence[str], known: Sequence[str]) -> dict[str, list[
     return filters
 
 
+def chosen_form(given: str | None, usual: str, quiet: bool = False) -> str:
+    if quiet:
+        return "{{.ID}}"
+    return given if given and given != "table" else usual
+
+
 def table(rows: Sequence[Mapping[str, Any]], form: str, titles: Mapping[str, str]) -> str:
     """`titles` has every field."""
     form = "{{json .}}" if form == "json" else form.replace("\\t", "\t").replace("\\n", "\n")

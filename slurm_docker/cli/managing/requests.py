@@ -14,8 +14,8 @@ from ...client.callbacks import User
 from ...client.run import backend
 from ...client.site import Site, needs_daemon
 from ...common.errors import SdockerError, report
-from ...plan.model import Order
 from ...wire import protocol
+from ...wire.operations import ListContainers, ListImages
 
 
 class Command(click.Command):
@@ -29,10 +29,10 @@ class Command(click.Command):
             sys.exit(1)
 
 
-def about_containers(kind: str, target: str = "", **fields: Any) -> Any:
+def container_keeper() -> Site:
     if not isinstance(node := backend(), Site):
         raise needs_daemon("finding a container")
-    return node.ask(kind, Order(target, job=os.environ.get("SLURM_JOB_ID", ""), **fields))
+    return node
 
 
 def image_keeper(user: User | None = None) -> Site:
@@ -57,7 +57,5 @@ def completing(names: Callable[[Site], list[str]]) -> Callable[[click.Context, c
     return complete
 
 
-container_names = completing(lambda node: [each["name"] for each in node.ask("ps", Order(force=True))])
-image_names = completing(
-    lambda node: [f"{r['repository']}:{r['tag']}" for r in node.ask("images", Order()) if r["tag"]]
-)
+container_names = completing(lambda node: [each.name for each in node.ask(ListContainers(ended_too=True))])
+image_names = completing(lambda node: [f"{row.repository}:{row.tag}" for row in node.ask(ListImages()) if row.tag])

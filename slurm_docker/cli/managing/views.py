@@ -9,7 +9,7 @@ from typing import Any
 
 from ...common.errors import SdockerError
 from ...plan import command, references
-from ...plan.model import Summary
+from ...wire.operations import ContainerInfo
 from ...wire.values import Port
 from . import output
 
@@ -37,7 +37,7 @@ def _image(name: str) -> str:
         return name
 
 
-def _argv(container: Summary) -> list[str]:
+def _argv(container: ContainerInfo) -> list[str]:
     return command.argv(command.Command(container.metadata.arguments, container.metadata.entrypoint), container.plan)
 
 
@@ -45,15 +45,18 @@ def address(port: Port) -> str:
     return f"[{port.address}]:{port.outside}" if ":" in port.address else f"{port.address or '0.0.0.0'}:{port.outside}"
 
 
-def row(container: Summary, whole: bool) -> dict[str, Any]:
+def _command_line(container: ContainerInfo, whole: bool) -> str:
     first, *rest = _argv(container)
     words = " ".join([first, *(f"'{word}'" if " " in word else word for word in rest)])
-    words = words if whole or len(words) <= 20 else f"{words[:19]}…"
+    return words if whole or len(words) <= 20 else f"{words[:19]}…"
+
+
+def row(container: ContainerInfo, whole: bool) -> dict[str, Any]:
     ports = container.metadata.ports if container.running else ()
     return {
         "ID": container.id if whole else container.id[:12],
         "Image": _image(container.plan.image.name),
-        "Command": json.dumps(words, ensure_ascii=False),
+        "Command": json.dumps(_command_line(container, whole), ensure_ascii=False),
         "CreatedAt": output.date(datetime.datetime.fromisoformat(container.started).timestamp()),
         "RunningFor": f"{output.since(container.started)} ago",
         "Status": f"Up {output.since(container.started)}"
@@ -69,7 +72,7 @@ def row(container: Summary, whole: bool) -> dict[str, Any]:
     }
 
 
-def matches(container: Summary, filters: Mapping[str, Sequence[str]]) -> bool:
+def matches(container: ContainerInfo, filters: Mapping[str, Sequence[str]]) -> bool:
     labels, image = container.metadata.labels, container.plan.image
 
     def fits(key: str, value: str) -> bool:
@@ -91,7 +94,39 @@ def matches(container: Summary, filters: Mapping[str, Sequence[str]]) -> bool:
     )
 
 
-def inspection(container: Summary) -> dict[str, Any]:
+def _state(container: ContainerInfo) -> dict[str, Any]:
+    return {
+        "Status": "running" if container.running else "exited",
+        "Running": container.running,
+        "Paused": False,
+        "Restarting": False,
+        "Dead": False,
+        # Of a command that was killed, it isn't known by whom.
+        "OOMKilled": None if container.status == 137 else False,
+        "Health": None,
+        "Pid": container.pid,
+        "ExitCode": container.status,
+        "Error": "",
+        "StartedAt": container.started.replace("+00:00", "Z"),
+        "FinishedAt": container.ended.replace("+00:00", "Z") or "0001-01-01T00:00:00Z",
+    }
+
+
+def _config(container: ContainerInfo) -> dict[str, Any]:
+    plan, metadata = container.plan, container.metadata
+    return {
+        "User": "0:0" if plan.root else f"{plan.identity.uid}:{plan.identity.gid}",
+        "Image": _image(plan.image.name),
+        "Hostname": plan.hostname or os.uname().nodename,
+        "Cmd": metadata.arguments or (plan.image.command if metadata.entrypoint is None else None),
+        "Entrypoint": (plan.image.entrypoint if metadata.entrypoint is None else [*filter(None, [metadata.entrypoint])])
+        or None,
+        "WorkingDir": plan.workdir,
+        "Labels": metadata.labels,
+    }
+
+
+def inspection(container: ContainerInfo) -> dict[str, Any]:
     plan, metadata = container.plan, container.metadata
     path, *arguments = _argv(container)
     ports: dict[str, list[dict[str, str]]] = {}
@@ -100,27 +135,12 @@ def inspection(container: Summary) -> dict[str, Any]:
             {"HostIp": port.address or "0.0.0.0", "HostPort": str(port.outside)}
         )
     has_address = plan.network not in ("host", "none")
-    started = container.started.replace("+00:00", "Z")
     return {
         "Id": container.id,
-        "Created": started,
+        "Created": container.started.replace("+00:00", "Z"),
         "Path": path,
         "Args": arguments,
-        "State": {
-            "Status": "running" if container.running else "exited",
-            "Running": container.running,
-            "Paused": False,
-            "Restarting": False,
-            "Dead": False,
-            # Of a command that was killed, it isn't known by whom.
-            "OOMKilled": None if container.status == 137 else False,
-            "Health": None,
-            "Pid": container.pid,
-            "ExitCode": container.status,
-            "Error": "",
-            "StartedAt": started,
-            "FinishedAt": container.ended.replace("+00:00", "Z") or "0001-01-01T00:00:00Z",
-        },
+        "State": _state(container),
         "Image": plan.image.id,
         "Name": f"/{container.name}",
         "RestartCount": 0,
@@ -142,18 +162,7 @@ def inspection(container: Summary) -> dict[str, Any]:
             for mount in plan.mounts
             if mount.kind in ("bind", "tmpfs")
         ],
-        "Config": {
-            "User": "0:0" if plan.root else f"{plan.identity.uid}:{plan.identity.gid}",
-            "Image": _image(plan.image.name),
-            "Hostname": plan.hostname or os.uname().nodename,
-            "Cmd": metadata.arguments or (plan.image.command if metadata.entrypoint is None else None),
-            "Entrypoint": (
-                plan.image.entrypoint if metadata.entrypoint is None else [*filter(None, [metadata.entrypoint])]
-            )
-            or None,
-            "WorkingDir": plan.workdir,
-            "Labels": metadata.labels,
-        },
+        "Config": _config(container),
         "NetworkSettings": {"Ports": ports if container.running else {}}
         | ({} if has_address else {"IPAddress": "", "Networks": {plan.network: {"IPAddress": ""}}}),
         "Slurm": {"Job": plan.allocation.job, "Step": plan.allocation.step, "Gpus": [gpu.uuid for gpu in plan.gpus]},

@@ -1,11 +1,9 @@
-"""An image on its way to the node, in the form that node/images/loads.py describes."""
+"""An image on its way to the node, in the form that images/loads.py describes."""
 
-import struct
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 
-from ...common.frozen import dataclass
-
-SIZE = struct.Struct("!Q")
+from ...wire.protocol import PART_SIZE
 
 
 @dataclass(frozen=True)
@@ -24,7 +22,7 @@ class Packed:
     def upload(self) -> Iterator[bytes]:
         # Reading a compressed layer twice needs no scratch space, which nodes are short of.
         sizes = [sum(map(len, layer.read())) if layer.size is None else layer.size for layer in self.layers]
-        yield SIZE.pack(len(self.config)) + self.config
+        yield PART_SIZE.pack(len(self.config)) + self.config
         for layer, size in zip(self.layers, sizes, strict=True):
-            yield SIZE.pack(size)
+            yield PART_SIZE.pack(size)
             yield from layer.read()
