@@ -1,6 +1,7 @@
 """The values of -v, --mount and --tmpfs."""
 
 import os
+import re
 
 from ..common.errors import SdockerError, suggest
 from ..common.frozen import replace
@@ -13,6 +14,7 @@ from .values import csv_fields
 NO_EFFECT = ("rw", "private", "rprivate", "nosuid", "nodev", "cached", "delegated", "consistent", "nocopy", "z", "Z")
 KEYS = {"src": "source", "dst": "target", "destination": "target", "ro": "readonly"}
 MOUNT_KEYS = ["type", "source", "target", "readonly", "bind-propagation", "consistency", "tmpfs-size", "tmpfs-mode"]
+MOUNT_HINT = "write type=bind,source=SRC,target=DST"
 
 
 def bind(source: str, target: str, here: str) -> Mount:
@@ -41,22 +43,33 @@ def _named_volume(what: str, name: str) -> SdockerError:
     )
 
 
-def with_option(mount: Mount, option: str, what: str) -> Mount:
+def _unsupported(what: str, option: str, known: str) -> SdockerError:
+    return SdockerError(f"{what}: the option {option!r} is not supported", f"these are: {known}")
+
+
+def _with_tmpfs_option(mount: Mount, option: str, what: str) -> Mount:
     key, _, value = option.partition("=")
+    if option in ("exec", "noexec"):
+        return replace(mount, no_exec=option == "noexec")
+    if key == "size":
+        return replace(mount, size=parse_size(value, what))
+    if key == "mode" and re.fullmatch(r"[0-7]{1,5}", value):
+        return replace(mount, mode=int(value, 8))
+    if option in (f"uid={os.getuid()}", f"gid={os.getgid()}"):
+        return mount
+    raise _unsupported(what, option, "ro, rw, exec, noexec, size=, mode=")
+
+
+def with_option(mount: Mount, option: str, what: str) -> Mount:
+    if option in NO_EFFECT:
+        return mount
     if option in ("ro", "readonly", "rro"):
         return replace(mount, read_only=True)
-    if option in ("slave", "rslave") and mount.kind == "bind":
+    if mount.kind == "tmpfs":
+        return _with_tmpfs_option(mount, option, what)
+    if mount.kind == "bind" and option in ("slave", "rslave"):
         return replace(mount, follows_host=True)
-    if option in ("exec", "noexec") and mount.kind == "tmpfs":
-        return replace(mount, no_exec=option == "noexec")
-    if key == "size" and mount.kind == "tmpfs":
-        return replace(mount, size=parse_size(value, what))
-    if key == "mode" and mount.kind == "tmpfs" and value and set(value) <= set("01234567") and len(value) < 6:
-        return replace(mount, mode=int(value, 8))
-    if option in NO_EFFECT or (mount.kind == "tmpfs" and option in (f"uid={os.getuid()}", f"gid={os.getgid()}")):
-        return mount
-    known = "ro, rw, exec, noexec, size=, mode=" if mount.kind == "tmpfs" else "ro, rw, rprivate, rslave"
-    raise SdockerError(f"{what}: the option {option!r} is not supported", f"these are: {known}")
+    raise _unsupported(what, option, "ro, rw, rprivate, rslave")
 
 
 def volume(text: str, here: str) -> Mount:
@@ -83,37 +96,36 @@ def tmpfs(text: str) -> Mount:
     return mount
 
 
-def long_form(text: str, here: str) -> Mount:
-    what, fields = f"--mount {text}", {}
+def _fields(text: str, what: str) -> dict[str, str]:
+    fields = {}
     for field in csv_fields(text, "--mount"):
         key, equals, value = field.partition("=")
         key = KEYS.get(key.strip().lower(), key.strip().lower())
         if key not in MOUNT_KEYS or not (equals or key == "readonly"):
-            raise SdockerError(
-                f"{what}: {field!r} is not supported", suggest(key, MOUNT_KEYS, "write type=bind,source=SRC,target=DST")
-            )
+            raise SdockerError(f"{what}: {field!r} is not supported", suggest(key, MOUNT_KEYS, MOUNT_HINT))
         fields[key] = value if equals else "true"
+    return fields
+
+
+def _without_options(fields: dict[str, str], here: str, what: str) -> Mount:
     kind, source, target = fields.get("type", "volume").lower(), fields.get("source", ""), fields.get("target", "")
     if kind == "volume" and source:
-        raise (
-            SdockerError(f"{what}: a path needs type=bind", "add type=bind")
-            if "/" in source
-            else _named_volume(what, source)
-        )
+        if "/" in source:
+            raise SdockerError(f"{what}: a path needs type=bind", "add type=bind")
+        raise _named_volume(what, source)
     if not target or kind not in ("bind", "tmpfs", "volume") or bool(source) != (kind == "bind"):
-        raise SdockerError(
-            f"{what}: not a bind with source and target, nor a tmpfs with a target",
-            "write type=bind,source=SRC,target=DST",
-        )
-    mount = (
-        bind(source, target, here)
-        if source
-        else Mount("tmpfs", target, no_exec=True)
-        if kind == "tmpfs"
-        else Mount("scratch", target)
-    )
-    options = [f"{key.removeprefix('tmpfs-')}={value}" for key, value in fields.items() if key.startswith("tmpfs-")]
-    options += ["ro"] * boolean(fields.get("readonly", "false"), what) + [fields.get("bind-propagation", "rprivate")]
-    for option in options:
-        mount = with_option(mount, option, what)
-    return mount
+        raise SdockerError(f"{what}: not a bind with source and target, nor a tmpfs with a target", MOUNT_HINT)
+    if kind == "bind":
+        return bind(source, target, here)
+    return Mount("tmpfs", target, no_exec=True) if kind == "tmpfs" else Mount("scratch", target)
+
+
+def long_form(text: str, here: str) -> Mount:
+    what = f"--mount {text}"
+    fields = _fields(text, what)
+    mount = _without_options(fields, here, what)
+    mount = replace(mount, read_only=boolean(fields.get("readonly", "false"), what))
+    for key, value in fields.items():
+        if key.startswith("tmpfs-"):
+            mount = with_option(mount, f"{key.removeprefix('tmpfs-')}={value}", what)
+    return with_option(mount, fields.get("bind-propagation", "rprivate"), what)

@@ -44,20 +44,17 @@ def devices(texts: Sequence[str]) -> tuple[tuple[str, ...], list[GpuChoice]]:
     paths, gpus = [], []
     for text in texts:
         source, *rest = text.split(":")
+        is_as_on_host = rest in ([], ["rw"], ["rwm"], [source], [source, "rw"], [source, "rwm"])
         if text.startswith(("nvidia.com/gpu=", "amd.com/gpu=")):
             gpus.append(text.partition("=")[2])
         elif re.fullmatch(r"[\w.-]+/[\w.-]+=[\w.:-]+", text):
             paths.append(text)
-        elif not f"{source}/".startswith("/dev/") or rest not in (
-            [],
-            [source],
-            *([*r, m] for r in ([], [source]) for m in ("rw", "rwm")),
-        ):
+        elif not f"{source}/".startswith("/dev/") or not is_as_on_host:
             raise SdockerError(f"--device {text} is not supported", "name a file in /dev, with no other path or mode")
         else:
             paths.append(os.path.normpath(source))
     choice = GpuChoice(f"--device gpu={','.join(gpus)}", names=None if "all" in gpus else tuple(gpus))
-    return tuple(paths), [choice] * bool(gpus)
+    return tuple(paths), [choice] if gpus else []
 
 
 def resources(texts: Sequence[str]) -> tuple[tuple[str, str], ...]:
@@ -68,22 +65,28 @@ def resources(texts: Sequence[str]) -> tuple[tuple[str, str], ...]:
     return tuple((name, value) for name, _, value in pairs)
 
 
+def _pairs(outside_range: str | None, inside_range: str) -> list[tuple[int, int]]:
+    """Each port of the node's, or 0 for any, with the container's."""
+    inside = parse_ranges(inside_range)
+    outside = parse_ranges(outside_range) if outside_range else (0,) * len(inside)
+    if min(inside) < 1 or max(*inside, *outside) > 65535:
+        raise ValueError
+    return list(zip(outside, inside, strict=True))
+
+
 def _ports(text: str) -> list[Port]:
     match = re.fullmatch(PUBLISH, text)
     try:
         if not match:
             raise ValueError
-        inside = parse_ranges(match[4])
-        outside = parse_ranges(match[3]) if match[3] else (0,) * len(inside)
-        if min(inside) < 1 or max(*inside, *outside) > 65535 or len(inside) != len(outside):
-            raise ValueError
+        pairs = _pairs(match[3], match[4])
     except ValueError:
         raise SdockerError(f"-p {text}: not [IP:][PORT:]PORT", "write 8888:8888; two ranges must be as long") from None
     if match[5] not in (None, "tcp"):
         raise SdockerError(
             f"-p {text}: only TCP can be published", "use --network host, where every port is the node's"
         )
-    return [Port(match[1] or match[2] or "", *pair) for pair in zip(outside, inside, strict=True)]
+    return [Port(match[1] or match[2] or "", *pair) for pair in pairs]
 
 
 def ports(texts: Sequence[str], network: str) -> tuple[Port, ...]:

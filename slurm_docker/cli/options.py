@@ -1,6 +1,6 @@
 """Reads options as Docker does: `-dit`, `-eA=1`, `--rm=false`, and nothing after the first argument."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Literal, NamedTuple
 
 from ..common.errors import SdockerError, suggest
@@ -41,6 +41,43 @@ def boolean(text: str, what: str) -> bool:
     return text.lower() in TRUE
 
 
+def _leading_flag(word: str, known: Mapping[str, Flag], command: str) -> str:
+    """The known flag that `word` starts with."""
+    is_long = word.startswith("--")
+    name = word.partition("=")[0] if is_long else word[:2]
+    if name in known:
+        return name
+    if name in SLURMS:
+        raise SdockerError(f"unknown flag {name}", f"it is Slurm's: srun {word} sdocker {command} ...")
+    wanted = name if is_long else f"-{word}"
+    raise SdockerError(f"unknown flag {name}", suggest(wanted, [*known], f"`sdocker {command} --help` lists them"))
+
+
+def _take_value(flag: Flag, name: str, word: str, rest: list[str], command: str) -> str:
+    """May take the next word off `rest`, or put back the flags that follow a switch, as the `it` of `-dit`."""
+    tail = word.removeprefix(name)
+    if tail.startswith("="):
+        return tail[1:] if flag.value else str(boolean(tail[1:], name)).lower()
+    if flag.value:
+        if not tail and not rest:
+            raise SdockerError(f"{name} needs a value", f"write {name} {flag.value}")
+        return tail or rest.pop(0)
+    if tail.startswith("-"):
+        raise SdockerError(f"unknown flag in {word}", f"`sdocker {command} --help` lists them")
+    if tail:
+        rest.insert(0, f"-{tail}")
+    return "true"
+
+
+def _refuse(notes: Mapping[str, str]) -> None:
+    """All at once, as each try may cost a wait in the queue."""
+    if len(notes) > 1:
+        hints = "\nhint: ".join(f"{name}: {note}" for name, note in notes.items())
+        raise SdockerError(f"{', '.join(notes)} are not supported", hints)
+    for name, note in notes.items():
+        raise SdockerError(f"{name} is not supported", note)
+
+
 def parse(flags: Sequence[Flag], words: Sequence[str], command: str) -> tuple[Options, list[str]]:
     known = {name: flag for flag in flags for name in flag.names.split()}
     options, rest = Options(), list(words)
@@ -49,35 +86,11 @@ def parse(flags: Sequence[Flag], words: Sequence[str], command: str) -> tuple[Op
         word = rest.pop(0)
         if word == "--":
             break
-        name, tail = (
-            (word.partition("=")[0], word[len(word.partition("=")[0]) :]) if word[1] == "-" else (word[:2], word[2:])
-        )
-        flag = known.get(name)
-        if flag is None and name in SLURMS:
-            raise SdockerError(f"unknown flag {name}", f"it is Slurm's: srun {word} sdocker {command} ...")
-        if flag is None:
-            wanted = name if word[1] == "-" else f"-{word}"
-            raise SdockerError(
-                f"unknown flag {name}", suggest(wanted, [*known], f"`sdocker {command} --help` lists them")
-            )
-        if tail.startswith("="):
-            value = tail[1:] if flag.value else str(boolean(tail[1:], name)).lower()
-        elif not flag.value:
-            value = "true"
-            if tail.startswith("-"):
-                raise SdockerError(f"unknown flag in {word}", f"`sdocker {command} --help` lists them")
-            rest[:0] = [f"-{tail}"] * bool(tail)
-        elif tail or rest:
-            value = tail or rest.pop(0)
-        else:
-            raise SdockerError(f"{name} needs a value", f"write {name} {flag.value}")
+        name = _leading_flag(word, known, command)
+        flag = known[name]
+        value = _take_value(flag, name, word, rest, command)
         if flag.treatment == "refused" and (flag.value or value == "true"):
             refused[name] = flag.note
         options.setdefault(flag.name, []).append(value)
-    # All at once, as each try may cost a wait in the queue.
-    if len(refused) > 1:
-        hints = "\nhint: ".join(f"{name}: {note}" for name, note in refused.items())
-        raise SdockerError(f"{', '.join(refused)} are not supported", hints)
-    for name, note in refused.items():
-        raise SdockerError(f"{name} is not supported", note)
+    _refuse(refused)
     return options, rest

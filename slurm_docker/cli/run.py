@@ -11,10 +11,13 @@ from ..common.units import parse_signal, parse_size
 from ..mpi import wiring
 from ..plan.command import Command
 from ..plan.model import SLURM_COMMANDS
-from ..wire.run import RunRequest
-from ..wire.values import LogDriver, Metadata
+from ..wire.run import GpuChoice, RunRequest
+from ..wire.values import LogDriver, Metadata, Mount
 from . import flags, is_docker, mount_syntax, narrowing, values
 from .options import Options, parse
+
+PULLS = {when: when for when in ("missing", "always", "never")}
+LOG_DRIVERS = {name: name for name in get_args(LogDriver)}
 
 
 def _choice(options: Options, name: str, choices: Mapping[str, str], default: str) -> Any:
@@ -35,7 +38,8 @@ def variables(options: Options, host: Mapping[str, str]) -> dict[str, str]:
 
 def privileges(options: Options) -> tuple[str, ...]:
     """The flags that ask for what no container gets."""
-    asked = ["--privileged"] * options.on("--privileged") + [f"--cap-add={name}" for name in options.all("--cap-add")]
+    asked = ["--privileged"] if options.on("--privileged") else []
+    asked += [f"--cap-add={name}" for name in options.all("--cap-add")]
     for text in options.all("--security-opt"):
         key, value = [*re.split("[=:]", text, maxsplit=1), ""][:2]
         if value in ("unconfined", "disable", "false"):
@@ -79,17 +83,10 @@ def _metadata(options: Options, arguments: Sequence[str], network: str) -> Metad
     )
 
 
-def build(
-    options: Options, arguments: Sequence[str], host: Mapping[str, str], words: Sequence[str]
-) -> run.ContainerSpec:
-    if not arguments:
-        raise SdockerError("no image was given", "write: sdocker run [FLAGS] IMAGE [COMMAND...]")
-    _check_accepted(options)
-    task, env = observe.task(host, words), variables(options, host)
-    volumes = [mount_syntax.volume(text, task.directory) for text in options.all("--volume")]
-    mounts = [*volumes, *(mount_syntax.long_form(text, task.directory) for text in options.all("--mount"))]
-    mounts += map(mount_syntax.tmpfs, options.all("--tmpfs"))
-
+def _devices_and_gpus(
+    options: Options, mounts: Sequence[Mount], env: Mapping[str, str]
+) -> tuple[tuple[str, ...], tuple[GpuChoice, ...], tuple[str, ...]]:
+    """The devices, each narrowing of the task's GPUs, and the driver capabilities."""
     if len(set(options.all("--gpus"))) > 1:
         raise SdockerError("--gpus was given twice", "list the devices in one: --gpus device=0,1")
     # Scripts mount /dev/infiniband and its like to get those devices.
@@ -100,17 +97,34 @@ def build(
     if "--gpus" in options:
         choice, more = values.gpus(options.last("--gpus"))
         choices, capabilities = [choice, *choices], capabilities + more
+    return devices, tuple(choices), capabilities
 
+
+def _command(options: Options, arguments: Sequence[str], host: Mapping[str, str], env: dict[str, str]) -> Command:
+    entrypoint = options.last("--entrypoint") if "--entrypoint" in options else None
+    return Command(tuple(arguments[1:]), entrypoint, env, defaults=wiring.variables({**host, **env}, arguments))
+
+
+def build(
+    options: Options, arguments: Sequence[str], host: Mapping[str, str], words: Sequence[str]
+) -> run.ContainerSpec:
+    if not arguments:
+        raise SdockerError("no image was given", "write: sdocker run [FLAGS] IMAGE [COMMAND...]")
+    _check_accepted(options)
+    task, env = observe.task(host, words), variables(options, host)
+    volumes = [mount_syntax.volume(text, task.directory) for text in options.all("--volume")]
+    mounts = [*volumes, *(mount_syntax.long_form(text, task.directory) for text in options.all("--mount"))]
+    mounts += map(mount_syntax.tmpfs, options.all("--tmpfs"))
+    devices, gpus, capabilities = _devices_and_gpus(options, mounts, env)
     network = options.last("--network") or ("bridge" if "--publish" in options else "host")
     image, upload = files.resolve(arguments[0])
-    drivers = {name: name for name in get_args(LogDriver)}
     request = RunRequest(
         image=image,
         task=task,
-        pull=_choice(options, "--pull", {when: when for when in ("missing", "always", "never")}, "missing"),
+        pull=_choice(options, "--pull", PULLS, "missing"),
         quiet=options.on("--quiet"),
         mounts=(*filter(mount_syntax.has_effect, mounts), *wiring.mounts(host)),
-        gpus=tuple(choices),
+        gpus=gpus,
         driver_capabilities=capabilities,
         user=options.last("--user"),
         name=options.last("--name"),
@@ -121,8 +135,8 @@ def build(
         shm_size=parse_size(options.last("--shm-size", "0"), "--shm-size"),
         read_only=options.on("--read-only"),
         mount_directory=not options.on("--no-mount-cwd"),
-        log_driver=_choice(options, "--log-driver", drivers, "local" if options.on("--detach") else "none"),
-        outside_commands=SLURM_COMMANDS * options.on("--slurm-commands"),
+        log_driver=_choice(options, "--log-driver", LOG_DRIVERS, "local" if options.on("--detach") else "none"),
+        outside_commands=SLURM_COMMANDS if options.on("--slurm-commands") else (),
         dry_run=options.on("--dry-run"),
         detach=options.on("--detach"),
         writable=options.on("--writable"),
@@ -137,11 +151,9 @@ def build(
         metadata=_metadata(options, arguments, network),
     )
     request, display = services.connected(request, host, env)
-    env = display | env
-    entrypoint = options.last("--entrypoint") if "--entrypoint" in options else None
     return run.ContainerSpec(
         request,
-        Command(tuple(arguments[1:]), entrypoint, env, defaults=wiring.variables({**host, **env}, arguments)),
+        _command(options, arguments, host, display | env),
         tty=options.on("--tty"),
         ulimits=dict(map(values.ulimit, options.all("--ulimit"))),
         creatable=tuple(mount.source for mount in volumes),

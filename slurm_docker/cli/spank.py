@@ -19,6 +19,12 @@ from . import mount_syntax, values
 PASSED = "SDOCKER_SPANK_"
 # The image may lack the host's locale, and the host's search paths would break the image's programs.
 LEFT_OUT = re.compile(rf"LANG|LANGUAGE|LC_ALL|PATH|LD_LIBRARY_PATH|LD_PRELOAD|({PASSED}|SLURM_SPANK_|SLURM_SDOCKER_).*")
+NO_EFFECT = ("bind", "rbind", "unbindable", "runbindable", "x-create=auto", "x-create=dir", "x-create=file")
+BATCH_SCRIPT = r"/job\d+/slurm_script$"
+
+
+def _both(one: str, other: str) -> SdockerError:
+    return SdockerError(f"both {one} and {other} were given", "leave one out; sbatch's hold for srun too")
 
 
 class Settings:
@@ -27,8 +33,10 @@ class Settings:
     def __init__(self, env: Mapping[str, str]) -> None:
         self.env = env
         self.prefix = env.get(f"{PASSED}PREFIX", "container")
+        self.forms = ["SDOCKER_CONTAINER_"]
         # Under another prefix, pyxis is there too, and its variables are its own.
-        self.forms = ["SDOCKER_CONTAINER_", *["PYXIS_CONTAINER_"] * (self.prefix == "container")]
+        if self.prefix == "container":
+            self.forms.append("PYXIS_CONTAINER_")
 
     def option(self, key: str) -> str:
         return f"--{self.prefix}-{key.lower().replace('_', '-')}"
@@ -39,10 +47,7 @@ class Settings:
     def switch(self, key: str, default: bool = False) -> bool:
         if f"{PASSED}NO_{key}" in self.env:
             if PASSED + key in self.env:
-                option = self.option(key)
-                raise SdockerError(
-                    f"both {option} and --no-{option[2:]} were given", "leave one out; sbatch's hold for srun too"
-                )
+                raise _both(self.option(key), f"--no-{self.option(key)[2:]}")
             return False
         value = self.text(key).lower()
         return value in ("1", "true", "yes", "y") or (default and value not in ("0", "false", "no", "n"))
@@ -50,6 +55,18 @@ class Settings:
     def mounts(self) -> list[str]:
         last, gathered = self.text("MOUNTS"), self.env.get("SLURM_SDOCKER_MOUNTS", "")
         return [*filter(None, (gathered if last and gathered.endswith(f",{last}") else last).split(","))]
+
+    def writable(self) -> bool:
+        writable = self.switch("WRITABLE")
+        if writable and self.switch("READONLY"):
+            raise _both(self.option("WRITABLE"), self.option("READONLY"))
+        return writable
+
+    def unshared(self) -> set[str]:
+        names = {*filter(None, self.text("UNSHARE").split(","))}
+        if unknown := names - {"net", "ipc", "uts"}:
+            raise SdockerError(f"{self.option('UNSHARE')}: {min(unknown)} is not a namespace", "use net, ipc and uts")
+        return names
 
 
 def image_name(text: str) -> tuple[str, bool]:
@@ -61,15 +78,18 @@ def image_name(text: str) -> tuple[str, bool]:
     return re.sub(r"\\?#", "/", name, count=1), text.startswith("dockerd://")
 
 
-def mount(text: str, here: str, option: str) -> Mount | None:
-    what, (source, target, flags, *surplus) = f"{option}={text}", [*text.split(":"), "", ""]
+def _mount_fields(text: str, what: str) -> tuple[str, str, str]:
+    source, target, flags, *surplus = *text.split(":"), "", ""
     target = target or source
-    if (
-        any(surplus)
-        or not target.startswith((".", "/"))
-        or not (source.startswith((".", "/")) or source in ("tmpfs", "umount"))
-    ):
+    is_source = source.startswith((".", "/")) or source in ("tmpfs", "umount")
+    if any(surplus) or not is_source or not target.startswith((".", "/")):
         raise SdockerError(f"{what}: not SRC[:DST[:FLAGS]]", "paths start with / or ., and can't contain : or ,")
+    return source, target, flags
+
+
+def mount(text: str, here: str, option: str) -> Mount | None:
+    what = f"{option}={text}"
+    source, target, flags = _mount_fields(text, what)
     if source == "umount":
         return None  # It undoes a mount of enroot's, which sdocker never made.
     target = os.path.join(here, target)
@@ -77,15 +97,7 @@ def mount(text: str, here: str, option: str) -> Mount | None:
     for flag in filter(None, flags.split("+")):
         if flag == "noexec":
             result = replace(result, no_exec=True)
-        elif flag not in (
-            "bind",
-            "rbind",
-            "unbindable",
-            "runbindable",
-            "x-create=auto",
-            "x-create=dir",
-            "x-create=file",
-        ):
+        elif flag not in NO_EFFECT:
             result = mount_syntax.with_option(result, flag, what)
     return result
 
@@ -118,6 +130,40 @@ def _saving(path: str, host: Mapping[str, str]) -> Callable[[Description, Starte
     return command
 
 
+def _mounts(settings: Settings, program: str, here: str, as_root: bool) -> list[Mount]:
+    mounts = [*filter(None, (mount(text, here, settings.option("MOUNTS")) for text in settings.mounts()))]
+    if settings.switch("MOUNT_HOME"):
+        home = pwd.getpwuid(os.getuid()).pw_dir
+        mounts.append(Mount("bind", "/root" if as_root else home, home, origin="default"))
+    if re.search(BATCH_SCRIPT, program):
+        mounts.append(Mount("bind", program, program, read_only=True, origin="launcher"))
+    if settings.switch("READONLY"):
+        mounts += [Mount("tmpfs", path, origin="default") for path in ("/tmp", "/run")]
+    return mounts
+
+
+def _outside_commands(settings: Settings, program: str) -> tuple[str, ...]:
+    """A batch script or salloc's shell is there to start steps, so it gets Slurm's commands unasked."""
+    starts_steps = bool(re.search(BATCH_SCRIPT, program)) or wiring.rank(settings.env) is None
+    return SLURM_COMMANDS if settings.switch("SLURM_COMMANDS", starts_steps) else ()
+
+
+def _with_namespaces(request: RunRequest, unshared: set[str]) -> RunRequest:
+    return replace(
+        request,
+        network="none" if "net" in unshared else "host",
+        ipc="private" if "ipc" in unshared else "auto",
+        hostname=os.uname().nodename.partition(".")[0] if "uts" in unshared else "",
+    )
+
+
+def _command(settings: Settings, argv: Sequence[str], entrypoint: str | None, display: dict[str, str]) -> Command:
+    host = settings.env
+    named = {name: host[name] for name in settings.text("ENV").split(",") if name in host}
+    base = {name: value for name, value in host.items() if not LEFT_OUT.fullmatch(name)}
+    return Command(tuple(argv), entrypoint, named | display, base, wiring.variables(host, argv))
+
+
 def build(argv: Sequence[str], host: Mapping[str, str]) -> run.ContainerSpec:
     settings = Settings(host)
     if not argv or not (settings.text("IMAGE") or settings.text("NAME")):
@@ -127,21 +173,8 @@ def build(argv: Sequence[str], host: Mapping[str, str]) -> run.ContainerSpec:
     image, upload = files.resolve(image)
     name, reuse = name_and_mode(settings.text("NAME"), settings.option("NAME"))
     root, save = settings.switch("REMAP_ROOT"), settings.text("SAVE")
-    if settings.switch("WRITABLE") and settings.switch("READONLY"):
-        both = f"{settings.option('WRITABLE')} and {settings.option('READONLY')}"
-        raise SdockerError(f"both {both} were given", "leave one out; sbatch's hold for srun too")
-    unshared = {*filter(None, settings.text("UNSHARE").split(","))}
-    if unknown := unshared - {"net", "ipc", "uts"}:
-        raise SdockerError(f"{settings.option('UNSHARE')}: {min(unknown)} is not a namespace", "use net, ipc and uts")
-    mounts = [*filter(None, (mount(text, task.directory, settings.option("MOUNTS")) for text in settings.mounts()))]
-    if settings.switch("MOUNT_HOME"):
-        home = pwd.getpwuid(os.getuid()).pw_dir
-        mounts.append(Mount("bind", "/root" if root else home, home, origin="default"))
-    if is_batch := bool(re.search(r"/job\d+/slurm_script$", argv[0])):
-        mounts.append(Mount("bind", argv[0], argv[0], read_only=True, origin="launcher"))
-    if read_only := settings.switch("READONLY"):
-        mounts += [Mount("tmpfs", path, origin="default") for path in ("/tmp", "/run")]
-    env = {name: host[name] for name in settings.text("ENV").split(",") if name in host}
+    writable, unshared = settings.writable(), settings.unshared()
+    mounts = _mounts(settings, argv[0], task.directory, root)
     request = RunRequest(
         image=image,
         task=task,
@@ -152,24 +185,18 @@ def build(argv: Sequence[str], host: Mapping[str, str]) -> run.ContainerSpec:
         workdir=settings.text("WORKDIR"),
         create_workdir=False,
         mount_directory=False,
-        read_only=read_only,
-        user="0" * root,
-        writable=settings.switch("WRITABLE"),
+        read_only=settings.switch("READONLY"),
+        user="0" if root else "",
+        writable=writable,
         name=name,
         reuse=reuse,
-        network="none" if "net" in unshared else "host",
-        ipc="private" if "ipc" in unshared else "auto",
-        hostname=os.uname().nodename.partition(".")[0] * ("uts" in unshared),
         metadata=Metadata(values.shortened(argv), None if settings.switch("ENTRYPOINT") else "", remove=not name),
-        # A batch script or salloc's shell is there to start steps.
-        outside_commands=SLURM_COMMANDS * settings.switch("SLURM_COMMANDS", is_batch or wiring.rank(host) is None),
+        outside_commands=_outside_commands(settings, argv[0]),
     )
-    request, display = services.connected(request, host, {})
-    env |= display
-    base = {name: value for name, value in host.items() if not LEFT_OUT.fullmatch(name)}
+    request, display = services.connected(_with_namespaces(request, unshared), host, {})
     return run.ContainerSpec(
         request,
-        Command(tuple(argv), request.metadata.entrypoint, env, base, wiring.variables(host, argv)),
+        _command(settings, argv, request.metadata.entrypoint, display),
         upload=upload,
         afterwards=_saving(os.path.join(task.directory, save), host) if save else None,
     )

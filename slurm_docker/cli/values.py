@@ -13,6 +13,7 @@ from ..wire.run import GpuChoice
 # In the kernel's order, so that a name's position is its number.
 LIMITS = "cpu fsize data stack core rss nproc nofile memlock as locks sigpending msgqueue nice rtprio rttime".split()
 CAPABILITIES = ("gpu", "nvidia", "all", "compute", "compat32", "graphics", "utility", "video", "display", "ngx")
+GPUS_HINT = "write all, a count, or device=0,1"
 MAX_ENV_FILE = 1024 * 1024
 
 
@@ -25,35 +26,40 @@ def csv_fields(text: str, what: str) -> list[str]:
         raise SdockerError(f"{what} {text}: its quotes don't pair up", 'quote a whole field: "key=a,b"') from None
 
 
-def gpus(text: str) -> tuple[GpuChoice, tuple[str, ...]]:
-    """Returns the choice and the driver capabilities. Unlike Docker's, lists work without inner quotes too."""
-    what, hint = f"--gpus {text}", "write all, a count, or device=0,1"
+def _gpu_fields(text: str) -> dict[str, list[str]]:
+    """Unlike Docker's, lists work without inner quotes too: a field with no key goes on with the one before."""
     fields: dict[str, list[str]] = {}
     key = "count"
     for field in csv_fields(text, "--gpus"):
         if "=" in field:
             key, field = field.split("=", 1)
             if key in fields or key not in ("count", "device", "driver", "capabilities"):
-                raise SdockerError(f"{what}: {key!r} is unknown or repeated", hint)
+                raise SdockerError(f"--gpus {text}: {key!r} is unknown or repeated", GPUS_HINT)
         elif key == "driver" or (key == "capabilities" and (field.isdigit() or field == "all")):
             key = "count"
         fields.setdefault(key, []).extend(part.strip().strip("\"'") for part in field.split(","))
+    return fields
+
+
+def _driver_capabilities(fields: Mapping[str, list[str]], what: str) -> tuple[str, ...]:
     capabilities = tuple(fields.get("capabilities", ()))
     if unknown := {*capabilities} - {*CAPABILITIES} or {*fields.get("driver", ())} - {"nvidia", "amd", "cdi"}:
         raise SdockerError(
             f"{what}: {min(unknown)!r} is not a capability or driver", f"capabilities: {', '.join(CAPABILITIES)}"
         )
-    count, names = fields.get("count", ["all"]), fields.get("device")
-    if (
-        not fields
-        or len(count) != 1
-        or not re.fullmatch(r"all|-1|[0-9]{1,6}", count[0])
-        or (names and "count" in fields)
-    ):
-        raise SdockerError(f"{what}: neither a count nor a list of devices", hint)
+    return capabilities
+
+
+def gpus(text: str) -> tuple[GpuChoice, tuple[str, ...]]:
+    """Returns the choice and the driver capabilities."""
+    what, fields = f"--gpus {text}", _gpu_fields(text)
+    capabilities = _driver_capabilities(fields, what)
+    count, names = ",".join(fields.get("count", ["all"])), fields.get("device")
+    if not fields or not re.fullmatch(r"all|-1|[0-9]{1,6}", count) or (names and "count" in fields):
+        raise SdockerError(f"{what}: neither a count nor a list of devices", GPUS_HINT)
     if names is not None and names != ["all"]:
         return GpuChoice(what, names=tuple(dict.fromkeys(filter(None, names)))), capabilities
-    return GpuChoice(what, count=int(count[0]) if count[0].isdigit() else None), capabilities
+    return GpuChoice(what, count=int(count) if count.isdigit() else None), capabilities
 
 
 def gpu_variables(env: Mapping[str, str]) -> list[GpuChoice]:

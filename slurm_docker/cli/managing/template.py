@@ -95,6 +95,19 @@ def _fields(value: Any, path: str) -> Any:
     return value
 
 
+def _operand(word: str, scope: dict[str, Any]) -> Any:
+    if word.startswith((".", "$")):
+        variable, _, path = word.partition(".")
+        return _fields(scope[variable], path)
+    if word in FUNCTIONS:
+        return FUNCTIONS[word]
+    if re.fullmatch(r'".*"|-?[0-9]+|true|false', word, re.DOTALL):
+        return json.loads(word, strict=False)
+    if word.startswith("`"):
+        return word[1:-1]
+    raise ValueError(f"there is no function {word}")
+
+
 def _evaluate(words: list[str], scope: dict[str, Any]) -> Any:
     """Consumes `words`, up to a closing bracket."""
     piped: list[Any] = []
@@ -112,34 +125,34 @@ def _evaluate(words: list[str], scope: dict[str, Any]) -> Any:
             operands.append(_evaluate(words, scope))
         elif word.startswith("\0"):
             operands[-1] = _fields(operands[-1], word[1:])
-        elif word.startswith((".", "$")):
-            variable, _, path = word.partition(".")
-            operands.append(_fields(scope[variable], path))
-        elif word in FUNCTIONS:
-            operands.append(FUNCTIONS[word])
-        elif re.fullmatch(r'".*"|-?[0-9]+|true|false', word, re.DOTALL):
-            operands.append(json.loads(word, strict=False))
-        elif word.startswith("`"):
-            operands.append(word[1:-1])
         else:
-            raise ValueError(f"there is no function {word}")
+            operands.append(_operand(word, scope))
+
+
+def _body_scopes(block: Block, scope: dict[str, Any]) -> list[dict[str, Any]]:
+    """A scope for each time that the block's body is rendered. The dot is the variable with no name."""
+    start = block.words.index(":=") + 1 if ":=" in block.words else 0
+    names = [word for word in block.words[:start] if word.startswith("$")]
+    value = _evaluate(block.words[start:], scope)
+    if not value:
+        return []
+    if block.keyword == "range":
+        pairs = sorted(value.items()) if isinstance(value, dict) else enumerate(value)
+        return [scope | {"": item} | dict(zip(names[::-1], (item, key), strict=False)) for key, item in pairs]
+    if block.keyword == "with":
+        names.append("")
+    return [scope | dict.fromkeys(names, value)]
 
 
 def _render(pieces: list[Any], scope: dict[str, Any]) -> Iterator[str]:
     for piece in pieces:
         if not isinstance(piece, Block):
             yield piece if isinstance(piece, str) else text_of(_evaluate([*piece], scope))
-            continue
-        start = piece.words.index(":=") + 1 if ":=" in piece.words else 0
-        names = [word for word in piece.words[:start] if word.startswith("$")]
-        value = _evaluate(piece.words[start:], scope)
-        if not value:
-            yield from _render(piece.otherwise, scope)
-        elif piece.keyword == "range":
-            for key, item in sorted(value.items()) if isinstance(value, dict) else enumerate(value):
-                yield from _render(piece.body, scope | {"": item} | dict(zip(names[::-1], (item, key), strict=False)))
+        elif scopes := _body_scopes(piece, scope):
+            for inner in scopes:
+                yield from _render(piece.body, inner)
         else:
-            yield from _render(piece.body, scope | dict.fromkeys(names + [""] * (piece.keyword == "with"), value))
+            yield from _render(piece.otherwise, scope)
 
 
 def render(template: str, data: Any) -> str:
