@@ -59,14 +59,22 @@ def _numbered(directory: str, start: str) -> list[str]:
     return sorted(f"{directory}/{name}" for name in names if name.startswith(start) and name[len(start) :].isdigit())
 
 
-def task(env: Mapping[str, str], argv: Sequence[str] = ()) -> TaskView:
-    devices = _numbered("/dev", "nvidia") or _numbered("/dev/dri", "renderD") * os.path.exists("/dev/kfd")
+def _gpu_devices() -> tuple[list[str], list[str]]:
+    """The node's device files, and those of them that the task may open."""
+    devices = _numbered("/dev", "nvidia")
+    if not devices and os.path.exists("/dev/kfd"):
+        devices = _numbered("/dev/dri", "renderD")
     usable = [path for path in devices if os.access(path, os.R_OK | os.W_OK)]
     if usable:
         # A MIG instance is opened by reading these.
         caps = _numbered("/dev/nvidia-caps", "nvidia-cap")
         devices += caps
         usable += [path for path in caps if os.access(path, os.R_OK)]
+    return devices, usable
+
+
+def task(env: Mapping[str, str], argv: Sequence[str] = ()) -> TaskView:
+    devices, usable = _gpu_devices()
     launch, rank = _launch(env, argv)
     return TaskView(
         directory=directory(env),

@@ -43,6 +43,12 @@ def _unpacked(file: IO[bytes]) -> Iterator[bytes]:
     return streams.chunks_of(unpacker(whole) if unpacker else whole)
 
 
+def _names(descriptor: Any) -> tuple[str, ...]:
+    """The image's name, if its annotations have one. The second key often holds only a tag."""
+    given = [descriptor.get("annotations", {}).get(key, "") for key in NAME_KEYS]
+    return tuple(name for name in given if "/" in name or ":" in name)[:1]
+
+
 class _Archive:
     def __init__(self, tar: tarfile.TarFile) -> None:
         self.tar = tar
@@ -77,9 +83,7 @@ class _Archive:
             fits = descriptor.get("platform", {}).get("architecture", architecture()) == architecture()
             if not fits or blob(descriptor) not in self.members:
                 continue
-            # The second key often holds only a tag.
-            given = [descriptor.get("annotations", {}).get(key, "") for key in NAME_KEYS]
-            own = names or tuple(name for name in given if "/" in name or ":" in name)[:1]
+            own = names or _names(descriptor)
             manifest = json.loads(self.small(blob(descriptor)))
             if "manifests" in manifest:
                 yield from self.ocis(manifest, own)
@@ -137,20 +141,25 @@ def _public(tag: str) -> str:
     return tag if name is None else "" if name.digest else name.short
 
 
+def _rename(file_name: str, listing: Any) -> None:
+    """Puts the user's names in place of private tags, in Docker's listing or OCI's."""
+    if file_name == "manifest.json":
+        for entry in listing:
+            entry["RepoTags"] = [*filter(None, map(_public, entry.get("RepoTags") or []))] or None
+    else:
+        for entry in listing["manifests"] or []:
+            notes = entry.get("annotations", {})
+            if name := _public(notes.pop(NAME_KEYS[0], "")):
+                notes[NAME_KEYS[0]] = str(references.parse(name))
+
+
 def with_users_names(archive: Iterable[bytes]) -> Iterator[bytes]:
     for info, content in streams.entries(archive):
         if info.name not in ("manifest.json", "index.json", "repositories"):
             yield from streams.entry(info, content)
             continue
         listing = json.loads(b"".join(content))
-        if info.name == "manifest.json":
-            for entry in listing:
-                entry["RepoTags"] = [*filter(None, map(_public, entry.get("RepoTags") or []))] or None
-        elif info.name == "index.json":
-            for notes in (entry.get("annotations", {}) for entry in listing["manifests"] or []):
-                if name := _public(notes.pop(NAME_KEYS[0], "")):
-                    notes[NAME_KEYS[0]] = str(references.parse(name))
-        else:
-            continue  # Only Docker before 1.10 reads it.
-        yield from streams.file_entry(info.name, json.dumps(listing).encode())
+        if info.name != "repositories":  # Only Docker before 1.10 reads that.
+            _rename(info.name, listing)
+            yield from streams.file_entry(info.name, json.dumps(listing).encode())
     yield streams.TAR_END

@@ -8,6 +8,7 @@ import os
 import re
 import shlex
 import subprocess
+import tarfile
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -88,6 +89,11 @@ def settings_files(image: Image) -> dict[str, str]:
     return {"etc/environment": "".join(f"{line}\n" for line in lines), "etc/rc": "".join(f"{line}\n" for line in rc)}
 
 
+def _is_left_by_mounts(info: tarfile.TarInfo) -> bool:
+    is_stub = info.isreg() and not info.size and bool(STUBS.fullmatch(info.name))
+    return is_stub or is_within(f"/{info.name}", INSIDE)
+
+
 def _for_saving(archive: Iterable[bytes], image: Image, owner: int | None) -> Iterator[bytes]:
     files = settings_files(image)
     for info, content in streams.entries(archive):
@@ -98,9 +104,7 @@ def _for_saving(archive: Iterable[bytes], image: Image, owner: int | None) -> It
                 files[info.name] = "".join(f"{line}\n" for line in dict.fromkeys((files[info.name] + had).splitlines()))
             elif "unset OLDPWD" in had:
                 files[info.name] = had
-        elif not (
-            is_within(f"/{info.name}", INSIDE) or (info.isreg() and not info.size and STUBS.fullmatch(info.name))
-        ):
+        elif not _is_left_by_mounts(info):
             if info.uid == owner:
                 info.uid = info.gid = 0
             yield from streams.entry(info, content)
