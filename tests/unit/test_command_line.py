@@ -1,4 +1,5 @@
 import contextlib
+import os
 import re
 import subprocess
 import sys
@@ -67,7 +68,8 @@ def test_all_refused_flags_are_named_at_once():
         parse("-P", "--runtime=nvidia", "--sysctl", "X", "image")
 
 
-@given(st.lists(st.text()))
+# Any bytes, as Python decodes argv. A bare st.text() would first spend seconds on a table of all of Unicode.
+@given(st.lists(st.binary().map(os.fsdecode) | st.sampled_from(["--", "-", "-v", "--rm", "--help", "é"])))
 def test_all_after_the_image_is_the_commands(words):
     assert parse("--rm", "image", *words)[1] == ["image", *words]
 
