@@ -54,19 +54,35 @@ def _edits(directories: Sequence[str], gpu: Gpu) -> list[Any]:
     raise Unusable(f"no spec in {' or '.join(directories)} names {gpu.uuid}")
 
 
+def _live_path(node: Any) -> str:
+    path: str = node["path"]
+    if node.get("hostPath", path) != path or not os.path.exists(path):
+        raise Unusable(f"the spec is stale: {path} is gone or renamed")
+    if node.get("major") and os.makedev(node["major"], node.get("minor", 0)) != os.stat(path).st_rdev:
+        raise Unusable(f"the spec is stale: {path} has other device numbers now")
+    return path
+
+
 def _live_nodes(edits: Any) -> list[str]:
     if edits.get("additionalGids"):
         raise Unusable("the spec would add groups to the caller's")
     for mount in edits.get("mounts") or []:
         if mount["hostPath"].startswith("/") and not os.path.exists(mount["hostPath"]):
             raise Unusable(f"the spec is stale: {mount['hostPath']} is gone")
-    for node in edits.get("deviceNodes") or []:
-        path = node["path"]
-        if node.get("hostPath", path) != path or not os.path.exists(path):
-            raise Unusable(f"the spec is stale: {path} is gone or renamed")
-        if node.get("major") and os.makedev(node["major"], node.get("minor", 0)) != os.stat(path).st_rdev:
-            raise Unusable(f"the spec is stale: {path} has other device numbers now")
-    return [node["path"] for node in edits.get("deviceNodes") or []]
+    return [_live_path(node) for node in edits.get("deviceNodes") or []]
+
+
+def _check_nodes(paths: Sequence[str], gpu: Gpu) -> None:
+    """The spec has to give what this GPU needs, and no other GPU's files."""
+    # The driver's monitor and config capabilities are 1 and 2, and belong to no instance.
+    cards = {path for path in paths if re.fullmatch(r"/dev/nvidia(-caps/nvidia-cap(?![12]$))?[0-9]+", path)}
+    if cards != {*gpu.files}:
+        raise Unusable(f"the spec is stale: {gpu.uuid} is {', '.join(gpu.files)} now")
+    strangers = {path for path in paths if path.startswith("/dev/dri/")} - {*gpu.drm}
+    if strangers and not gpu.caps:
+        raise Unusable(f"the spec is stale: {min(strangers)} is not {gpu.uuid}'s now")
+    if "/dev/nvidia-uvm" not in paths:
+        raise Unusable("the spec lacks /dev/nvidia-uvm, without which CUDA fails")
 
 
 def device_nodes(directories: Sequence[str], gpus: Sequence[Gpu]) -> tuple[str, ...]:
@@ -79,15 +95,7 @@ def device_nodes(directories: Sequence[str], gpus: Sequence[Gpu]) -> tuple[str, 
             own = [path for edits in _edits(directories, gpu) for path in _live_nodes(edits)]
         except (KeyError, TypeError, AttributeError) as error:
             raise Unusable(f"the spec is malformed ({error!r})") from None
-        # The driver's monitor and config capabilities are 1 and 2, and belong to no instance.
-        if {path for path in own if re.fullmatch(r"/dev/nvidia(-caps/nvidia-cap(?![12]$))?[0-9]+", path)} != {
-            *gpu.files
-        }:
-            raise Unusable(f"the spec is stale: {gpu.uuid} is {', '.join(gpu.files)} now")
-        if strangers := {path for path in own if path.startswith("/dev/dri/")} - {*gpu.drm} if not gpu.caps else ():
-            raise Unusable(f"the spec is stale: {min(strangers)} is not {gpu.uuid}'s now")
-        if "/dev/nvidia-uvm" not in own:
-            raise Unusable("the spec lacks /dev/nvidia-uvm, without which CUDA fails")
+        _check_nodes(own, gpu)
         nodes += own
     return tuple(dict.fromkeys(nodes))
 

@@ -30,6 +30,10 @@ def _describe(gpus: Sequence[Gpu]) -> str:
     return ", ".join(f"{position} ({gpu.uuid})" for position, gpu in enumerate(gpus)) or "none"
 
 
+def _has_mig(gpus: Sequence[Gpu]) -> bool:
+    return any(gpu.caps for gpu in gpus)
+
+
 def _variable(task: TaskView) -> str:
     """Slurm sets ROCm's on NVIDIA's nodes too, unless gres.conf says otherwise."""
     is_amd = any(path.startswith("/dev/dri/") for path in task.usable_devices)
@@ -51,6 +55,54 @@ def _visible(task: TaskView, step: str) -> tuple[str, ...] | None:
     return None
 
 
+def _usable_and_allowed(
+    task: TaskView, node: Sequence[Gpu], bound: Sequence[int] | None
+) -> tuple[dict[str, Gpu], list[Gpu]]:
+    """The GPUs that the task can open, by CUDA's numbers, and those within the job's indices, if they are given."""
+    if bound is not None and _has_mig(node):
+        # CUDA has no positions for MIG instances, so here the indices mean what they do to Slurm.
+        node = sorted(node, key=lambda gpu: (gpu.slurm_index is None, gpu.slurm_index or 0))
+    usable = {str(index): gpu for index, gpu in enumerate(gpu for gpu in node if can_open(task, gpu))}
+    return usable, [gpu for index, gpu in enumerate(node) if bound is None or index in bound]
+
+
+def _default_names(node: Sequence[Gpu], usable: dict[str, Gpu], allowed: Sequence[Gpu]) -> tuple[str, ...]:
+    # A filter lets through the GPUs that Slurm doesn't manage, such as a display's.
+    numbered = any(gpu.slurm_index is not None for gpu in node)
+    managed = [gpu for gpu in allowed if gpu.slurm_index is not None or not numbered]
+    return tuple(name for name, gpu in usable.items() if gpu in managed)
+
+
+def _look_up(
+    names: Sequence[str], node: Sequence[Gpu], usable: dict[str, Gpu], allowed: Sequence[Gpu]
+) -> dict[str, Gpu]:
+    # On a node with MIG, Slurm gives a task that is bound to a whole card that card's own index.
+    by_index = {str(gpu.slurm_index): gpu for gpu in usable.values()} if _has_mig(node) else {}
+    known = by_index | usable
+    return {name: gpu for name in names if (gpu := known.get(name) or _find(name, usable)) and gpu in allowed}
+
+
+def _check_found(variable: str, names: Sequence[str], found: dict[str, Gpu]) -> tuple[str, ...]:
+    """A warning if some of the names are not the task's, and an error if none is."""
+    strangers = ",".join(name for name in names if name not in found)
+    if not strangers:
+        return ()
+    if found:
+        return (f"{variable} names {strangers}, which this task doesn't have",)
+    hint = "leave the variable as Slurm set it, or unset it to get all of the task's GPUs"
+    if strangers.startswith("MIG-"):
+        hint = "if Slurm set it, tell the admins: slurmd must be restarted after a change of MIG layout"
+    raise SdockerError(f"{variable}={strangers} names no GPU of this task", hint)
+
+
+def _chosen_by_hip(task: TaskView, gpus: tuple[Gpu, ...]) -> tuple[Gpu, ...]:
+    """On AMD's GPUs, HIP_VISIBLE_DEVICES chooses among those that ROCr has left."""
+    if not gpus or gpus[0].vendor != "amd" or "HIP_VISIBLE_DEVICES" not in task.variables:
+        return gpus
+    left = {str(position): gpu for position, gpu in enumerate(gpus)}
+    return tuple(gpu for name in split_names(task.variables["HIP_VISIBLE_DEVICES"]) if (gpu := _find(name, left)))
+
+
 def of_task(
     task: TaskView, step: str, inventory: Callable[[], Sequence[Gpu]], job_indices: Callable[[], Sequence[int]]
 ) -> Selection:
@@ -63,34 +115,13 @@ def of_task(
     if bound is not None and not bound:
         return Selection()
     node = inventory()
-    if bound is not None and any(gpu.caps for gpu in node):
-        # CUDA has no positions for MIG instances, so here the indices mean what they do to Slurm.
-        node = sorted(node, key=lambda gpu: (gpu.slurm_index is None, gpu.slurm_index or 0))
-    usable = {str(index): gpu for index, gpu in enumerate(gpu for gpu in node if can_open(task, gpu))}
-    allowed = [gpu for index, gpu in enumerate(node) if bound is None or index in bound]
+    usable, allowed = _usable_and_allowed(task, node, bound)
     if names is None:
-        # A filter lets through the GPUs that Slurm doesn't manage, such as a display's.
-        numbered = any(gpu.slurm_index is not None for gpu in node)
-        managed = [gpu for gpu in allowed if gpu.slurm_index is not None or not numbered]
-        names = tuple(name for name, gpu in usable.items() if gpu in managed)
-    # On a node with MIG, Slurm gives a task that is bound to a whole card that card's own index.
-    known = ({str(gpu.slurm_index): gpu for gpu in usable.values()} if any(gpu.caps for gpu in node) else {}) | usable
-    found = {name: gpu for name in names if (gpu := known.get(name) or _find(name, usable)) and gpu in allowed}
-    strangers = ",".join(name for name in names if name not in found)
-    if strangers and not found:
-        raise SdockerError(
-            f"{_variable(task)}={strangers} names no GPU of this task",
-            "if Slurm set it, tell the admins: slurmd must be restarted after a change of MIG layout"
-            if strangers.startswith("MIG-")
-            else "leave the variable as Slurm set it, or unset it to get all of the task's GPUs",
-        )
-    gpus = tuple(dict.fromkeys(found.values()))
+        names = _default_names(node, usable, allowed)
+    found = _look_up(names, node, usable, allowed)
+    warnings = _check_found(_variable(task), names, found)
+    gpus = _chosen_by_hip(task, tuple(dict.fromkeys(found.values())))
     native = {gpu: name for name, gpu in usable.items()}
-    warnings = (f"{_variable(task)} names {strangers}, which this task doesn't have",) if strangers else ()
-    if gpus and gpus[0].vendor == "amd" and "HIP_VISIBLE_DEVICES" in task.variables:
-        # It chooses among those that ROCr has left.
-        left = {str(position): gpu for position, gpu in enumerate(gpus)}
-        gpus = tuple(gpu for name in split_names(task.variables["HIP_VISIBLE_DEVICES"]) if (gpu := _find(name, left)))
     return Selection(gpus, tuple(native[gpu] for gpu in gpus), warnings)
 
 
@@ -105,23 +136,27 @@ def _resolve(names: Sequence[str], selection: Selection) -> dict[str, Gpu]:
     return max(readings, key=len)
 
 
+def _named(selection: Selection, choice: GpuChoice, names: Sequence[str]) -> tuple[tuple[Gpu, ...], tuple[str, ...]]:
+    """The GPUs that have these names, and the warnings so far with any about the names."""
+    found, warnings = _resolve(names, selection), selection.warnings
+    if strangers := ",".join(name for name in names if name not in found):
+        if choice.strict or (selection.gpus and not found):
+            raise SdockerError(
+                f"{choice.source} names {strangers}, but this task's GPUs are: {_describe(selection.gpus)}",
+                "numbers count within the allocation; without this option you get all of its GPUs",
+            )
+        warnings += (f"{choice.source} names {strangers}, which this task doesn't have",)
+    return tuple(dict.fromkeys(found.values())), warnings
+
+
 def narrow(selection: Selection, choice: GpuChoice) -> Selection:
     gpus, warnings = selection.gpus, selection.warnings
     if choice.names is not None:
-        found = _resolve(choice.names, selection)
-        strangers = ",".join(name for name in choice.names if name not in found)
-        if strangers and (choice.strict or (gpus and not found)):
-            raise SdockerError(
-                f"{choice.source} names {strangers}, but this task's GPUs are: {_describe(gpus)}",
-                "numbers count within the allocation; without this option you get all of its GPUs",
-            )
-        if strangers:
-            warnings += (f"{choice.source} names {strangers}, which this task doesn't have",)
-        gpus = tuple(dict.fromkeys(found.values()))
+        gpus, warnings = _named(selection, choice, choice.names)
     elif choice.count is not None:
         if not 0 <= choice.count <= len(gpus):
             raise SdockerError(
-                f"{choice.source} asks for more than this task's {len(gpus)} GPU{'s' * (len(gpus) != 1)}",
+                f"{choice.source} asks for more than this task's {len(gpus)} GPU{'' if len(gpus) == 1 else 's'}",
                 f"ask Slurm for them: srun --gres=gpu:{choice.count} ...",
             )
         gpus = gpus[: choice.count]
@@ -133,7 +168,7 @@ def narrow(selection: Selection, choice: GpuChoice) -> Selection:
 
 def indices_inside(gpus: Sequence[Gpu], present: Sequence[Gpu] = ()) -> str:
     """CUDA_VISIBLE_DEVICES for these GPUs in their given order, where only they or those `present` can be opened."""
-    if any(gpu.caps for gpu in (*gpus, *present)):
+    if _has_mig((*gpus, *present)):
         # CUDA has no index for a MIG instance.
         return ",".join(gpu.uuid for gpu in gpus)
     listed = sorted(present or gpus, key=lambda gpu: (gpu.minor, "") if gpu.vendor == "amd" else (0, gpu.pci))

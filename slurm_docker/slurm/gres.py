@@ -43,15 +43,24 @@ def devices(node: str) -> dict[str, list[tuple[str, ...]]]:
     return {name: _listed(lines, type_order(node, name), name) for name in sorted(names)}
 
 
+def _gpu_with(files: Sequence[str], gpus: Sequence[Gpu]) -> Gpu | None:
+    real = {*map(os.path.realpath, files)}
+    return next((gpu for gpu in gpus if {*gpu.files} <= real), None)
+
+
+def _autodetect(lines: Sequence[dict[str, str]]) -> str:
+    """The last line that sets it wins."""
+    return next((line["autodetect"].lower() for line in reversed(lines) if "autodetect" in line), "")
+
+
 def order(lines: Sequence[dict[str, str]], types: Sequence[str], gpus: Sequence[Gpu]) -> list[Gpu | None]:
     """The GPUs by Slurm index. `gpus` is the whole node's, in the inventory's order."""
-    listed = [{*map(os.path.realpath, files)} for files in _listed(lines, types, "gpu")]
-    known = [next((gpu for gpu in gpus if {*gpu.files} <= files), None) for files in listed]
-    detect = "".join([line["autodetect"].lower() for line in lines if "autodetect" in line][-1:])
+    listed = [_gpu_with(files, gpus) for files in _listed(lines, types, "gpu")]
+    detect = _autodetect(lines)
     if listed and detect in ("", "off"):
-        return known
+        return listed
     found = sorted(gpus, key=lambda gpu: gpu.minor) if detect == "nvidia" else gpus
-    return [gpu for gpu in found if not listed or gpu in known]
+    return [gpu for gpu in found if not listed or gpu in listed]
 
 
 def numbered(gpus: Sequence[Gpu]) -> tuple[Gpu, ...]:

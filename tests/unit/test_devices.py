@@ -64,3 +64,23 @@ def test_a_rebuilt_cache_has_ldconfigs_own_order(tmp_path):
     assert len(entries) > 10 and [line.split()[0] for line in listing.splitlines()[1:]] == [
         entry[1] for entry in entries
     ]
+
+
+def test_generic_resources_narrow_and_set_swarms_variables():
+    chosen = choose(resources=(("NVIDIA-GPU", "GPU-bb"), ("ssd", "1"), ("bw", "1")))
+    assert (chosen.selection.gpus, chosen.others) == (GPUS[1:], (OTHERS[0], *OTHERS[2:]))
+    assert chosen.env == {
+        "DOCKER_RESOURCE_NVIDIA-GPU": "GPU-bb",
+        "DOCKER_RESOURCE_NVIDIA_GPU": "GPU-bb",
+        "DOCKER_RESOURCE_SSD": "/dev/ssd0",
+        "DOCKER_RESOURCE_BW": "1",
+    }
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "words"),
+    [("a b", "1", "not a name"), ("ssd", "x", "only GPUs"), ("ssd", "3", "task's 2"), ("bw", "2", "task's 1")],
+)
+def test_refused_generic_resources(name, value, words):
+    with pytest.raises(SdockerError, match=words):
+        choose(resources=((name, value),))

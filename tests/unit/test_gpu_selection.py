@@ -79,3 +79,24 @@ def test_without_a_filter_a_mig_nodes_numbers_are_slurms():
     node = [Gpu("GPU-b", "0000:10:00.0", 0, slurm_index=1), instance]
     task = TaskView(usable_devices=(node[0].device, *instance.files), variables={"CUDA_VISIBLE_DEVICES": "0"})
     assert gpus.of_task(task, "0", lambda: node, lambda: (0,)).gpus == (instance,)
+
+
+@pytest.mark.parametrize(("name", "hint"), [("3", "leave the variable"), ("MIG-gone", "slurmd must be restarted")])
+def test_a_variable_that_names_none_of_the_tasks_gpus(name, hint):
+    with pytest.raises(SdockerError, match="names no GPU of this task") as caught:
+        select([0], {"CUDA_VISIBLE_DEVICES": name})
+    assert hint in caught.value.hint
+
+
+def test_hip_chooses_among_the_gpus_that_rocr_has_left():
+    node = [Gpu(f"GPU-{index}a", str(index), 128 + index, slurm_index=index, vendor="amd") for index in range(3)]
+    assert indices(select(range(3), {"ROCR_VISIBLE_DEVICES": "1,2", "HIP_VISIBLE_DEVICES": "1"}, node=node)) == [2]
+
+
+def test_only_a_lenient_choice_may_name_a_stranger():
+    selection = select([2, 3], {})
+    lenient = gpus.narrow(selection, GpuChoice("x", names=("0", "9"), strict=False))
+    assert indices(lenient) == [2] and "x names 9" in lenient.warnings[0]
+    for choice in (GpuChoice("x", names=("0", "9")), GpuChoice("x", names=("9",), strict=False), GpuChoice("x", 3)):
+        with pytest.raises(SdockerError):
+            gpus.narrow(selection, choice)
