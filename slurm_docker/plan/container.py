@@ -8,7 +8,7 @@ from ..common.errors import SdockerError
 from ..common.frozen import dataclass, replace
 from ..common.units import clean_path, is_within, show_size
 from ..wire.config import Config
-from ..wire.run import RunRequest
+from ..wire.run import RunRequest, Sharing
 from ..wire.values import Allocation, Identity, Image, Mount, Selection
 from . import mounts
 from .model import SLURM_COMMANDS, Driver, Plan
@@ -20,7 +20,6 @@ WIDENING = re.compile(
 )
 HOSTNAME = re.compile(r"[a-zA-Z0-9_][a-zA-Z0-9_.-]{0,62}")
 MUNGE = "/run/munge"
-MAX_REPEATS = 64
 MAX_METADATA, MAX_SETTINGS = 32 * 1024, 256 * 1024
 
 
@@ -66,14 +65,16 @@ def _own_groups(identity: Identity) -> dict[str, int]:
 def privilege_warnings(request: RunRequest, identity: Identity, config: Config) -> tuple[str, ...]:
     foreign = [f"--group-add={group}" for group in request.groups if group not in _own_groups(identity)]
     asked = ", ".join(dict.fromkeys([*request.privileges, *foreign]))[:400]
-    if asked and config.privileges.flags == "refuse":
+    if not asked:
+        return ()
+    if config.privileges.flags == "refuse":
         raise SdockerError(
             f"this site's policy refuses {asked}", "leave it out: the task's devices and memlock limit come anyway"
         )
-    return (f"going on without {asked}: a container has your rights, devices and limits, and no more",) * bool(asked)
+    return (f"going on without {asked}: a container has your rights, devices and limits, and no more",)
 
 
-def _check_network(request: RunRequest, config: Config) -> None:
+def _check_ports(request: RunRequest, config: Config) -> None:
     if request.metadata.ports and not config.networks.publish:
         raise SdockerError("this site's policy does not allow -p", "leave it out to listen on the node's own network")
     for port in request.metadata.ports:
@@ -82,6 +83,9 @@ def _check_network(request: RunRequest, config: Config) -> None:
                 f"-p: the command could not listen on port {port.inside}, as this site keeps those below 1024 closed",
                 "have it listen on a higher one, or add --network none",
             )
+
+
+def _check_hosts(request: RunRequest) -> None:
     for name in (*filter(None, [request.hostname]), *(name for name, _ in request.extra_hosts)):
         if not HOSTNAME.fullmatch(name):
             raise SdockerError(f"{name[:80]!r} is not a host's name", "use up to 63 letters, digits and _.-")
@@ -93,18 +97,7 @@ def _check_network(request: RunRequest, config: Config) -> None:
             raise SdockerError(f"--add-host {name}: {address[:80]!r} is not an address", "write NAME:IP") from None
 
 
-def check(request: RunRequest, caller: Caller, config: Config) -> None:
-    """The refusals that need no image, so that they come before a long pull."""
-    identity_for(request.user, caller.identity)
-    lists = (request.resources, request.devices, request.gpus, request.groups, request.extra_hosts)
-    if max(map(len, lists)) > MAX_REPEATS:
-        raise SdockerError(f"a flag is given more than {MAX_REPEATS} times", "name a directory of devices, or a count")
-    if len(json.dumps(request.metadata, default=vars)) > MAX_METADATA:
-        raise SdockerError("the labels and ports take more than 32 KiB", "use fewer or shorter ones")
-    privilege_warnings(request, caller.identity, config)
-    _check_network(request, config)
-    if request.name and not re.fullmatch(r"[a-zA-Z0-9][a-zA-Z0-9_.-]{0,127}", request.name):
-        raise SdockerError(f"{request.name[:200]!r} is not a container name", "use up to 128 letters, digits and _.-")
+def _check_namespaces(request: RunRequest, caller: Caller, config: Config) -> None:
     if request.network not in config.networks.allow:
         allowed = ", ".join(config.networks.allow)
         raise SdockerError(
@@ -115,12 +108,29 @@ def check(request: RunRequest, caller: Caller, config: Config) -> None:
     for name, sharing in (("pid", request.pid), ("ipc", request.ipc)):
         if sharing == "host" and name in caller.isolated:
             raise SdockerError(f"--{name} host: this job has its own {name} namespace", f"leave --{name} out")
+
+
+def _check_outside_commands(request: RunRequest) -> None:
     if not {*request.outside_commands} <= {*SLURM_COMMANDS, "ssh"}:
         raise SdockerError("only Slurm's commands and ssh can be run outside")
     if request.outside_commands and request.network != "host":
         raise SdockerError("Slurm's commands reach a container only on the host's network", "leave --network out")
     if request.outside_commands and request.detach:
         raise SdockerError("Slurm's commands can't reach a detached container", "leave out -d or --slurm-commands")
+
+
+def check(request: RunRequest, caller: Caller, config: Config) -> None:
+    """The refusals that need no image, so that they come before a long pull."""
+    identity_for(request.user, caller.identity)
+    if len(json.dumps(request.metadata, default=vars)) > MAX_METADATA:
+        raise SdockerError("the labels and ports take more than 32 KiB", "use fewer or shorter ones")
+    privilege_warnings(request, caller.identity, config)
+    _check_ports(request, config)
+    _check_hosts(request)
+    if request.name and not re.fullmatch(r"[a-zA-Z0-9][a-zA-Z0-9_.-]{0,127}", request.name):
+        raise SdockerError(f"{request.name[:200]!r} is not a container name", "use up to 128 letters, digits and _.-")
+    _check_namespaces(request, caller, config)
+    _check_outside_commands(request)
     if min(request.shm_size, request.memory, request.cpus) < 0:
         raise SdockerError("--shm-size, --memory and --cpus can't be negative")
     mounts.arrange(request, Image("", ""), "/home", config)
@@ -142,29 +152,37 @@ def _engine_env(request: RunRequest, image: Image, selection: Selection, driver:
     return env
 
 
-def make(
-    request: RunRequest, caller: Caller, image: Image, selection: Selection, driver: Driver, config: Config
-) -> Plan:
+def _check_image(image: Image) -> None:
     if len(repr(image)) > MAX_SETTINGS:
         raise SdockerError(f"{image.name}'s variables and command take more than 256 KiB", "rebuild it with fewer")
     for volume in image.volumes:
-        if (
-            not volume.startswith("/")
-            or mounts.is_reserved(clean_path(volume))
-            or is_within(clean_path(volume), "/dev")
-        ):
+        path = clean_path(volume)
+        if not volume.startswith("/") or mounts.is_reserved(path) or is_within(path, "/dev"):
             raise SdockerError(f"{image.name} declares a volume at {volume}", "rebuild the image without that VOLUME")
+
+
+def _shares_with_host(namespace: str, sharing: Sharing, request: RunRequest, caller: Caller) -> bool:
+    wanted = sharing == "shared" or (sharing == "auto" and bool(request.task.launch))
+    return sharing == "host" or (wanted and namespace not in caller.isolated)
+
+
+def _extra_hosts(request: RunRequest) -> tuple[tuple[str, str], ...]:
+    return tuple(
+        (name, "127.0.0.1" if (address, request.network) == ("host-gateway", "host") else address)
+        for name, address in request.extra_hosts
+    )
+
+
+def make(
+    request: RunRequest, caller: Caller, image: Image, selection: Selection, driver: Driver, config: Config
+) -> Plan:
+    _check_image(image)
     identity = identity_for(request.user, caller.identity)
     warnings = selection.warnings + privilege_warnings(request, identity, config)
     memory = caller.allocation.memory or caller.node_memory
     if request.memory > memory:
         warnings += (f"--memory {show_size(request.memory)} is more than the task's {show_size(memory)}, which holds",)
-
-    def shares(name: str, sharing: str) -> bool:
-        wanted = sharing == "shared" or (sharing == "auto" and bool(request.task.launch))
-        return sharing == "host" or (wanted and name not in caller.isolated)
-
-    host_ipc = shares("ipc", request.ipc)
+    host_ipc = _shares_with_host("ipc", request.ipc, request, caller)
     if host_ipc:
         # The job may have a /dev/shm of its own, which Docker knows nothing of.
         request = replace(request, mounts=(*request.mounts, Mount("bind", "/dev/shm", "/dev/shm", origin="launcher")))
@@ -183,7 +201,7 @@ def make(
         workdir=workdir,
         network=request.network,
         host_ipc=host_ipc,
-        host_pid=shares("pid", request.pid),
+        host_pid=_shares_with_host("pid", request.pid, request, caller),
         shm_size=0 if host_ipc else request.shm_size or caller.allocation.memory or caller.node_memory // 2,
         read_only=request.read_only,
         log_driver=request.log_driver,
@@ -197,9 +215,6 @@ def make(
         # With no way out, a low port can't pass for root's with anyone.
         low_ports=request.network == "none" or config.networks.low_ports,
         hostname=request.hostname,
-        extra_hosts=tuple(
-            (name, "127.0.0.1" if (address, request.network) == ("host-gateway", "host") else address)
-            for name, address in request.extra_hosts
-        ),
+        extra_hosts=_extra_hosts(request),
         memory_limit=request.memory if request.memory < memory else 0,
     )

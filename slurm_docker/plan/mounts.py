@@ -8,7 +8,7 @@ from ..common.errors import SdockerError
 from ..common.frozen import replace
 from ..common.units import clean_path, is_within
 from ..wire.config import Config
-from ..wire.run import MAX_MOUNTS, RunRequest
+from ..wire.run import RunRequest
 from ..wire.values import Image, Mount
 
 HARMLESS_DEVICES = ("/dev/null", "/dev/zero", "/dev/random", "/dev/urandom")
@@ -25,12 +25,17 @@ LAUNCHER_PLACES = ("/dev/shm", "/run", "/tmp", "/var")
 MAX_PATH = 4096
 
 
+def _is_system(path: str, *trees: str) -> bool:
+    """Whether it is within one of the trees. /dev/shm holds ordinary files, so it doesn't count."""
+    return is_within(path, *trees) and not is_within(path, "/dev/shm")
+
+
 def _hides_system(path: str) -> bool:
-    return path in SYSTEM_DIRECTORIES or (is_within(path, *SYSTEM_TREES) and not is_within(path, "/dev/shm"))
+    return path in SYSTEM_DIRECTORIES or _is_system(path, *SYSTEM_TREES)
 
 
 def is_reserved(target: str) -> bool:
-    return target == "/" or (is_within(target, "/dev", "/proc", *DEVICE_REQUESTS) and not is_within(target, "/dev/shm"))
+    return target == "/" or _is_system(target, "/dev", "/proc", *DEVICE_REQUESTS)
 
 
 def source_refusal(path: str, origin: str, config: Config) -> SdockerError | None:
@@ -39,7 +44,7 @@ def source_refusal(path: str, origin: str, config: Config) -> SdockerError | Non
         return SdockerError(f"{path} is not a launcher's directory")
     if origin == "site" or path in HARMLESS_DEVICES or (origin == "launcher" and is_within(path, *LAUNCHER_PLACES)):
         return None
-    if is_within(path, "/dev") and not is_within(path, "/dev/shm"):
+    if _is_system(path, "/dev"):
         return SdockerError(f"{path} can't be mounted", "devices come from Slurm's allocation; leave this mount out")
     if not is_within(path, *map(clean_path, config.mounts.roots)):
         roots = ", ".join(config.mounts.roots) or "none"
@@ -78,50 +83,62 @@ def home_inside(name: str, home: str) -> str:
     return f"/home/{name}" if not home.startswith("/") or _hides_system(clean_path(home)) else clean_path(home)
 
 
-def arrange(
-    request: RunRequest, image: Image, home: str, config: Config
-) -> tuple[tuple[Mount, ...], str, tuple[str, ...]]:
-    """The mounts, parents first, the working directory, and warnings."""
-    site = [Mount("bind", m.target or m.source, m.source, m.read_only, origin="site") for m in config.mounts.site]
+def _check_request(request: RunRequest, image: Image) -> None:
     if any(mount.origin == "site" for mount in request.mounts):
         raise SdockerError("only the site's policy can make a site mount")
-    paths = [
-        request.workdir,
-        request.task.directory,
-        image.workdir,
-        *(p for m in request.mounts for p in (m.source, m.target)),
-    ]
+    paths = [request.workdir, request.task.directory, image.workdir]
+    paths += [path for mount in request.mounts for path in (mount.source, mount.target)]
     if len(longest := max(paths, key=len)) > MAX_PATH:
         raise SdockerError(f"the path {longest[:80]}... is longer than {MAX_PATH} characters", "use a shorter one")
-    if len(request.mounts) > MAX_MOUNTS:
-        raise SdockerError(
-            f"{len(request.mounts)} mounts are more than the {MAX_MOUNTS} allowed", "mount a common parent"
-        )
+
+
+def _requested_and_site(request: RunRequest, config: Config) -> list[Mount]:
+    """One mount for each target, where the first wins."""
+    site = [Mount("bind", m.target or m.source, m.source, m.read_only, origin="site") for m in config.mounts.site]
     by_target: dict[str, Mount] = {}
     for mount in filter(None, (_checked(mount, config) for mount in (*request.mounts, *site))):
         first = by_target.setdefault(mount.target, mount)
         if first != mount and first.origin == mount.origin == "user":
             raise SdockerError(f"two different mounts have the target {mount.target}", "leave one out")
-    mounts = list(by_target.values())
+    return list(by_target.values())
 
-    here, image_workdir = request.task.directory, clean_path(image.workdir or "/")
+
+def _needs_directory_mount(request: RunRequest, image_workdir: str, mounts: Sequence[Mount]) -> bool:
+    here = request.task.directory
+    if not request.mount_directory or not here:
+        return False
     hides_workdir = image_workdir != here and is_within(image_workdir, here)
+    return not (_hides_system(here) or hides_workdir or _covered(here, mounts))
+
+
+def _workdir(request: RunRequest, image_workdir: str, mounts: Sequence[Mount]) -> str:
+    here = request.task.directory
+    start_here = image_workdir == "/" and request.mount_directory and here and _shows(here, mounts)
+    default = here if start_here else image_workdir
+    if not request.workdir:
+        return default
+    if not request.workdir.startswith("/"):
+        suggestion = posixpath.normpath(posixpath.join(default, request.workdir))
+        raise SdockerError(f"the working directory {request.workdir!r} is not absolute", f"write {suggestion}")
+    return clean_path(request.workdir)
+
+
+def arrange(
+    request: RunRequest, image: Image, home: str, config: Config
+) -> tuple[tuple[Mount, ...], str, tuple[str, ...]]:
+    """The mounts, parents first, the working directory, and warnings."""
+    _check_request(request, image)
+    mounts = _requested_and_site(request, config)
+    here, image_workdir = request.task.directory, clean_path(image.workdir or "/")
     warnings: tuple[str, ...] = ()
-    if request.mount_directory and here and not (_hides_system(here) or hides_workdir or _covered(here, mounts)):
+    if _needs_directory_mount(request, image_workdir, mounts):
         if allowed := _checked(Mount("bind", here, here, origin="default"), config):
             mounts.append(allowed)
         else:
             warnings = (f"{here} is not mounted: this site's policy does not allow it",)
     if not _covered(home, mounts):
         mounts.append(Mount("scratch", home, origin="default"))
-
-    start_here = image_workdir == "/" and request.mount_directory and here and _shows(here, mounts)
-    workdir = here if start_here else image_workdir
-    if request.workdir:
-        if not request.workdir.startswith("/"):
-            suggestion = posixpath.normpath(posixpath.join(workdir, request.workdir))
-            raise SdockerError(f"the working directory {request.workdir!r} is not absolute", f"write {suggestion}")
-        workdir = clean_path(request.workdir)
+    workdir = _workdir(request, image_workdir, mounts)
     creatable = (request.create_workdir or not request.workdir) and not is_reserved(workdir)
     if creatable and workdir not in [mount.target for mount in mounts]:
         mounts.append(Mount("directory", workdir, origin="default"))

@@ -1,9 +1,10 @@
 """Image names in Docker's grammar, and the site's rules about them."""
 
 import re
+from dataclasses import dataclass
 
 from ..common.errors import SdockerError
-from ..common.frozen import dataclass, replace
+from ..common.frozen import replace
 from ..wire.config import Config, Images
 
 HUB = "docker.io"
@@ -90,6 +91,13 @@ def of_private_tag(uid: int, tag: str) -> Reference | None:
     return Reference(match[2].replace("__", ":"), match[3], *version)
 
 
+def _is_version(wanted: Reference, image: Reference, denying: bool) -> bool:
+    if wanted.digest:
+        return wanted.digest == image.digest
+    # A digest wins over the tag beside it, and could stand for any tag.
+    return denying if image.digest else wanted.tag == (image.tag or "latest")
+
+
 def _matches(rule: str, image: Reference, denying: bool) -> bool:
     """A rule names a registry, a namespace, a repository, or one version of it."""
     rule = rule.removesuffix("/*").rstrip("/")
@@ -101,11 +109,8 @@ def _matches(rule: str, image: Reference, denying: bool) -> bool:
     wanted = parse(rule)
     if canonical_registry(wanted.registry) != registry:
         return False
-    if wanted.digest:
-        return (wanted.path, wanted.digest) == (image.path, image.digest)
-    if wanted.tag:
-        # A digest wins over the tag beside it, and could stand for any tag.
-        return wanted.path == image.path and (denying if image.digest else wanted.tag == (image.tag or "latest"))
+    if wanted.digest or wanted.tag:
+        return wanted.path == image.path and _is_version(wanted, image, denying)
     # On Docker Hub a single word can be an official image or an organisation.
     prefixes = {wanted.path, _split(rule)[1]}
     return any(f"{image.path}/".startswith(f"{prefix}/") for prefix in prefixes)
@@ -125,6 +130,12 @@ def checked(config: Config) -> Config:
     return config
 
 
+def _allows_image(image: Reference, rules: Images) -> bool:
+    if any(_matches(rule, image, True) for rule in rules.deny):
+        return False
+    return any(_matches(rule, image, False) for rule in rules.allow)
+
+
 def refusal(image: Reference, config: Config) -> SdockerError | None:
     registry = canonical_registry(image.registry)
     if registry == PRIVATE:
@@ -132,9 +143,7 @@ def refusal(image: Reference, config: Config) -> SdockerError | None:
     allow, deny = ({canonical_registry(rule) for rule in rules} for rules in vars(config.registries).values())
     if deny & {registry, "*"} or not allow & {registry, "*"}:
         what, allowed = f"the registry {image.registry}", config.registries.allow
-    elif any(_matches(rule, image, True) for rule in config.images.deny) or not any(
-        _matches(rule, image, False) for rule in config.images.allow
-    ):
+    elif not _allows_image(image, config.images):
         what, allowed = f"the image {image}", config.images.allow
     else:
         return None

@@ -6,7 +6,7 @@ from slurm_docker.plan import accounts, command, container, references
 from slurm_docker.plan.model import Driver
 from slurm_docker.wire import config
 from slurm_docker.wire.run import RunRequest, TaskView
-from slurm_docker.wire.values import Allocation, Identity, Image, Mount, Selection
+from slurm_docker.wire.values import Allocation, Identity, Image, Metadata, Mount, Port, Selection
 
 USER = Identity(2001, 2001, (2001, 3001), "ada", "/home/ada", ((2001, "ada"), (3001, "project")))
 CALLER = container.Caller(USER, Allocation(7, "0", "0", "0", 1 << 30), (-1,) * 16, 8 << 30)
@@ -111,3 +111,43 @@ def test_image_names(text, full):
 def test_bad_image_names(text):
     with pytest.raises(SdockerError):
         references.parse(text)
+
+
+def test_a_directory_outside_the_mount_roots_is_a_warning():
+    made = plan(policy='[mounts]\nroots = ["/data"]')
+    assert (binds(made), made.workdir) == ([], "/") and "/home/ada/work is not mounted" in made.warnings[0]
+
+
+def test_the_workdir_is_created_unless_that_is_declined():
+    directory = Mount("directory", "/new", origin="default")
+    assert directory in plan(workdir="/new/").mounts
+    assert directory not in plan(workdir="/new", create_workdir=False).mounts
+
+
+@pytest.mark.parametrize(
+    ("fields", "words"),
+    [
+        ({"workdir": "below"}, "is not absolute"),
+        ({"workdir": "/" + "a" * 4096}, "is longer than"),
+        ({"mounts": (Mount("bind", "/x", "/a"), Mount("bind", "/x/", "/b"))}, "two different mounts"),
+        ({"metadata": Metadata(ports=(Port("", 8080, 80),))}, "listen on port 80"),
+        ({"hostname": "a b"}, "not a host's name"),
+        ({"extra_hosts": (("a", "fe80::1%eth0"),)}, "not an address"),
+        ({"network": "other"}, "does not allow the network"),
+        ({"caller": replace(CALLER, isolated=("net",))}, "own network namespace"),
+        ({"outside_commands": ("rm",)}, "only Slurm's commands"),
+        ({"outside_commands": ("srun",), "network": "none"}, "only on the host's network"),
+        ({"outside_commands": ("srun",), "detach": True}, "detached"),
+        ({"privileges": ("--privileged",), "policy": '[privileges]\nflags = "refuse"'}, "refuses --privileged"),
+        ({"image": replace(IMAGE, volumes=("/dev/shm",))}, "declares a volume"),
+    ],
+)
+def test_refusals(fields, words):
+    with pytest.raises(SdockerError, match=words):
+        plan(**fields)
+
+
+def test_on_the_hosts_network_the_gateway_is_the_node_itself():
+    hosts = (("a", "host-gateway"),)
+    assert plan(extra_hosts=hosts).extra_hosts == (("a", "127.0.0.1"),)
+    assert plan(extra_hosts=hosts, network="bridge").extra_hosts == hosts
