@@ -6,9 +6,9 @@ import math
 import posixpath
 import re
 import shlex
+from dataclasses import dataclass
 
 from ..common.errors import SdockerError
-from ..common.frozen import dataclass
 from ..plan import references
 from .manifest import Table, documents
 
@@ -67,6 +67,20 @@ def _resources(table: Table) -> tuple[int, int, int]:
     return cpus, memory, gpus
 
 
+def _mount_option(fields: list[str]) -> list[str]:
+    line = io.StringIO()
+    csv.writer(line, lineterminator="").writerow(fields)
+    return ["--mount", line.getvalue()]
+
+
+def _bind_flags(host_path: Table, below: str, target: str, read_only: bool) -> list[str]:
+    source = posixpath.join(host_path.text("path", None), below).removesuffix("/") or "/"
+    if host_path.text("type") == "DirectoryOrCreate" and ":" not in source + target:
+        return ["-v", f"{source}:{target}:ro" if read_only else f"{source}:{target}"]
+    fields = ["type=bind", f"source={source}", f"target={target}"]
+    return _mount_option([*fields, "readonly"] if read_only else fields)
+
+
 def _mount_flags(mount: Table, volumes: dict[str, Table]) -> list[str]:
     name, target = mount.text("name", None), mount.text("mountPath", None)
     below, read_only = mount.text("subPath"), mount.flag("readOnly")
@@ -75,26 +89,36 @@ def _mount_flags(mount: Table, volumes: dict[str, Table]) -> list[str]:
         raise SdockerError(f"{mount.where('name')}: no volume is called {name}", "add it to the pod's volumes")
     volume = Table(volumes[name].rest, volumes[name].path, mount.ignored)
     if "hostPath" in volume.rest:
-        host_path = volume.table("hostPath")
-        source = posixpath.join(host_path.text("path", None), below).removesuffix("/") or "/"
-        if host_path.text("type") == "DirectoryOrCreate" and ":" not in source + target:
-            return ["-v", f"{source}:{target}{':ro' * read_only}"]
-        fields = ["type=bind", f"source={source}", f"target={target}", *["readonly"] * read_only]
-    elif "emptyDir" in volume.rest or not volume.rest:
-        if posixpath.normpath(target) == "/dev/shm":
-            return []  # The ranks have the job's.
-        fields = [
-            f"type={'tmpfs' if volume.table('emptyDir').text('medium') == 'Memory' else 'volume'}",
-            f"target={target}",
-        ]
-    else:
+        return _bind_flags(volume.table("hostPath"), below, target, read_only)
+    if volume.rest and "emptyDir" not in volume.rest:
         raise SdockerError(
             f"{volume.where(min(volume.rest))} is not supported",
             "put the data on the cluster's storage, and use a hostPath",
         )
-    line = io.StringIO()
-    csv.writer(line, lineterminator="").writerow(fields)
-    return ["--mount", line.getvalue()]
+    if posixpath.normpath(target) == "/dev/shm":
+        return []  # The ranks have the job's.
+    kind = "tmpfs" if volume.table("emptyDir").text("medium") == "Memory" else "volume"
+    return _mount_option([f"type={kind}", f"target={target}"])
+
+
+def _environment(container: Table) -> dict[str, str]:
+    env: dict[str, str] = {}
+    for entry in container.tables("env"):
+        name, value = entry.text("name", None), entry.text("value")
+        entry.finish()
+        env[name] = _expand(value, env)
+    return env
+
+
+def _run_flags(container: Table, env: dict[str, str], volumes: dict[str, Table]) -> list[str]:
+    flags = ["--no-mount-cwd", *(word for name, value in env.items() for word in ("-e", f"{name}={value}"))]
+    for mount in container.tables("volumeMounts"):
+        flags += _mount_flags(mount, volumes)
+    if workdir := container.text("workingDir"):
+        flags += ["-w", workdir]
+    if (pull := container.text("imagePullPolicy")) in ("Always", "Never"):
+        flags += ["--pull", pull.lower()]
+    return flags
 
 
 def _pod(replica: Table) -> Pod:
@@ -111,19 +135,10 @@ def _pod(replica: Table) -> Pod:
         )
     (container,) = containers
     container.text("name")
-    image, env = container.text("image", None), dict[str, str]()
+    image = container.text("image", None)
     references.parse(image)
-    for entry in container.tables("env"):
-        name, value = entry.text("name", None), entry.text("value")
-        entry.finish()
-        env[name] = _expand(value, env)
-    flags = ["--no-mount-cwd", *(word for name, value in env.items() for word in ("-e", f"{name}={value}"))]
-    for mount in container.tables("volumeMounts"):
-        flags += _mount_flags(mount, volumes)
-    if workdir := container.text("workingDir"):
-        flags += ["-w", workdir]
-    if (pull := container.text("imagePullPolicy")) in ("Always", "Never"):
-        flags += ["--pull", pull.lower()]
+    env = _environment(container)
+    flags = _run_flags(container, env, volumes)
     command, arguments = ([_expand(word, env) for word in container.words(key)] for key in ("command", "args"))
     resources = _resources(container.table("resources"))
     container.finish(HARMLESS_CONTAINER)
@@ -141,52 +156,46 @@ def _check(launcher: Pod, worker: Pod, slots: int, ignored: list[str]) -> None:
     if launcher.cpus or launcher.memory:
         ignored.append("the Launcher's resources (it shares the first worker's)")
     idle = " ".join(worker.command + worker.arguments).strip()
-    if idle and (re.search(r"[;&|\n]", idle) or not re.search(r"\b(sshd|sleep|tail)\b", idle)):
+    if not idle:
+        return
+    if re.search(r"[;&|\n]", idle) or not re.search(r"\b(sshd|sleep|tail)\b", idle):
         raise SdockerError(
             f"the Worker's command does more than wait: {idle[:200]}",
             "workers here only run what the launcher starts; move the rest into the image",
         )
-    if idle:
-        ignored.append("the Worker's command (no sshd is needed)")
+    ignored.append("the Worker's command (no sshd is needed)")
+
+
+def _launch_command(name: str, launcher: Pod, worker: Pod, slots: int) -> str:
+    workers = f"{name.replace('.', '-')}-worker"
+    entrypoint = ["--entrypoint", launcher.command[0]] if launcher.command else []
+    lines = [
+        ["exec", "sdocker", "launch", "--workers", workers, "--slots", str(slots), "--gpus", "0"],
+        ["--worker-run", shlex.join([*worker.flags, "-e", "K_MPI_JOB_ROLE=worker", worker.image])],
+        [*launcher.flags, "-e", "K_MPI_JOB_ROLE=launcher", *entrypoint],
+        [launcher.image, *launcher.command[1:], *launcher.arguments],
+    ]
+    return " \\\n  ".join(map(shlex.join, lines))
 
 
 def _script(name: str, launcher: Pod, worker: Pod, slots: int, nodes: str, more: list[str]) -> str:
     cpus = worker.cpus or slots
-    options = [
-        f"--job-name={name}",
-        f"--nodes={nodes}",
-        f"--ntasks={worker.replicas}",
-        f"--cpus-per-task={cpus}",
-    ]
-    options += [f"--mem-per-cpu={math.ceil(worker.memory / cpus / 2**20)}M"] * bool(worker.memory)
-    options += [f"--gpus-per-task={worker.gpus}"] * bool(worker.gpus)
-    lines = [
-        [
-            "exec",
-            "sdocker",
-            "launch",
-            "--workers",
-            f"{name.replace('.', '-')}-worker",
-            "--slots",
-            str(slots),
-            "--gpus",
-            "0",
-        ],
-        ["--worker-run", shlex.join([*worker.flags, "-e", "K_MPI_JOB_ROLE=worker", worker.image])],
-        [
-            *launcher.flags,
-            "-e",
-            "K_MPI_JOB_ROLE=launcher",
-            *(["--entrypoint", launcher.command[0]] if launcher.command else []),
-        ],
-        [launcher.image, *launcher.command[1:], *launcher.arguments],
-    ]
-    return (
-        "#!/bin/sh\n"
-        + "".join(f"#SBATCH {option}\n" for option in options + more)
-        + " \\\n  ".join(map(shlex.join, lines))
-        + "\n"
-    )
+    options = [f"--job-name={name}", f"--nodes={nodes}", f"--ntasks={worker.replicas}", f"--cpus-per-task={cpus}"]
+    if worker.memory:
+        options.append(f"--mem-per-cpu={math.ceil(worker.memory / cpus / 2**20)}M")
+    if worker.gpus:
+        options.append(f"--gpus-per-task={worker.gpus}")
+    header = "".join(f"#SBATCH {option}\n" for option in options + more)
+    return f"#!/bin/sh\n{header}{_launch_command(name, launcher, worker, slots)}\n"
+
+
+def _policy_options(spec: Table, policy: Table) -> list[str]:
+    options = []
+    if seconds := max(table.number("activeDeadlineSeconds", 0) for table in (spec, policy)):
+        options.append(f"--time={math.ceil(seconds / 60)}")
+    if policy.flag("suspend"):
+        options.append("--hold")
+    return options
 
 
 def _job(document: Table) -> Job:
@@ -206,8 +215,7 @@ def _job(document: Table) -> Job:
             "spec.mpiReplicaSpecs needs a Launcher and a Worker",
             "v1alpha1's flat layout, with spec.template, is not supported",
         )
-    seconds = max(table.number("activeDeadlineSeconds", 0) for table in (spec, policy))
-    more = [f"--time={math.ceil(seconds / 60)}"] * bool(seconds) + ["--hold"] * policy.flag("suspend")
+    more = _policy_options(spec, policy)
     if spec.flag("runLauncherAsWorker"):
         raise SdockerError("spec.runLauncherAsWorker is not supported", "add a Worker replica instead")
     launcher, worker = _pod(replicas.table("Launcher")), _pod(replicas.table("Worker"))
@@ -230,7 +238,6 @@ def convert(data: bytes) -> tuple[list[Job], list[str]]:
         else:
             others.append(kind)
     if not jobs:
-        raise SdockerError(
-            f"it has no MPIJob{' but '.join(['', ', '.join(others)]) * bool(others)}", "it needs `kind: MPIJob`"
-        )
+        instead = f" but {', '.join(others)}" if others else ""
+        raise SdockerError(f"it has no MPIJob{instead}", "it needs `kind: MPIJob`")
     return jobs, others

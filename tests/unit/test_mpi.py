@@ -117,3 +117,8 @@ def test_what_has_no_meaning_is_a_warning():
 def test_a_damaged_file_never_crashes(start, size, filler):
     with contextlib.suppress(SdockerError):
         assert convert(EXAMPLE[:start] + filler + EXAMPLE[start + size :]).script.startswith("#!/bin/sh\n")
+
+
+def test_the_run_policy_becomes_options():
+    policy = "  runPolicy: {activeDeadlineSeconds: 61, suspend: true}\n"
+    assert "#SBATCH --time=2\n#SBATCH --hold\n" in convert(EXAMPLE + policy).script
