@@ -23,6 +23,11 @@ from ..wire.values import Finding, Status
 from . import isolation, layout
 
 INSTALL = "run `sdocker admin install` as root"
+CGROUP_PLUGINS = {
+    "ProctrackType": "proctrack/cgroup",
+    "TaskPlugin": "task/cgroup",
+    "JobAcctGatherType": "jobacct_gather/cgroup",
+}
 
 
 def _config(config: Config) -> Finding:
@@ -69,40 +74,38 @@ def _node(config: Config) -> Iterator[Finding]:
         yield from health.check(config, inventory.Cache(), not observe.task({}).filtered)
 
 
-def _cgroups() -> Iterator[Finding]:
+def _kernel() -> Iterator[Finding]:
     release = tuple(map(int, re.findall(r"\d+", platform.release())[:2]))
     if release < (5, 12):
-        yield Finding(
-            "kernel",
-            "fail",
-            f"Linux {platform.release()} lacks the mount calls of site mode",
-            "use Linux 5.12 or later",
-        )
-    wanted = {
-        "ProctrackType": "proctrack/cgroup",
-        "TaskPlugin": "task/cgroup",
-        "JobAcctGatherType": "jobacct_gather/cgroup",
-    }
-    set_to = {key: "".join(conf.values("slurm.conf", key)[-1:]) for key in wanted}
+        detail = f"Linux {platform.release()} lacks the mount calls of site mode"
+        yield Finding("kernel", "fail", detail, "use Linux 5.12 or later")
+
+
+def _setting(key: str) -> str:
+    """Its last value in slurm.conf, or nothing."""
+    return "".join(conf.values("slurm.conf", key)[-1:])
+
+
+def _lacking_cgroup_plugins() -> list[str]:
+    set_to = {key: _setting(key) for key in CGROUP_PLUGINS}
     set_to["ProctrackType"] = set_to["ProctrackType"] or "cgroup"
-    lacking = [key for key in wanted if "cgroup" not in set_to[key]]
-    lines = [f"{key}={wanted[key]} in slurm.conf" for key in lacking]
-    lines += [
-        f"{key}=yes in cgroup.conf"
-        for key in ("ConstrainCores", "ConstrainRAMSpace")
-        if not conf.is_on("cgroup.conf", key)
-    ]
+    return [key for key in CGROUP_PLUGINS if "cgroup" not in set_to[key]]
+
+
+def _cgroups(lacking: list[str]) -> Finding:
+    lines = [f"{key}={CGROUP_PLUGINS[key]} in slurm.conf" for key in lacking]
+    for key in ("ConstrainCores", "ConstrainRAMSpace"):
+        if not conf.is_on("cgroup.conf", key):
+            lines.append(f"{key}=yes in cgroup.conf")
     version = "v2" if os.path.exists("/sys/fs/cgroup/cgroup.controllers") else "v1"
-    if lines:
-        status: Status = "fail" if "ProctrackType" in lacking else "warn"
-        yield Finding(
-            "cgroups",
-            status,
-            f"Slurm doesn't track, limit and count tasks fully with cgroup {version}",
-            f"set {', '.join(lines)}",
-        )
-    else:
-        yield Finding("cgroups", "ok", f"Slurm tracks, limits and counts tasks with cgroup {version}")
+    if not lines:
+        return Finding("cgroups", "ok", f"Slurm tracks, limits and counts tasks with cgroup {version}")
+    status: Status = "fail" if "ProctrackType" in lacking else "warn"
+    detail = f"Slurm doesn't track, limit and count tasks fully with cgroup {version}"
+    return Finding("cgroups", status, detail, f"set {', '.join(lines)}")
+
+
+def _devices(lacking: list[str]) -> Iterator[Finding]:
     if conf.is_on("cgroup.conf", "ConstrainDevices") and "TaskPlugin" not in lacking:
         yield Finding("devices", "ok", "ConstrainDevices keeps jobs from each other's GPUs")
     elif glob.glob("/dev/nvidia[0-9]*"):
@@ -120,12 +123,8 @@ def _plugstack_lines(path: str, depth: int = 0) -> Iterator[list[str]]:
                 yield words
 
 
-def _plugin(directory: str) -> Finding:
-    name = "".join(conf.values("slurm.conf", "PlugStackConfig")[-1:]) or "plugstack.conf"
-    lines = list(_plugstack_lines(os.path.join(directory, name)))
-    own = next((words for words in lines if "sdocker" in os.path.basename(words[1])), None)
-    if own is None:
-        return Finding("plugin", "warn", f"{name} doesn't load the plugin, so there is no --container-image", INSTALL)
+def _listed_plugin(own: list[str], has_pyxis: bool) -> Finding:
+    """`own` is the words of its line in plugstack.conf."""
     try:
         with open(own[1], "rb") as file:
             built, running = layout.plugin_release(file.read()), conf.release()
@@ -134,9 +133,18 @@ def _plugin(directory: str) -> Finding:
     if running and built != running:
         return Finding("plugin", "fail", f"it was built for Slurm {built}, and this is {running}", f"{INSTALL} again")
     prefix = next((word[7:] for word in own if word.startswith("prefix=")), "container")
-    if prefix == "container" and any("pyxis" in words[1] for words in lines):
+    if prefix == "container" and has_pyxis:
         return Finding("plugin", "fail", "pyxis takes the same options", "sdocker admin install --option-prefix docker")
     return Finding("plugin", "ok", f"built for Slurm {built}; gives --{prefix}-image")
+
+
+def _plugin(directory: str) -> Finding:
+    name = _setting("PlugStackConfig") or "plugstack.conf"
+    lines = list(_plugstack_lines(os.path.join(directory, name)))
+    own = next((words for words in lines if "sdocker" in os.path.basename(words[1])), None)
+    if own is None:
+        return Finding("plugin", "warn", f"{name} doesn't load the plugin, so there is no --container-image", INSTALL)
+    return _listed_plugin(own, has_pyxis=any("pyxis" in words[1] for words in lines))
 
 
 def _calls(script: str, hook: str) -> bool:
@@ -201,7 +209,10 @@ def examine() -> Iterator[Finding]:
         yield _config(config)
         yield from _node(config)
     if directory := conf.directory():
-        yield from _cgroups()
+        yield from _kernel()
+        lacking = _lacking_cgroup_plugins()
+        yield _cgroups(lacking)
+        yield from _devices(lacking)
         yield _plugin(directory)
         yield from _hooks(directory)
     else:

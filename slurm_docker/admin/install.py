@@ -13,16 +13,18 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 from .. import shim
 from ..common.errors import SdockerError
 from ..common.files import write_file
-from ..common.frozen import dataclass
 from ..slurm import conf
 from ..wire import config
 from . import layout
 
 LINK = 0
+# The content and mode for each path.
+Files = dict[str, tuple[bytes, int]]
 
 
 @dataclass(frozen=True)
@@ -90,11 +92,7 @@ def _template(name: str, programs: str) -> bytes:
         return file.read().replace(b"@BIN@", programs.encode())
 
 
-def _build_plugin(headers: str | None, is_for_here: bool) -> bytes:
-    if headers and not os.path.exists(f"{headers}/slurm/spank.h"):
-        raise SdockerError(f"--slurm-include {headers} has no slurm/spank.h", "name the directory above slurm/")
-    if headers is None and (sinfo := shutil.which("sinfo")):
-        headers = os.path.join(os.path.dirname(os.path.dirname(os.path.realpath(sinfo))), "include")
+def _compile_plugin(headers: str | None) -> bytes:
     with tempfile.TemporaryDirectory() as scratch:
         command = [*shlex.split(os.environ.get("CC", "cc")), "-std=gnu11", "-D_GNU_SOURCE", "-O2", "-Wall", "-Wextra"]
         command += [*shlex.split(os.environ.get("CFLAGS", "")), *([f"-I{headers}"] if headers else [])]
@@ -109,7 +107,15 @@ def _build_plugin(headers: str | None, is_for_here: bool) -> bytes:
                 "or pass --slurm-include DIR or --no-plugin",
             ) from None
         with open(f"{scratch}/plugin", "rb") as file:
-            plugin = file.read()
+            return file.read()
+
+
+def _build_plugin(headers: str | None, is_for_here: bool) -> bytes:
+    if headers and not os.path.exists(f"{headers}/slurm/spank.h"):
+        raise SdockerError(f"--slurm-include {headers} has no slurm/spank.h", "name the directory above slurm/")
+    if headers is None and (sinfo := shutil.which("sinfo")):
+        headers = os.path.join(os.path.dirname(os.path.dirname(os.path.realpath(sinfo))), "include")
+    plugin = _compile_plugin(headers)
     built, running = layout.plugin_release(plugin), conf.release() if is_for_here else None
     if running and built != running:
         raise SdockerError(f"the headers are Slurm {built}'s, but this is Slurm {running}", "pass --slurm-include DIR")
@@ -131,7 +137,7 @@ def _check_programs(programs: str) -> None:
             path = os.path.dirname(path)
 
 
-def _plugstack(target: Target, line: str, manifest: dict[str, str]) -> tuple[dict[str, tuple[bytes, int]], str | None]:
+def _plugstack(target: Target, line: str, manifest: dict[str, str]) -> tuple[Files, str | None]:
     """The files to write, and the line that the admin has to add, if any."""
     main = os.path.join(
         target.slurm_directory, "".join(target.slurm_values("PlugStackConfig")[-1:]) or "plugstack.conf"
@@ -149,18 +155,17 @@ def _plugstack(target: Target, line: str, manifest: dict[str, str]) -> tuple[dic
     return files, f"Add to {main}:\n  {include}"
 
 
-def install(target: Target, programs: str, plugin: bool, headers: str | None, prefix: str | None) -> Iterator[str]:
-    """Yields the lines of its report."""
+def _check_options(programs: str, prefix: str | None) -> None:
     if not re.fullmatch(r"/[\w./+-]*", programs):
         raise SdockerError(
             f"{programs!r} can't stand in plugstack.conf or a unit file", "use an absolute path without spaces"
         )
     if prefix is not None and not re.fullmatch(r"[a-z][a-z0-9-]{0,30}", prefix):
         raise SdockerError(f"--option-prefix {prefix!r} can't begin an option", "use a word like docker")
-    if target.root == "/":
-        _check_programs(programs)
-    manifest = target.manifest()
-    notes: list[str] = []
+
+
+def _basic_files(programs: str) -> Files:
+    """All but the plugin's."""
     files = {
         config.PATH: (_template("config.toml", programs), 0o644),
         layout.UNIT: (_template("sdockerd.service", programs), 0o644),
@@ -168,22 +173,17 @@ def install(target: Target, programs: str, plugin: bool, headers: str | None, pr
     }
     if programs not in ("/usr/local/bin", "/usr/bin"):
         files[layout.COMMAND] = (f"{programs}/sdocker".encode(), LINK)
-    if plugin:
-        files[layout.PLUGIN] = (_build_plugin(headers, target.root == "/"), 0o755)
-        # An upgrade keeps the prefix.
-        earlier = [
-            found
-            for path in manifest
-            if path.endswith("/sdocker.conf")
-            for found in re.findall(r"prefix=(\S+)", target.text(path))
-        ]
-        prefix = prefix or "".join(earlier[:1]) or "container"
-        stack, note = _plugstack(
-            target, f"required {layout.PLUGIN} program={programs}/sdocker-spank prefix={prefix}", manifest
-        )
-        files |= stack
-        notes += filter(None, [note])
+    return files
 
+
+def _installed_prefix(target: Target, manifest: dict[str, str]) -> str | None:
+    for path in manifest:
+        if path.endswith("/sdocker.conf") and (match := re.search(r"prefix=(\S+)", target.text(path))):
+            return match[1]
+    return None
+
+
+def _write_files(target: Target, files: Files, manifest: dict[str, str]) -> Iterator[str]:
     try:
         for path, (content, mode) in files.items():
             there = target.digest(path)
@@ -198,28 +198,48 @@ def install(target: Target, programs: str, plugin: bool, headers: str | None, pr
     finally:
         target.save_manifest(manifest)
 
+
+def _hooks_note(target: Target) -> str | None:
     missing = {key: path for key, path in layout.HOOKS.items() if path not in target.slurm_values(key)}
-    if missing:
-        lines = "".join(f"\n  {key}={path}" for key, path in missing.items())
-        taken = [key for key in missing if target.slurm_values(key)]
-        advice = (
-            f"\nIt has its own {' and '.join(taken)}. "
-            "Before Slurm 24.05 there can be only one: call sdocker's from yours."
-        )
-        notes.insert(0, f"Add to slurm.conf:{lines}{advice * bool(taken)}")
+    if not missing:
+        return None
+    note = "Add to slurm.conf:" + "".join(f"\n  {key}={path}" for key, path in missing.items())
+    if taken := " and ".join(key for key in missing if target.slurm_values(key)):
+        note += f"\nIt has its own {taken}. Before Slurm 24.05 there can be only one: call sdocker's from yours."
+    return note
+
+
+def _next_steps(target: Target, plugstack_note: str | None) -> list[str]:
+    notes = [note for note in (_hooks_note(target), plugstack_note) if note]
     if not re.search("contain|x11", ",".join(target.slurm_values("PrologFlags")), re.IGNORECASE):
         notes.append("For `sdocker run -d`, slurm.conf also needs Contain among its PrologFlags.")
     notes.append(
         "Then:\n  systemctl daemon-reload\n  systemctl enable sdockerd\n"
         "  systemctl restart sdockerd\n  scontrol reconfigure\n  sdocker doctor"
     )
-    yield from (f"\n{note}" for note in notes)
+    return notes
 
 
-def uninstall(target: Target) -> Iterator[str]:
+def install(target: Target, programs: str, plugin: bool, headers: str | None, prefix: str | None) -> Iterator[str]:
+    """Yields the lines of its report."""
+    _check_options(programs, prefix)
+    if target.root == "/":
+        _check_programs(programs)
     manifest = target.manifest()
-    if not manifest:
-        raise SdockerError(f"nothing was installed: there is no {target.path(layout.MANIFEST)}", "is --root right?")
+    files, plugstack_note = _basic_files(programs), None
+    if plugin:
+        files[layout.PLUGIN] = (_build_plugin(headers, target.root == "/"), 0o755)
+        # An upgrade keeps the prefix.
+        prefix = prefix or _installed_prefix(target, manifest) or "container"
+        line = f"required {layout.PLUGIN} program={programs}/sdocker-spank prefix={prefix}"
+        stack, plugstack_note = _plugstack(target, line, manifest)
+        files |= stack
+    yield from _write_files(target, files, manifest)
+    yield from (f"\n{note}" for note in _next_steps(target, plugstack_note))
+
+
+def _still_needed(target: Target, manifest: dict[str, str]) -> dict[str, str]:
+    """Our files that the site's configuration names, each with where it does."""
     # Slurm drains a node whose prolog is missing, and starts no job without a required plugin.
     needed = {
         path: f"slurm.conf has {key}={path}" for key, path in layout.HOOKS.items() if path in target.slurm_values(key)
@@ -227,23 +247,32 @@ def uninstall(target: Target) -> Iterator[str]:
     directory = glob.escape(target.path(target.slurm_directory))
     stacks = glob.glob(f"{directory}/plugstack.conf") + glob.glob(f"{directory}/plugstack.conf.d/*")
     for stack in ("/" + os.path.relpath(path, target.root) for path in stacks):
-        if re.search(rf"^[^#\n]*{re.escape(layout.PLUGIN)}", target.text(stack), re.MULTILINE) and target.digest(
-            stack
-        ) != manifest.get(stack):
+        names_plugin = re.search(rf"^[^#\n]*{re.escape(layout.PLUGIN)}", target.text(stack), re.MULTILINE)
+        if names_plugin and target.digest(stack) != manifest.get(stack):
             needed[layout.PLUGIN] = f"{stack} names it"
+    return needed
+
+
+def _remove_if_ours(target: Target, path: str, digest: str) -> str:
+    """Returns a line for the report. A plugstack.conf has to stay if it includes others' files."""
+    included = glob.glob(f"{glob.escape(target.path(path))}.d/*")
+    if target.digest(path) not in (digest, None) or any(not name.endswith("/sdocker.conf") for name in included):
+        return f"kept         {target.path(path)} (the site has changed it, or relies on it)"
+    target.remove(path)
+    return f"{'would remove' if target.dry_run else 'removed':12} {target.path(path)}"
+
+
+def uninstall(target: Target) -> Iterator[str]:
+    manifest = target.manifest()
+    if not manifest:
+        raise SdockerError(f"nothing was installed: there is no {target.path(layout.MANIFEST)}", "is --root right?")
+    needed = _still_needed(target, manifest)
     for path, digest in [*manifest.items()]:
-        others = [
-            name for name in glob.glob(f"{glob.escape(target.path(path))}.d/*") if not name.endswith("/sdocker.conf")
-        ]
         if path in needed:
             yield f"kept         {target.path(path)} ({needed[path]}; remove that, and run this again)"
-            continue
-        if target.digest(path) in (digest, None) and not others:
-            target.remove(path)
-            yield f"{'would remove' if target.dry_run else 'removed':12} {target.path(path)}"
         else:
-            yield f"kept         {target.path(path)} (the site has changed it, or relies on it)"
-        del manifest[path]
+            yield _remove_if_ours(target, path, digest)
+            del manifest[path]
     if manifest:
         target.save_manifest(manifest)
     elif not target.dry_run:
