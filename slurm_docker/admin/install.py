@@ -20,6 +20,7 @@ from ..common.errors import SdockerError
 from ..common.files import write_file
 from ..slurm import conf
 from ..wire import config
+from ..wire.files import Manifest, Unreadable, read
 from . import layout
 
 LINK = 0
@@ -51,14 +52,11 @@ class Target:
 
     def manifest(self) -> dict[str, str]:
         try:
-            found = json.loads(self.text(layout.MANIFEST) or '{"version": 1, "files": {}}')
-            if found["version"] == 1:
-                return dict(found["files"])
-        except (ValueError, KeyError, TypeError):
-            pass
-        raise SdockerError(
-            f"{self.path(layout.MANIFEST)} is damaged or from a newer sdocker", "remove it, and what it lists"
-        )
+            return read(Manifest, text.encode()).files if (text := self.text(layout.MANIFEST)) else {}
+        except Unreadable:
+            raise SdockerError(
+                f"{self.path(layout.MANIFEST)} is damaged or from a newer sdocker", "remove it, and what it lists"
+            ) from None
 
     def write(self, path: str, content: bytes, mode: int) -> None:
         if self.dry_run:
@@ -76,7 +74,7 @@ class Target:
                 os.unlink(self.path(path))
 
     def save_manifest(self, files: dict[str, str]) -> None:
-        self.write(layout.MANIFEST, json.dumps({"version": 1, "files": files}, indent=1).encode(), 0o644)
+        self.write(layout.MANIFEST, json.dumps(vars(Manifest(files)), indent=1).encode(), 0o644)
 
     def slurm_values(self, key: str) -> list[str]:
         lines = conf.read("slurm.conf", self.path(self.slurm_directory))

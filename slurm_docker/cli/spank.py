@@ -188,6 +188,7 @@ def build(argv: Sequence[str], host: Mapping[str, str]) -> run.ContainerSpec:
         read_only=settings.switch("READONLY"),
         user="0" if root else "",
         writable=writable,
+        saves=bool(save),
         name=name,
         reuse=reuse,
         metadata=Metadata(values.shortened(argv), None if settings.switch("ENTRYPOINT") else "", remove=not name),

@@ -46,9 +46,7 @@ class Monitor:
     def variables(self) -> dict[str, str]:
         deadline = time.monotonic() + VARIABLES_SECONDS
         with open(self._say(shim_protocol.VARIABLES, answered=True)[1][0], "rb") as file:
-            while (
-                env := shim_protocol.parse_variables(os.pread(file.fileno(), os.fstat(file.fileno()).st_size, 0))
-            ) is None:
+            while (env := shim_protocol.parse_variables(_content(file.fileno()))) is None:
                 if time.monotonic() > deadline:
                     raise SdockerError("the container's own command has not started", "try again")
                 time.sleep(0.01)

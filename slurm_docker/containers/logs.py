@@ -17,6 +17,10 @@ def _nanoseconds(stamp: bytes) -> int:
     return calendar.timegm(time.strptime(stamp[:19].decode(), "%Y-%m-%dT%H:%M:%S")) * SECOND + int(stamp[20:29])
 
 
+def _is_over(wanted: ReadLogs, supervisor: Supervisor) -> bool:
+    return not wanted.follow or supervisor.has_ended() or 0 < wanted.until <= time.time()
+
+
 def read(
     engine: Engine, supervisor: Supervisor, wanted: ReadLogs, watch: Watch, waiting: Callable[[], None]
 ) -> Iterator[tuple[int, bytes]]:
@@ -33,11 +37,9 @@ def read(
             if not (wanted.follow and was_running):
                 raise
             broke = True
-        if not wanted.follow or (not broke and (supervisor.has_ended() or 0 < wanted.until <= time.time())):
+        if not broke and _is_over(wanted, supervisor):
             return
-        if latest:
-            tail, since = -1, _nanoseconds(latest) + 1
-        elif tail == 0:
-            tail, since = -1, max(since, asked)
+        if latest or tail == 0:
+            tail, since = -1, _nanoseconds(latest) + 1 if latest else max(since, asked)
         waiting()
         time.sleep(0.5)

@@ -153,7 +153,7 @@ def test_other_jobs_and_users_see_nothing(user, other):
         assert stranger.job(script) == ["1"] * 8
     # The control: from the job itself, the same name is found.
     assert user.out(f"srun --jobid={job} --overlap sdocker exec c echo in") == "in"
-    assert nodes.admin("node1", "stat", "--format=%a %U", "/run/sdocker/doors").strip() == "700 root"
+    assert nodes.admin("node1", "stat", "--format=%a %U", "/run/sdocker/exec").strip() == "700 root"
 
 
 def test_stats_inspect_and_a_terminal_log(user):

@@ -112,10 +112,10 @@ def test_an_image_that_cannot_fit_evicts_nothing(user, other):
     script = """
     import json, struct
     from slurm_docker.client import callbacks, site
-    from slurm_docker.plan.model import Order
+    from slurm_docker.wire.operations import LoadImage
     config = json.dumps({"rootfs": {"diff_ids": ["sha256:0"]}}).encode()
     upload = struct.pack("!Q", len(config)) + config + struct.pack("!Q", 2**50)
-    site.Site(callbacks.User(lambda: [upload])).ask("load", Order("huge"))
+    site.Site(callbacks.User(lambda: [upload])).ask(LoadImage((), "huge"))
     """
     assert "more are needed" in user.run("/opt/sdocker/bin/python", input=textwrap.dedent(script)).stderr
     assert "test/made:1" in other.out(NAMES)

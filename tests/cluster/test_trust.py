@@ -252,3 +252,19 @@ def test_variables_never_reach_docker(user):
     assert "hush" not in nodes.admin(
         "node1", "sh", "-c", "docker inspect $(docker ps -q); cat /var/lib/sdocker/containers/*"
     )
+
+
+@pytest.mark.parametrize("command", ["images", "ps", "pull lab/busybox", "version", "tag lab/busybox mine"])
+def test_every_request_passes_the_check_of_its_caller(user, command):
+    done = user.run(f"srun unshare -Ur sdocker {command}")
+    assert done.returncode and "user namespaces" in done.stderr, done.stdout
+
+
+def test_a_list_of_names_has_a_limit_and_each_counts_once(user):
+    script = """
+        sdocker run -d --name a --label big=$(printf %030000d 0) lab/busybox sleep 600 > id
+        sdocker stats --no-stream --format '{{.Name}}' $(yes a | head -n 1000)
+        sdocker stats --no-stream $(yes a | head -n 3000) 2>&1 || true
+    """
+    first, refusal, hint = user.job(script)
+    assert first == "a" and "3000 names, and the limit is 1000" in refusal and "fewer" in hint

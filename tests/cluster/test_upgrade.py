@@ -4,6 +4,7 @@ import json
 
 import pytest
 from lab import driving, nodes, releases
+from lab.settings import CHECKOUT
 
 pytestmark = [
     pytest.mark.skipif(not releases.is_available(), reason=f"the checkout lacks commit {releases.RELEASED}"),
@@ -60,6 +61,16 @@ def works_or_says(user, sdocker, advice):
     works, says = (done.returncode, done.stdout) == (0, "ok\n"), done.returncode == 125 and advice in done.stderr
     assert works or says, f"status {done.returncode}\n{done.stdout}\n{done.stderr}"
     assert "Traceback" not in done.stderr
+
+
+def test_a_file_that_the_release_saved(user):
+    user.write("saved.sqsh", (CHECKOUT / "tests/unit/fixtures/v1/saved.sqsh").read_bytes())
+    print(
+        user.out(
+            "sdocker load -i saved.sqsh; srun sdocker run --dry-run --json ./saved.sqsh; sqfs2tar saved.sqsh | tar tv; srun sdocker run ./saved.sqsh"
+        )
+    )
+    assert 0
 
 
 def test_a_job_goes_on_through_an_upgrade(user):

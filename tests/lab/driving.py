@@ -229,7 +229,7 @@ def leftovers():
             "/var/lib/sdocker/calls",
             "/run/sdocker/jobs",
             "/run/sdocker/ended",
-            "/run/sdocker/doors",
+            "/run/sdocker/exec",
             "/run/sdocker/cgroups",
         ):
             found += _listing(node, directory)

@@ -53,7 +53,7 @@ def test_a_hold_waits_for_its_own_images_removal_alone(cache, monkeypatch):
 
 
 def test_other_images_evictions_cost_one_more_look(cache):
-    store, looks = ImageStore(Config(), None, cache, 1000, None), [Seen("wanted")] * 10
+    store, looks = ImageStore(Config(), None, None, cache, 1000, None), [Seen("wanted")] * 10
 
     def look():
         evict(cache, "another")
@@ -66,7 +66,7 @@ def test_other_images_evictions_cost_one_more_look(cache):
 
 
 def test_an_image_can_make_room_for_its_new_version(cache, monkeypatch):
-    store = ImageStore(Config(), None, cache, 1000, None)
+    store = ImageStore(Config(), None, None, cache, 1000, None)
     monkeypatch.setattr(store, "find", lambda _: Seen("old"))
     monkeypatch.setattr(pulls, "pull", lambda *_: Seen("new"))
     with store.held:
@@ -85,14 +85,13 @@ def test_each_holder_is_logged_once(cache, caplog):
 @pytest.mark.parametrize(("evicted", "wanted"), [("first", "second"), ("another", "first")])
 def test_a_late_rank_looks_again_only_if_the_shared_image_has_gone(cache, monkeypatch, evicted, wanted):
     versions = iter(["first", "second"])
-    monkeypatch.setattr(sources, "_launches", {})
     monkeypatch.setattr(sources, "RANKS_SECONDS", 3600)
     monkeypatch.setattr(sources, "by_name", lambda *_: SimpleNamespace(image=Image("", next(versions))))
     monkeypatch.setattr(images, "find", lambda _, image_id: None if image_id == evicted else Seen(image_id))
     request = SimpleNamespace(image="debian", pull="missing", dry_run=False, task=SimpleNamespace(launch="1"))
 
     def rank():
-        store = ImageStore(Config(), None, cache, 1000, None)
+        store = ImageStore(Config(), None, None, cache, 1000, None)
         with store.held:
             image = sources.obtain_for_ranks(store, request, SimpleNamespace(job=1, step="0"))
             assert not evict(cache, image.id)

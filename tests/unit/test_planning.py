@@ -79,7 +79,7 @@ def test_an_image_cannot_ask_the_hook_for_more():
 
 def test_environment():
     host = {"SLURM_SUBMIT_DIR": "/s", "I_MPI_ROOT": "/h", "https_proxy": "p", "PATH": "/h", "CUDA_VISIBLE_DEVICES": "3"}
-    env = command.environment(command.Command(), plan(), host)
+    env = command.environment(command.Command(), plan().describe(), host)
     assert {name: env.get(name) for name in host} == dict.fromkeys(host) | {
         "SLURM_SUBMIT_DIR": "/s",
         "https_proxy": "p",

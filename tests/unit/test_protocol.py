@@ -43,19 +43,19 @@ def deliver(data, fds=(), **limits):
 
 @given(REQUESTS)
 def test_requests_arrive_whole(request):
-    assert schema.load(RunRequest, deliver(protocol.encode("run", request)).body) == request
+    assert schema.load_strictly(RunRequest, deliver(protocol.encode(request)).body) == request
 
 
 @given(REQUESTS, st.data())
 def test_a_truncated_request_is_never_taken(request, data):
-    whole = protocol.encode("run", request)
+    whole = protocol.encode(request)
     with pytest.raises(protocol.Hangup):
         deliver(whole[: data.draw(st.integers(0, len(whole) - 1))])
 
 
 @given(
     st.binary(max_size=60)
-    | st.sampled_from([b"[" * 50_000, b"null", b'{"version":1}', b'{"version":2,"kind":"run","body":0}'])
+    | st.sampled_from([b"[" * 50_000, b"null", b'{"version":1}', b'{"version":3,"kind":"run","body":0}'])
 )
 def test_other_bytes_are_refused(text):
     with pytest.raises(SdockerError):
@@ -65,8 +65,8 @@ def test_other_bytes_are_refused(text):
 @given(st.dictionaries(KEYS, JSON))
 def test_any_json_is_a_typed_request_or_refused(fields):
     with contextlib.suppress(SdockerError):
-        request = schema.load(RunRequest, {"image": "x", **fields})
-        assert schema.load(RunRequest, deliver(protocol.encode("run", request)).body) == request
+        request = schema.load_strictly(RunRequest, {"image": "x", **fields})
+        assert schema.load_strictly(RunRequest, deliver(protocol.encode(request)).body) == request
         assert type(request.shm_size) is int and b"\0" not in os.fsencode(request.image)
 
 
@@ -79,7 +79,7 @@ def test_oversized_messages_are_refused_unread():
 def test_surplus_descriptors_are_refused_and_closed(allowed):
     before = os.listdir("/proc/self/fd")
     with pytest.raises(SdockerError, match="descriptors"):
-        deliver(protocol.encode("run", None), [1, 1, 1], max_fds=allowed)
+        deliver(protocol.encode(protocol.Done()), [1, 1, 1], max_fds=allowed)
     assert os.listdir("/proc/self/fd") == before
 
 

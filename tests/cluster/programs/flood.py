@@ -10,8 +10,9 @@ import struct
 import sys
 
 from slurm_docker.wire import protocol
+from slurm_docker.wire.run import RunRequest
 
-RUN = protocol.encode("run", {"image": "lab/busybox"})
+RUN = protocol.encode(RunRequest("lab/busybox"))
 answers = collections.Counter()
 
 
@@ -28,7 +29,7 @@ def attempt(data, fds=()):
             connection.shutdown(socket.SHUT_WR)
         with contextlib.suppress(protocol.Hangup):
             answer = protocol.receive(connection, protocol.MAX_REPLY)
-            answers[answer.body["message"] if answer.kind == "error" else answer.kind] += 1
+            answers[answer.body["message"] if answer.kind == "Failure" else answer.kind] += 1
 
 
 for data in (RUN[:2], RUN[:-5], struct.pack("!I", 2**31), struct.pack("!I", 3) + b"\xff\0["):

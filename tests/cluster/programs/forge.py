@@ -5,6 +5,7 @@ Arguments: the request as JSON, the paths to offer as handles as JSON, and a com
 
 import json
 import os
+import socket
 import sys
 
 from slurm_docker.client import run, site
@@ -15,16 +16,17 @@ connection = site.connect()
 
 
 def ask(kind, body, fds=()):
-    protocol.send(connection, kind, body, fds)
+    text = json.dumps({"version": protocol.VERSION, "kind": kind, "body": body}).encode()
+    socket.send_fds(connection, [protocol.LENGTH.pack(len(text)) + text], fds)
     answer = protocol.receive(connection, protocol.MAX_REPLY, max_fds=1)
-    if answer.kind == "usable":
-        return ask("usable", answer.body)
-    if answer.kind == "error":
+    if answer.kind == "UsableDevices":
+        return ask("UsableDevices", answer.body)
+    if answer.kind == "Failure":
         sys.exit(f"refused: {answer.body['message']}")
     return answer
 
 
-ask("run", request)
+ask("RunRequest", request)
 fds = [os.open(path.lstrip("<"), os.O_RDONLY if path.startswith("<") else os.O_PATH) for path in paths]
-monitor = ask("handles", {"sources": ["directory"] * len(fds)}, fds).fds[0]
+monitor = ask("Handles", {"sources": ["directory"] * len(fds)}, fds).fds[0]
 run.become_client(monitor, shim_protocol.spec(sys.argv[3:], {"PATH": "/usr/bin:/bin"}, "/"), "")
