@@ -35,7 +35,8 @@ def forget_job(lifecycle: Lifecycle, config: Config, job: int) -> bool:
         except SdockerError as error:
             if isinstance(error, Refused) and error.status == 409:
                 continue  # Its processes have ended, and Docker is still deleting its files.
-            clear = clear and not record.gpus
+            # A record that can't be read may be that of a container with GPUs.
+            clear = clear and not record.gpus and record.state != "unknown"
             _complain(record, error)
     return clear
 

@@ -34,11 +34,13 @@ class Job:
             return self.records.get(name)
         return record
 
-    def containers(self) -> list[Record]:
-        """The newest first."""
+    def containers(self, is_wanted: Callable[[Record], bool] = lambda _: True) -> list[Record]:
+        """The newest first. Settling one can need Docker, so the unwanted ones are left alone."""
         # In this order, as a record can move from the first list to the second meanwhile.
         names = {*self.records.names(self.number), *self.records.removed_names(self.number)}
-        known = [record for record in map(self._settled, names) if record and record.state in (*LIVE, *ENDED)]
+        # One that is still starting may not have its name yet, and is not listed in any case.
+        wanted = [record.container for record in map(self.records.get, names) if record and is_wanted(record)]
+        known = [record for record in map(self._settled, wanted) if record and record.state in (*LIVE, *ENDED)]
         return sorted(known, key=lambda record: -record.created_ns)
 
     def _match(self, text: str, known: Sequence[Record]) -> Record:
@@ -56,7 +58,8 @@ class Job:
         return by_id[0]
 
     def find(self, text: str) -> Record:
-        return self._match(text, self.containers())
+        known = self.containers(lambda record: record.name == text.removeprefix("/") or record.id.startswith(text))
+        return self._match(text, known)
 
     def find_all(self, texts: Sequence[str]) -> list[Record]:
         """Each container once, however often it is named."""
@@ -102,7 +105,7 @@ class Job:
 
     def remove(self, record: Record, force: bool) -> None:
         """With the containers of its other ranks, which have its name too."""
-        same = [each for each in self.containers() if each.name == record.name]
+        same = self.containers(lambda each: each.name == record.name)
         if not force and any(each.state in LIVE for each in same):
             raise SdockerError(f"container {record.name} is running", "stop it first, or add --force")
         for each in same:

@@ -134,6 +134,9 @@ class Lifecycle:
                 self._tidy(config, self._ended(config, record, grace, failure))
 
     def end_if_idle(self, config: Config, name: str) -> None:
+        # A join holds the lock for as long as a suspended shim keeps it waiting.
+        if (record := self.records.get(name)) and self._is_busy(record):
+            return
         with self.lock(name), contextlib.suppress(Overtaken):
             if (record := self.records.get(name)) and not self._is_busy(record):
                 self._tidy(config, self._ended(config, record, grace=1))

@@ -71,7 +71,7 @@ def _start_again(job: Job, planner: Planner, request: RunRequest, named: Sequenc
 def _named(job: Job, request: RunRequest) -> list[Record]:
     """As in pyxis, JOB.STEP names a step's container."""
     by_step = request.reuse != "never"
-    return [r for r in job.containers() if r.name == request.name or (by_step and request.name == f"{r.job}.{r.step}")]
+    return job.containers(lambda r: r.name == request.name or (by_step and request.name == f"{r.job}.{r.step}"))
 
 
 def _decide_by_name(job: Job, planner: Planner, request: RunRequest) -> Start | Join:

@@ -17,10 +17,10 @@ KILL_SECONDS = 10
 
 
 def prepare_directory() -> None:
-    # Release 0.1 had them here. A socket is found by its inode, so it can move.
-    with contextlib.suppress(OSError):
-        os.rename("/run/sdocker/doors", EXEC_SOCKETS)
     os.makedirs(EXEC_SOCKETS, 0o700, exist_ok=True)
+    # Release 0.1 had them here. A socket is found by its inode, so it can move.
+    for path in glob.glob("/run/sdocker/doors/*"):
+        os.rename(path, f"{EXEC_SOCKETS}/{os.path.basename(path)}")
 
 
 class Supervisor:

@@ -33,6 +33,7 @@ class Connection:
         """`pidfd` is the caller's, which can hand its socket to a process outside its job."""
         self.socket, self._pidfd = client, pidfd
         self.quiet = False
+        self._on_hangup: Callable[[], None] | None = None
 
     def send(self, message: object, fds: Sequence[int] = ()) -> None:
         protocol.send(self.socket, message, fds)
@@ -40,6 +41,7 @@ class Connection:
     def progress(self, line: str = "") -> None:
         poller = select.poll()
         poller.register(self.socket, select.POLLRDHUP | select.POLLOUT)
+        poller.register(self._pidfd, select.POLLIN)
         events = sum(event for _, event in poller.poll(0))
         if events & ~select.POLLOUT:
             raise protocol.Hangup("the client has gone")
@@ -71,7 +73,10 @@ class Connection:
         protocol.send_data(self.socket, data, stream)
 
     def on_hangup(self, act: Callable[[], None]) -> None:
-        """Also once the caller has ended, or the session has shut the connection down."""
+        """Also once the caller has ended, or the session has shut the connection down. It replaces an earlier act."""
+        is_watched, self._on_hangup = bool(self._on_hangup), act
+        if is_watched:
+            return
         client, caller = self.socket.dup(), open(os.dup(self._pidfd), "rb", buffering=0)  # noqa: SIM115
 
         def watch() -> None:
@@ -80,6 +85,7 @@ class Connection:
                 poller.register(client, select.POLLRDHUP)
                 poller.register(caller, select.POLLIN)
                 poller.poll()
-                act()
+                assert self._on_hangup
+                self._on_hangup()
 
         threading.Thread(target=watch, daemon=True).start()

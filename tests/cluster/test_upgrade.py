@@ -65,11 +65,8 @@ def works_or_says(user, sdocker, advice):
 
 def test_a_file_that_the_release_saved(user):
     user.write("saved.sqsh", (CHECKOUT / "tests/unit/fixtures/v1/saved.sqsh").read_bytes())
-    print(
-        user.out(
-            "sdocker load -i saved.sqsh; srun sdocker run --dry-run --json ./saved.sqsh; sqfs2tar saved.sqsh | tar tv; srun sdocker run ./saved.sqsh"
-        )
-    )
+    plan = json.loads(user.out("srun sdocker run ./saved.sqsh > out; srun sdocker run --dry-run --json ./saved.sqsh"))
+    print(plan, user.read("out"), user.out("sqfs2tar saved.sqsh | tar tv"))
     assert 0
 
 

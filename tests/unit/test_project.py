@@ -47,7 +47,7 @@ def test_the_reference_has_every_command_and_option():
 
 
 def test_troubleshooting_quotes_real_messages():
-    text = "".join(path.read_text() for path in [*SOURCES, *(TOP / "slurm_docker").rglob("*.c")])
+    text = "".join(path.read_text() for path in [*SOURCES, *(TOP / "slurm_docker").rglob("*.[ch]")])
     quoted = [row[0].strip("`") for row in rows("troubleshooting.md")]
     assert len(quoted) > 10 and [message for message in quoted if message not in text] == []
 
