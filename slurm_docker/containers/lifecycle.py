@@ -71,7 +71,7 @@ class Lifecycle:
     def last_status(self, name: str) -> int:
         return dict(self._statuses.copy()).get(name, EXIT_KILLED)
 
-    def _change(self, name: str, state: State, **fields: Any) -> Record:
+    def _change(self, name: str, state: State, /, **fields: Any) -> Record:
         with self.records.locked():
             before = self.records.get(name)
             if before is None or state not in CHANGES[before.state]:
@@ -98,7 +98,7 @@ class Lifecycle:
     def note_shim(self, record: Record, pid: int, birth: str) -> Record:
         return self._change(record.container, record.state, shim_pid=pid, shim_birth=birth)
 
-    def claim(self, name: str, **fields: Any) -> Record:
+    def claim(self, name: str, /, **fields: Any) -> Record:
         """Gives a spare to a task."""
         return self._change(name, "starting", **fields)
 

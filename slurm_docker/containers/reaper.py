@@ -73,6 +73,7 @@ class Reaper:
                 continue
             if name not in self.records.names():
                 containers.remove(engine, name)
+                self.lifecycle.supervisor(Record(owner, 0, "unknown")).remove_exec_socket()
 
     def reap_prolog_records(self) -> None:
         """Those of jobs whose epilog was missed."""

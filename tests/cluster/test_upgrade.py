@@ -65,9 +65,9 @@ def works_or_says(user, sdocker, advice):
 
 def test_a_file_that_the_release_saved(user):
     user.write("saved.sqsh", (CHECKOUT / "tests/unit/fixtures/v1/saved.sqsh").read_bytes())
-    plan = json.loads(user.out("srun sdocker run ./saved.sqsh > out; srun sdocker run --dry-run --json ./saved.sqsh"))
-    print(plan, user.read("out"), user.out("sqfs2tar saved.sqsh | tar tv"))
-    assert 0
+    plan = json.loads(user.out("srun sdocker run ./saved.sqsh; srun sdocker run --dry-run --json ./saved.sqsh"))
+    assert (plan["command"], plan["workdir"]) == (["/app/tiny", "default"], "/app")
+    assert plan["env"]["GREETING"] == "hello there"
 
 
 def test_a_job_goes_on_through_an_upgrade(user):

@@ -160,7 +160,7 @@ class Machine(RuleBasedStateMachine):
             self.call_docker(lambda: (self.docker.add(name), self.shims.add(name)))
             self.daemon.note_shim(record, 100, "birth")
             if record.state == "waiting":
-                self.daemon.claim(name, uid=1000)
+                self.daemon.claim(name, uid=1000, name="given")
             self.daemon.open_to_tasks(name)
         except SdockerError as error:
             self.daemon.release(self.config, name, error.message)

@@ -8,6 +8,7 @@ import select
 import socket
 import struct
 import sys
+import time
 
 from slurm_docker.wire import protocol
 from slurm_docker.wire.run import RunRequest
@@ -36,6 +37,9 @@ for data in (RUN[:2], RUN[:-5], struct.pack("!I", 2**31), struct.pack("!I", 3) +
     attempt(data)
 attempt(RUN, [os.open("/", os.O_RDONLY)] * 200)
 silent = [connect() for _ in range(600)]
+# Some of those were refused for their rate.
+time.sleep(1)
+silent += [connect() for _ in range(50)]
 attempt(RUN)
 del silent[100:]
 print("flooding", flush=True)
