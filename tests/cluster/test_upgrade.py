@@ -65,7 +65,8 @@ def works_or_says(user, sdocker, advice):
 
 def test_a_file_that_the_release_saved(user):
     user.write("saved.sqsh", (CHECKOUT / "tests/unit/fixtures/v1/saved.sqsh").read_bytes())
-    plan = json.loads(user.out("srun sdocker run ./saved.sqsh; srun sdocker run --dry-run --json ./saved.sqsh"))
+    assert user.out("srun sdocker run ./saved.sqsh") == "tiny"
+    plan = json.loads(user.out("srun sdocker run --dry-run --json ./saved.sqsh"))
     assert (plan["command"], plan["workdir"]) == (["/app/tiny", "default"], "/app")
     assert plan["env"]["GREETING"] == "hello there"
 
