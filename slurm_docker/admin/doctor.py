@@ -71,7 +71,7 @@ def _node(config: Config) -> Iterator[Finding]:
             f"{INSTALL}, and start sdockerd",
         )
     if os.access(config.docker.socket, os.W_OK):
-        yield from health.check(config, inventory.Cache(), not observe.task({}).filtered)
+        yield from health.check(config, inventory.Cache(), not observe.task({}).filtered, direct=True)
 
 
 def _kernel() -> Iterator[Finding]:

@@ -15,11 +15,12 @@ if TYPE_CHECKING:
     from ..admin.install import Target
 
 EXIT_GPU_HELD = 3
+LISTED = ("id", "name", "state", "job", "step", "user", "uid", "image", "image_id", "gpus", "started")
 
 
 @click.group()
 def admin() -> None:
-    """Put sdocker on this node, or take it off."""
+    """Put sdocker on this node, take it off, or see what it runs."""
 
 
 def _target_options(command: Callable[..., Any]) -> Callable[..., Any]:
@@ -85,6 +86,35 @@ def uninstall(**where: Any) -> None:
     from ..admin import install as installer
 
     _print(installer.uninstall(_target(**where)))
+
+
+@admin.command()
+@click.option("--all", "-a", "ended_too", is_flag=True, help="Also those that have ended and are still in Docker.")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+def ps(ended_too: bool, as_json: bool) -> None:
+    """List every container on this node with its job, user, image and GPUs."""
+    from ..containers.records import Records, in_docker
+    from ..containers.states import ENDED
+
+    if os.geteuid() != 0:
+        raise SdockerError("only root may list everyone's containers", "use sudo; `sdocker ps` lists your job's")
+    records = Records()
+    found = sorted(filter(None, map(records.get, records.names())), key=lambda each: (each.job, each.created_ns))
+    rows = [
+        {key: getattr(each, key) for key in LISTED} | {"sandbox": in_docker(each)}
+        for each in found
+        if ended_too or each.state not in ENDED
+    ]
+    if as_json:
+        click.echo(json.dumps({"version": 1, "containers": rows}, indent=2))
+        return
+    table = [["JOB", "USER", "NAME", "STATE", "IMAGE", "SANDBOX", "GPUS"]]
+    for row in rows:
+        # A file's name is a user's text, and must not steer an admin's terminal.
+        texts = [ascii(row[key])[1:-1] for key in ("user", "name", "state", "image", "sandbox")]
+        table.append([f"{row['job']}.{row['step']}", *texts, ",".join(row["gpus"]) or "-"])
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    _print("  ".join(map(str.ljust, line, widths)).rstrip() for line in table)
 
 
 @admin.command(hidden=True)

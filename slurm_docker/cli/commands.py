@@ -122,6 +122,18 @@ def gpus(as_json: bool) -> None:
             )
 
 
+@sdocker.command(context_settings={"allow_interspersed_args": False})
+@click.argument("command", nargs=-1, required=True)
+def unshare(command: tuple[str, ...]) -> None:
+    """Run a command of the node's as root of your range of ids.
+
+    It can read and remove the files that the range's ids own, as in: sdocker unshare rm -r data
+    """
+    from ..client import unshare as entering
+
+    entering.run(requests.container_keeper(), command)
+
+
 def main(words: Sequence[str]) -> None:
     if is_docker() and words in (["--version"], ["-v"]) and os.path.exists(protocol.SOCKET):
         # Scripts look for these words.

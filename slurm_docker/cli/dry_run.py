@@ -71,7 +71,14 @@ def _lines(plan: dict[str, Any], given: Mapping[str, str]) -> list[tuple[str, st
         ("memory", show_size(plan["memory"]) if plan["memory"] else "no limit"),
         ("/dev/shm", show_size(plan["shm_size"]) if plan["shm_size"] else "the task's"),
         ("sharing", f"network {plan['network']}, ipc {plan['ipc']}, pid {plan['pid']}"),
-        ("root", "read-only" if plan["read_only"] else "as the image's modes allow"),
+        (
+            "root",
+            "read-only"
+            if plan["read_only"]
+            else "writable until the container is removed"
+            if plan["mode"] == "site"
+            else "as the image's modes allow",
+        ),
         *(
             (
                 "mount",

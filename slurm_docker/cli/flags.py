@@ -29,8 +29,13 @@ RUN = [
     Flag("--label-file", "FILE", "honoured", "read labels from a file"),
     Flag("--stop-signal", "SIGNAL", "honoured", "what stop sends first"),
     Flag("--stop-timeout", "SECONDS", "honoured", "how long stop waits before it kills"),
-    Flag("--user -u", "USER[:GROUP]", "honoured", "yourself, with one of your groups; or 0, to appear as root"),
-    Flag("--writable", "", "honoured", "make all of the image's files yours, as -u 0 does too"),
+    Flag(
+        "--user -u",
+        "USER[:GROUP]",
+        "honoured",
+        "appear as root or another of the image's users; or yourself, with one of your groups",
+    ),
+    Flag("--writable", "", "honoured", "in direct mode, make the image's files yours, as they otherwise are anyway"),
     Flag("--cpus", "N", "honoured", "use only this many of the task's CPUs, rounded up"),
     Flag("--cpuset-cpus", "LIST", "honoured", "use only these of the task's CPUs"),
     Flag("--memory -m", "SIZE", "honoured", "kill the command above this; the task's limit holds too"),
@@ -75,7 +80,9 @@ RUN = [
     Flag("--detach-keys", "KEYS", "accepted", "no keys detach, so all of them reach the command"),
     Flag("--privileged", "", "warned", "it grants nothing; the task's devices and memlock limit come anyway"),
     Flag("--cap-add", "CAPABILITY", "warned", "it grants nothing; the task's devices and memlock limit come anyway"),
-    Flag("--security-opt", "OPTION", "warned", "Docker's filters stay on; no-new-privileges holds anyway"),
+    Flag(
+        "--security-opt", "OPTION", "warned", "a filter that the site asks for stays on; no-new-privileges holds anyway"
+    ),
     Flag("--group-add", "GROUP", "warned", "the command has your groups, and no others"),
     *_refuse("the command always has the task's stdio; redirect it", "--attach -a="),
     *_refuse("the site sets Docker's log options", "--log-opt="),
@@ -121,6 +128,6 @@ LAUNCH = [
 EXEC = [
     *(flag for flag in RUN if flag.name in ("--env", "--env-file", "--workdir", "--tty", "--interactive", "--help")),
     Flag("--detach -d", "", "honoured", "let the command run until it, the container or the job ends"),
-    Flag("--user -u", "USER", "honoured", "yourself; or 0, in a container that was started so"),
+    Flag("--user -u", "USER", "honoured", "yourself; or one of the image's users, if the container was started as one"),
     *(flag for flag in RUN if flag.name in ("--privileged", "--detach-keys")),
 ]

@@ -117,9 +117,11 @@ def build(
     mounts += map(mount_syntax.tmpfs, options.all("--tmpfs"))
     devices, gpus, capabilities = _devices_and_gpus(options, mounts, env)
     network = options.last("--network") or ("bridge" if "--publish" in options else "host")
-    image, upload = files.resolve(arguments[0])
+    image = files.resolve(arguments[0])
     request = RunRequest(
-        image=image,
+        image=image.name,
+        is_squashfs=image.is_squashfs,
+        requirements=values.driver_requirements({**host, **env}),
         task=task,
         pull=_choice(options, "--pull", PULLS, "missing"),
         quiet=options.on("--quiet"),
@@ -160,7 +162,7 @@ def build(
         open_stdin=options.on("--interactive"),
         cpuset=narrowing.cpuset(options.last("--cpuset-cpus")),
         cidfile=options.last("--cidfile"),
-        upload=upload,
+        upload=image.upload,
     )
 
 

@@ -169,14 +169,16 @@ def build(argv: Sequence[str], host: Mapping[str, str]) -> run.ContainerSpec:
     if not argv or not (settings.text("IMAGE") or settings.text("NAME")):
         raise SdockerError("sdocker-spank is for Slurm's plugin to call", "use srun --container-image=IMAGE COMMAND")
     task = observe.task(host, argv)
-    image, local = image_name(settings.text("IMAGE"))
-    image, upload = files.resolve(image)
+    text, local = image_name(settings.text("IMAGE"))
+    image = files.resolve(text)
     name, reuse = name_and_mode(settings.text("NAME"), settings.option("NAME"))
     root, save = settings.switch("REMAP_ROOT"), settings.text("SAVE")
     writable, unshared = settings.writable(), settings.unshared()
     mounts = _mounts(settings, argv[0], task.directory, root)
     request = RunRequest(
-        image=image,
+        image=image.name,
+        is_squashfs=image.is_squashfs,
+        requirements=values.driver_requirements(host),
         task=task,
         pull="never" if local else "missing",
         mounts=(*filter(mount_syntax.has_effect, mounts), *wiring.mounts(host)),
@@ -198,7 +200,7 @@ def build(argv: Sequence[str], host: Mapping[str, str]) -> run.ContainerSpec:
     return run.ContainerSpec(
         request,
         _command(settings, argv, request.metadata.entrypoint, display),
-        upload=upload,
+        upload=image.upload,
         afterwards=_saving(os.path.join(task.directory, save), host) if save else None,
     )
 

@@ -154,3 +154,9 @@ def parse_env_file(data: bytes, host: Mapping[str, str], path: str) -> dict[str,
             )
         env |= variable(as_os_text(line), host, f"{path}, line {number}")
     return env
+
+
+def driver_requirements(env: Mapping[str, str]) -> dict[str, str]:
+    return {
+        name: value for name, value in env.items() if name.startswith(("NVIDIA_REQUIRE_", "NVIDIA_DISABLE_REQUIRE"))
+    }

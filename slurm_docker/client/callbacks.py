@@ -33,6 +33,11 @@ class User:
         """Even to ask for reading is to ask the device filter, and it opens nothing."""
         return [path for path in devices if os.access(path, os.R_OK) or os.access(path, os.W_OK)]
 
+    def image_file(self, name: str) -> tuple[str, int]:
+        from . import files
+
+        return files.handle(name)
+
     def upload(self) -> Iterator[bytes]:
         if self._upload is None:
             raise SdockerError("the node asked for a file that was not offered", "name the file by its path")

@@ -1,5 +1,6 @@
 """What the client settles with the monitor in the container, before the shim takes over the conversation."""
 
+import contextlib
 import errno
 import os
 import socket
@@ -8,6 +9,7 @@ from collections.abc import Mapping
 
 from ..common.errors import SdockerError
 from ..wire import shim_protocol
+from ..wire.values import Account
 
 VARIABLES_SECONDS = 10
 
@@ -59,10 +61,15 @@ class Monitor:
     def limit_memory(self, size: int) -> None:
         self._say(shim_protocol.MEMORY, -(-size >> 20))
 
-    def become_root(self) -> None:
+    def become(self, account: Account | None, has_range: bool) -> None:
+        """A container of release 0.1 has no account, and only root."""
         if number := self._say(shim_protocol.ROOT, answered=True)[0]:
             closed = number in (errno.EPERM, errno.EACCES, errno.ENOSPC, errno.EINVAL)
             raise SdockerError(
                 f"can't make the user namespace that root inside needs: {os.strerror(number)}",
                 "this node allows users none; run as yourself with --writable" if closed else "try again",
             )
+        if account and has_range:
+            # If the container has ended, the next message shows that.
+            with contextlib.suppress(BrokenPipeError):
+                os.write(self.fd, shim_protocol.with_ids(shim_protocol.BECOME, account.uid, account.gid))

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 
 from ..common.units import clean_path
 from ..mpi import wiring
-from ..wire.run import TaskView
+from ..wire.run import MAX_CHANNELS, TaskView
 
 SENT = (
     "CUDA_VISIBLE_DEVICES",
@@ -73,6 +73,11 @@ def _gpu_devices() -> tuple[list[str], list[str]]:
     return devices, usable
 
 
+def _channels() -> tuple[str, ...]:
+    in_order = sorted(_numbered("/dev/nvidia-caps-imex-channels", "channel"), key=len)
+    return tuple(path for path in in_order if os.access(path, os.R_OK))[:MAX_CHANNELS]
+
+
 def task(env: Mapping[str, str], argv: Sequence[str] = ()) -> TaskView:
     devices, usable = _gpu_devices()
     launch, rank = _launch(env, argv)
@@ -83,6 +88,7 @@ def task(env: Mapping[str, str], argv: Sequence[str] = ()) -> TaskView:
         variables={name: env[name] for name in SENT if name in env},
         launch=launch,
         rank=rank,
+        channels=_channels() if usable else (),
     )
 
 

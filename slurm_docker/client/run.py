@@ -166,8 +166,8 @@ def _prepare(
         monitor.publish(listener, port.inside)
     if plan.memory_limit:
         monitor.limit_memory(plan.memory_limit)
-    if plan.root:
-        monitor.become_root()
+    if plan.account or plan.root:
+        monitor.become(plan.account, plan.has_range)
     return command
 
 

@@ -62,6 +62,8 @@ class Site:
 
     def __init__(self, user: User | None = None) -> None:
         self.user = user or User()
+        # The descriptors that came with the answers.
+        self.handles: list[int] = []
 
     def _receive(self) -> protocol.Frame:
         try:
@@ -79,6 +81,12 @@ class Site:
         elif frame.holds(protocol.UsableDevices):
             paths = schema.load(protocol.UsableDevices, frame.body).paths
             protocol.send(self.connection, protocol.UsableDevices(tuple(self.user.usable(paths))))
+        elif frame.holds(protocol.ImageFile):
+            name, handle = self.user.image_file(schema.load(protocol.ImageFile, frame.body).name)
+            protocol.send(self.connection, protocol.ImageFile(name), [handle])
+            os.close(handle)
+        elif frame.holds(protocol.Handle):
+            self.handles += frame.fds
         elif frame.holds(protocol.AskUpload):
             # A refusal may be waiting to be read.
             with contextlib.suppress(protocol.Hangup):

@@ -33,12 +33,12 @@ def _of_gres(allocation: Allocation, filtered: bool) -> tuple[list[Device], set[
     return own, managed
 
 
-def _of_cdi(store: ImageStore, allocation: Allocation, named: Sequence[str]) -> Iterator[Device]:
+def _of_cdi(store: ImageStore, allocation: Allocation, named: Sequence[str], direct: bool) -> Iterator[Device]:
     """No cgroup filters a spec's mounts and hooks, so here the job's share counts, and not only the client's word."""
     for kind in store.config.devices.cdi_kinds:
         jobs, managed = _of_gres(allocation, filtered=False)
         foreign = managed - {os.path.realpath(path) for each in jobs for path in each.files}
-        for device, own in cdi.of_kind(store.engine.info().get("CDISpecDirs") or [], kind):
+        for device, own in cdi.Specs.of_docker(store.engine.info(), direct).of_kind(kind):
             # One with no file of its own is nobody's in particular, so it has to be asked for.
             if (own or device.name in named) and not foreign & {*map(os.path.realpath, device.files)}:
                 yield device
@@ -52,10 +52,10 @@ def _by_pattern(site_patterns: Sequence[str], managed: set[str]) -> Iterator[Dev
                 yield Device(kind, path, (path,))
 
 
-def of_task(store: ImageStore, allocation: Allocation, named: Sequence[str]) -> list[Device]:
+def of_task(store: ImageStore, allocation: Allocation, named: Sequence[str], direct: bool) -> list[Device]:
     """The client's word on what it may open is safe to take: the files' modes and its cgroups hold inside too."""
     found, managed = _of_gres(allocation, conf.is_on("cgroup.conf", "ConstrainDevices"))
-    found += [*_by_pattern(store.config.devices.files, managed), *_of_cdi(store, allocation, named)]
+    found += [*_by_pattern(store.config.devices.files, managed), *_of_cdi(store, allocation, named, direct)]
     paths = sorted({path for each in found for path in each.files if driver.is_reachable(path)})
     usable = {*store.peer.usable(paths)} & {*paths} if paths else set()
     return [each for each in found if {*each.files} <= usable]

@@ -9,15 +9,16 @@ from ..wire.config import Config
 from ..wire.container_record import Record
 from .lifecycle import Lifecycle
 from .reaper import impatient
-from .records import Records
+from .records import Records, in_docker
 from .supervisor import Supervisor
 
 
 def _complain(record: Record, error: SdockerError) -> None:
+    name = in_docker(record)
     if record.gpus:
-        tell(f"error: can't remove the container {record.container}, which holds {', '.join(record.gpus)}: {error}")
+        tell(f"error: can't remove the container {name}, which holds {', '.join(record.gpus)}: {error}")
     else:
-        tell(f"warning: can't remove the container {record.container}: {error}")
+        tell(f"warning: can't remove the container {name}: {error}")
 
 
 def forget_job(lifecycle: Lifecycle, config: Config, job: int) -> bool:

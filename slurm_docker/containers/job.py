@@ -11,7 +11,7 @@ from ..common.units import parse_signal
 from ..wire.config import Config
 from ..wire.container_record import Record
 from .pool import Pool
-from .states import ENDED, LIVE
+from .states import ENDED
 
 
 class Job:
@@ -29,7 +29,7 @@ class Job:
         if record is None or record.uid != self.uid:
             return None
         is_unattended = not self.lifecycle.is_attended(name)
-        if record.state in LIVE and (is_unattended or self.lifecycle.supervisor(record).has_ended()):
+        if record.state == "running" and (is_unattended or self.lifecycle.supervisor(record).has_ended()):
             self.lifecycle.end_if_idle(self.config, name)
             return self.records.get(name)
         return record
@@ -40,7 +40,7 @@ class Job:
         names = {*self.records.names(self.number), *self.records.removed_names(self.number)}
         # One that is still starting may not have its name yet, and is not listed in any case.
         wanted = [record.container for record in map(self.records.get, names) if record and is_wanted(record)]
-        known = [record for record in map(self._settled, wanted) if record and record.state in (*LIVE, *ENDED)]
+        known = [record for record in map(self._settled, wanted) if record and record.state in ("running", *ENDED)]
         return sorted(known, key=lambda record: -record.created_ns)
 
     def _match(self, text: str, known: Sequence[Record]) -> Record:
@@ -106,17 +106,15 @@ class Job:
     def remove(self, record: Record, force: bool) -> None:
         """With the containers of its other ranks, which have its name too."""
         same = self.containers(lambda each: each.name == record.name)
-        if not force and any(each.state in LIVE for each in same):
+        if not force and any(each.state == "running" for each in same):
             raise SdockerError(f"container {record.name} is running", "stop it first, or add --force")
         for each in same:
             self.signal(each, signal.SIGKILL)
             self.lifecycle.forget(self.config, each.container)
 
-    def seal(self, record: Record) -> None:
-        """Once no task runs in it."""
-        while (sealed := self.lifecycle.seal_if_idle(record.container)) is None:
+    def await_idle(self, record: Record) -> None:
+        """Until no task of its launch runs, in it or in another container with its files."""
+        launch = self.containers(lambda each: bool(record.launch) and each.launch == record.launch)
+        while any(map(self.lifecycle.is_busy, [record, *launch])):
             self.waiting()
             time.sleep(0.1)
-        self.pool.close_to_ranks(record.container)
-        if sealed.state not in ("sealed", "kept"):
-            raise SdockerError("its files can't be closed to changes", "Docker's storage must be overlayfs")

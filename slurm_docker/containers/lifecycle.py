@@ -23,8 +23,8 @@ from ..wire import schema
 from ..wire.config import Config
 from ..wire.container_record import Record, State
 from ..wire.files import AuditLine
-from .records import Records
-from .states import CHANGES, LIVE, UNUSED
+from .records import Records, in_docker, sandbox_name
+from .states import CHANGES
 from .supervisor import Supervisor
 
 EXIT_KILLED = 137
@@ -50,6 +50,12 @@ def _audit(config: Config, record: Record) -> None:
         log.error("can't write to %s (%s): %s", config.audit.file, error.strerror, line.decode())
 
 
+def _may_have_copies(record: Record) -> bool:
+    """The files of a named container of release 0.1 live on as an image."""
+    has_copy = record.lower.startswith("sha256:") and record.lower != record.image_id
+    return record.keep == "files" and (has_copy or not record.directory)
+
+
 class Lifecycle:
     def __init__(self, records: Records, docker: EngineMemory, supervisor: Callable[[Record], Supervisor]) -> None:
         self.records, self.docker, self.supervisor = records, docker, supervisor
@@ -60,7 +66,7 @@ class Lifecycle:
         self._statuses: collections.deque[tuple[str, int]] = collections.deque(maxlen=256)
 
     def lock(self, name: str) -> "threading.Lock":
-        """Held while a container is ended, sealed or entered."""
+        """Held while a container is ended or entered. A directory of changes has one too."""
         with self._making_lock:
             return self._locks.setdefault(name, threading.Lock())
 
@@ -82,7 +88,7 @@ class Lifecycle:
                 self.records.delete(name)
             elif state == "removed":
                 self.records.move_to_removed(record)
-            elif state in (*UNUSED, "running"):
+            elif state in ("starting", "running"):
                 # The next sdockerd would end a task that it has no record of, so without room none starts.
                 self.records.write(record)
             else:
@@ -91,27 +97,15 @@ class Lifecycle:
 
     def create(self, record: Record) -> None:
         """The caller attends it, until it calls `release`."""
-        assert record.state in UNUSED
+        assert record.state == "starting"
         self._attended.add(record.container)
         self.records.write(record)
 
     def note_shim(self, record: Record, pid: int, birth: str) -> Record:
         return self._change(record.container, record.state, shim_pid=pid, shim_birth=birth)
 
-    def claim(self, name: str, /, **fields: Any) -> Record:
-        """Gives a spare to a task."""
-        return self._change(name, "starting", **fields)
-
     def open_to_tasks(self, name: str) -> Record:
         return self._change(name, "running")
-
-    def seal_if_idle(self, name: str) -> Record | None:
-        """Returns its record, or None while a task runs in it."""
-        with self.lock(name):
-            record = self.records.get(name)
-            if record is None:
-                raise sandbox.lost()
-            return None if self._is_busy(record) else self._sealed(record)
 
     def release(self, config: Config, name: str, failure: str = "") -> None:
         """The tasks that it was created for have ended. If others have joined, or this fails, the reaper takes over."""
@@ -119,8 +113,8 @@ class Lifecycle:
             record = self.records.get(name)
             if record is None:
                 # The epilog may have removed it just before Docker created it.
-                containers.remove(Engine(config.docker, self.docker), name)
-            elif record.state in LIVE and record.keep == "files":
+                containers.remove(Engine(config.docker, self.docker), sandbox_name(name))
+            elif record.state == "running" and record.keep == "files":
                 self.end_if_idle(config, name)
             else:
                 self.end(config, name, grace=0 if failure else 5, failure=failure)
@@ -135,10 +129,10 @@ class Lifecycle:
 
     def end_if_idle(self, config: Config, name: str) -> None:
         # A join holds the lock for as long as a suspended shim keeps it waiting.
-        if (record := self.records.get(name)) and self._is_busy(record):
+        if (record := self.records.get(name)) and self.is_busy(record):
             return
         with self.lock(name), contextlib.suppress(Overtaken):
-            if (record := self.records.get(name)) and not self._is_busy(record):
+            if (record := self.records.get(name)) and not self.is_busy(record):
                 self._tidy(config, self._ended(config, record, grace=1))
 
     def forget(self, config: Config, name: str) -> None:
@@ -153,25 +147,18 @@ class Lifecycle:
         with self.records.locked():
             self.records.delete_removed(job)
 
-    def _is_busy(self, record: Record) -> bool:
+    def is_busy(self, record: Record) -> bool:
         supervisor = self.supervisor(record)
         return not supervisor.is_idle() and not supervisor.has_ended()
 
-    def _sealed(self, record: Record) -> Record:
-        if record.state == "running" and self.supervisor(record).seal():
-            return self._change(record.container, "sealed")
-        return record
-
     def _ended(self, config: Config, record: Record, grace: float, failure: str = "", discard: bool = False) -> Record:
-        if record.state in UNUSED:
+        if record.state == "starting":
             return self._stop(config, record, grace, "exited", failure and f"failed: {failure}", keep="nothing")
-        if record.state not in LIVE:
+        if record.state != "running":
             return record
-        if record.keep != "files" or discard:
-            return self._stop(config, record, grace, "exited")
-        # Its shim has stayed for this: only while that runs can the files be sealed.
-        record = self._sealed(record)
-        return self._stop(config, record, grace, "kept" if record.state == "sealed" else "exited")
+        # Docker has the files of a container of release 0.1, and may read them only if they have been sealed.
+        is_kept = record.keep == "files" and not discard and bool(record.directory or self.supervisor(record).seal())
+        return self._stop(config, record, grace, "kept" if is_kept else "exited")
 
     def _stop(
         self, config: Config, record: Record, grace: float, state: State, result: str = "", **fields: Any
@@ -184,7 +171,7 @@ class Lifecycle:
             supervisor.kill()
             result = result or "killed"
         if record.shim_pid and not result:
-            status = containers.exit_status(Engine(config.docker, self.docker), record.container)
+            status = containers.exit_status(Engine(config.docker, self.docker), in_docker(record))
         result = result or ("lost" if status is None else f"exit {status}")
         status = EXIT_KILLED if status is None else status
         self._statuses.append((record.container, status))
@@ -200,10 +187,11 @@ class Lifecycle:
             self._change(record.container, state)
             return
         engine = Engine(config.docker, self.docker)
-        containers.remove(engine, record.container)
-        if record.keep == "files" and not self._job_keeps_other_files(record):
+        containers.remove(engine, in_docker(record))
+        if _may_have_copies(record) and not self._job_keeps_other_files(record):
             copies.remove_states(engine, record.uid, record.job)
         if record.state == "unknown":
+            containers.remove(engine, sandbox_name(record.container))
             self.supervisor(record).remove_exec_socket()
             record = dataclasses.replace(record, result="lost")
         # Of two owners that race, only one gets past this, so each container has one line in the audit log.
@@ -212,4 +200,4 @@ class Lifecycle:
 
     def _job_keeps_other_files(self, record: Record) -> bool:
         others = (self.records.get(name) for name in self.records.names(record.job) if name != record.container)
-        return any(other and other.keep == "files" for other in others)
+        return any(other and _may_have_copies(other) for other in others)

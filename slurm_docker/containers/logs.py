@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from ..runtime import containers
 from ..runtime.api import Engine, Unreachable, Watch
 from ..wire.operations import ReadLogs
+from .records import in_docker
 from .supervisor import Supervisor
 
 SECOND = 10**9
@@ -30,7 +31,7 @@ def read(
         asked, was_running, broke = time.time_ns(), not supervisor.has_ended(), False
         window = containers.LogWindow(wanted.follow, tail, since, wanted.until * SECOND)
         try:
-            for stream, stamp, data in containers.logs(engine, supervisor.record.container, window, watch):
+            for stream, stamp, data in containers.logs(engine, in_docker(supervisor.record), window, watch):
                 latest = max(latest, stamp)
                 yield stream, stamp + b" " + data if wanted.timestamps else data
         except Unreachable:

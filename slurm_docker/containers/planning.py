@@ -2,13 +2,13 @@
 
 import contextlib
 import functools
+from typing import Protocol
 
 from ..common.errors import SdockerError
 from ..common.frozen import replace
-from ..devices import driver, inventory
-from ..images import copies, sources
+from ..devices import cdi, driver, inventory
 from ..images.store import ImageStore
-from ..plan import container, gpus
+from ..plan import container, gpus, requirements
 from ..plan import devices as choosing
 from ..plan.container import Caller
 from ..plan.model import Driver, Plan
@@ -16,7 +16,7 @@ from ..slurm import conf, controller, gres
 from ..wire import files
 from ..wire.config import Config
 from ..wire.run import RunRequest, TaskView
-from ..wire.values import Gpu, Image, Selection
+from ..wire.values import Account, Gpu, IdMaps, Image, Selection
 from . import devices
 
 PROLOG_RECORDS = "/run/sdocker/jobs"
@@ -58,37 +58,63 @@ def task_gpus(config: Config, node: inventory.Cache, caller: Caller, task: TaskV
     return selection
 
 
+class Images(Protocol):
+    """What the two modes find out in different ways."""
+
+    def image(self, request: RunRequest) -> Image: ...
+
+    def account(self, image: Image, user: str) -> Account: ...
+
+    def maps(self, account: Account, image: Image) -> IdMaps: ...
+
+
 class Planner:
-    def __init__(self, store: ImageStore, node: inventory.Cache, caller: Caller, direct: bool = False) -> None:
-        self.store, self.config, self.inventory, self.caller, self.direct = store, store.config, node, caller, direct
+    def __init__(
+        self, store: ImageStore, images: Images, node: inventory.Cache, caller: Caller, direct: bool = False
+    ) -> None:
+        self.store, self.config, self.images = store, store.config, images
+        self.inventory, self.caller, self.direct = node, caller, direct
 
     def task_gpus(self, task: TaskView) -> Selection:
         return task_gpus(self.config, self.inventory, self.caller, task, self.direct)
 
-    def _driver(self, selection: Selection, drawing: bool) -> Driver:
+    def _driver(self, request: RunRequest, image: Image, selection: Selection) -> tuple[Driver, tuple[str, ...]]:
+        """With warnings."""
         if not selection.gpus:
-            return Driver()
-        version = self.inventory.get(self.config.gpus.nvml_timeout_seconds).driver_version
-        specs = self.store.engine.info().get("CDISpecDirs") or []
-        route = driver.choose(self.config.gpus.route, selection.gpus, version, specs)
-        return driver.completed(route, selection.gpus, drawing, specs, self.store.state.file_with)
+            return Driver(), ()
+        found = self.inventory.get(self.config.gpus.nvml_timeout_seconds)
+        specs = cdi.Specs.of_docker(self.store.engine.info(), self.direct)
+        route = driver.choose(self.config.gpus.route, selection.gpus, found.driver_version, specs)
+        drawing = bool({"graphics", "display"} & {*container.capabilities(request, image)})
+        route = driver.completed(route, selection.gpus, drawing, self.store.state.file_with)
+        if route.route == "amd":
+            return route, ()
+        if not self.direct:
+            route = driver.with_channels(route, request.task.channels)
+        wanted = requirements.among(image.env | request.requirements)
+        return route, requirements.check(wanted, image.name, found.driver_version, found.cuda_version)
 
     def plan(self, request: RunRequest, image: Image | None = None) -> Plan:
         """`image` takes the place of the one that the request names."""
         allocation = self.caller.allocation
         container.check(request, self.caller, self.config)
         selection = functools.reduce(gpus.narrow, request.gpus, self.task_gpus(request.task))
-        others = devices.of_task(self.store, allocation, request.devices)
+        others = devices.of_task(self.store, allocation, request.devices, self.direct)
         selection, chosen, resource_env = choosing.choose(
             request, selection, others, lambda name: devices.share(allocation, name).amount
         )
-        image = image or sources.obtain_for_ranks(self.store, request, allocation)
-        route = self._driver(selection, bool({"graphics", "display"} & {*container.capabilities(request, image)}))
+        image = image or self.images.image(request)
+        route, warnings = self._driver(request, image, selection)
         if not image.id:
             note = f"{image.name} would be pulled; its variables, entrypoint and directory are missing from this plan"
-            selection = replace(selection, warnings=(*selection.warnings, note))
-        plan = container.make(request, self.caller, image, selection, route, self.config)
-        plan = replace(plan, devices=chosen, resource_env=resource_env)
-        if (plan.root or request.writable) and not request.dry_run:
-            plan = replace(plan, image=copies.owned(self.store, image, plan.identity, allocation.job))
-        return plan
+            warnings += (note,)
+        is_other = container.is_other_user(request.user, self.caller.identity)
+        account = self.images.account(image, request.user) if is_other else None
+        plan = container.make(request, self.caller, image, selection, route, self.config, account)
+        return replace(
+            plan,
+            ids=self.images.maps(account, image) if account else None,
+            devices=chosen,
+            resource_env={name: value for each in chosen for name, value in each.edits.env} | resource_env,
+            warnings=plan.warnings + warnings + (() if self.direct else cdi.unmet_hooks(chosen)),
+        )

@@ -10,9 +10,7 @@ from ..common.errors import SdockerError
 from ..common.frozen import replace
 from ..plan.model import Plan
 from ..wire.config import Config
-from . import handles
 from .container import Container, Services, Task
-from .spares import Spares
 
 # Docker slows down for everyone under many starts at once, so each user's queue up.
 STARTS_PER_USER = 4
@@ -45,10 +43,17 @@ def _shared(key: object, rank: str, own: Sequence[Container]) -> Container | Non
     return next(fitting, None)
 
 
+def _files_key(plan: Plan, task: Task) -> object:
+    """As in pyxis, a node's containers of one name have the same files, and so do those of a step that is saved."""
+    request = task.request
+    if request.reuse != "never":
+        return plan.allocation.job, plan.image.files, plan.name
+    return (task.step_cgroup, plan.image.files, request.task.launch) if request.saves and request.task.launch else None
+
+
 class Pool:
     def __init__(self, services: Services) -> None:
         self.services, self.lifecycle = services, services.lifecycle
-        self.spares = Spares(services)
         self._lock = threading.Lock()
         self._containers: dict[str, Container] = {}
         self._starts: dict[int, threading.Semaphore] = {}
@@ -60,11 +65,6 @@ class Pool:
         """Whether its tasks have ended, and their threads are about to release it."""
         with self._lock:
             return name in self._containers and all(task.has_ended() for task in self._containers[name].tasks)
-
-    def close_to_ranks(self, name: str) -> None:
-        with self._lock:
-            if name in self._containers:
-                self._containers[name].key = None
 
     def cpus_for(self, task: Task) -> tuple[int, ...]:
         """Those of the task's that the fewest other containers have, so that parallel ones with --cpus spread out."""
@@ -79,32 +79,40 @@ class Pool:
 
     def _check_count(self, config: Config, job: int, own: Sequence[Container]) -> None:
         # The job's records include the ended containers that Docker still has.
-        count = max(len(own), len({*self.lifecycle.records.names(job)} - self.spares.names))
+        count = max(len(own), len(self.lifecycle.records.names(job)))
         if count >= config.limits.containers_per_user:
             raise SdockerError(
                 f"you have {count} containers on this node, the site's limit",
                 "wait for some to end, or remove ended ones: sdocker container prune",
             )
 
-    def _choose(self, config: Config, plan: Plan, task: Task) -> Container:
+    def _choose(self, config: Config, plan: Plan, task: Task, sources: object, directory: str) -> Container:
         request = task.request
-        key = (request.task.launch, request.metadata, replace(plan, warnings=()), handles.identities(task.attachments))
+        key = (request.task.launch, request.metadata, replace(plan, warnings=()), sources)
         own = [each for each in self._containers.values() if each.plan.identity.uid == plan.identity.uid]
         if request.task.launch and (container := _shared(key, request.task.rank, own)):
             return container
         if plan.name and request.reuse in ("never", "create"):
             _check_name(plan, task, own)
         self._check_count(config, plan.allocation.job, own)
-        container = self.spares.take(config, plan) or Container(config, self.services, plan, task.step_cgroup)
-        container.key = key
+        files_key = _files_key(plan, task)
+        siblings = (each for each in own if files_key and each.files_key == files_key and each.tasks)
+        directory = directory or next((each.record.directory for each in siblings), "")
+        container = Container(config, self.services, plan, task, directory)
+        container.key, container.files_key = key, files_key
         self._containers[container.name] = container
         return container
 
     @contextlib.contextmanager
-    def container_for(self, config: Config, plan: Plan, task: Task) -> Iterator[Container]:
-        """A container lives while one of its tasks is in here, never by a count of ranks that may not come."""
+    def container_for(
+        self, config: Config, plan: Plan, task: Task, sources: object, directory: str
+    ) -> Iterator[Container]:
+        """A container lives while one of its tasks is in here, never by a count of ranks that may not come.
+
+        `sources` is equal for tasks that mount the same files. `directory` has changes to go on with, if any.
+        """
         with self._lock:
-            container = self._choose(config, plan, task)
+            container = self._choose(config, plan, task, sources, directory)
             container.tasks.append(task)
             container.ranks.add(task.request.task.rank)
         try:

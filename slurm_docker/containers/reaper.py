@@ -5,11 +5,11 @@ import glob
 import os
 import random
 import time
-from collections.abc import Container
+from collections.abc import Callable
 
 from ..common.errors import SdockerError
 from ..common.frozen import replace
-from ..runtime import containers, sandbox
+from ..runtime import containers
 from ..runtime.api import Engine
 from ..slurm.jobs import JobWatch
 from ..wire.config import Config
@@ -17,7 +17,6 @@ from ..wire.container_record import Record
 from . import records
 from .lifecycle import Lifecycle
 from .planning import PROLOG_RECORDS
-from .states import LIVE, UNUSED
 
 
 def impatient(config: Config) -> Config:
@@ -32,9 +31,9 @@ class Reaper:
     def _reap(self, config: Config, record: Record) -> None:
         """Containers from before a restart go on while their tasks do."""
         name, job = record.container, (record.job, record.step_cgroup)
-        if record.state in LIVE and self.jobs.runs_here(*job):
+        if record.state == "running" and self.jobs.runs_here(*job):
             self.lifecycle.end_if_idle(config, name)
-        elif record.state not in (*UNUSED, *LIVE) and self.jobs.has_ended(*job):
+        elif record.state not in ("starting", "running") and self.jobs.has_ended(*job):
             self.lifecycle.forget(config, name)
         else:
             self.lifecycle.end(config, name)
@@ -61,19 +60,18 @@ class Reaper:
         if failure:
             raise failure
 
-    def reap_strays(self, config: Config, spared: Container[str]) -> None:
+    def reap_strays(self, config: Config, is_spared: Callable[[str], bool]) -> None:
         """A hung Docker can create a container long after we gave up on it."""
         engine = Engine(config.docker, self.lifecycle.docker)
         found = containers.names(engine)
         # So that one that is stuck doesn't always end the pass before the same others.
         random.shuffle(found)
         for name in found:
-            owner = name.removesuffix(sandbox.PROBE)
-            if not records.NAME.fullmatch(owner) or self.lifecycle.is_attended(owner) or name in spared:
+            if not records.NAME.fullmatch(name) or is_spared(name):
                 continue
-            if name not in self.records.names():
+            if not any(known.endswith(name[-12:]) for known in self.records.names()):
                 containers.remove(engine, name)
-                self.lifecycle.supervisor(Record(owner, 0, "unknown")).remove_exec_socket()
+                self.lifecycle.supervisor(Record(name, 0, "unknown")).remove_exec_socket()
 
     def reap_prolog_records(self) -> None:
         """Those of jobs whose epilog was missed."""

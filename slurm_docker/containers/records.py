@@ -1,4 +1,4 @@
-"""Where the records of containers are stored: one root-owned file each, written before Docker hears of it."""
+"""Where the records of containers are stored: one root-owned file each, written before a sandbox is claimed."""
 
 import contextlib
 import fcntl
@@ -32,6 +32,20 @@ def _listed(directory: str) -> list[str]:
 
 def _job_of(name: str) -> int:
     return int(name.split("-")[1])
+
+
+def new_name(job: int, name: str, container_id: str) -> str:
+    return "-".join(filter(None, [PREFIX, str(job), name[:24], container_id[:12]]))
+
+
+def sandbox_name(name: str) -> str:
+    """A sandbox is older than its job's claim, so only the end of its name is its record's."""
+    return f"{PREFIX}-0-{name[-12:]}"
+
+
+def in_docker(record: Record) -> str:
+    """Docker's name for it. Release 0.1 gave it the record's."""
+    return sandbox_name(record.container) if record.directory else record.container
 
 
 def _unlink(path: str) -> None:
@@ -82,6 +96,11 @@ class Records:
     def names(self, job: int | None = None) -> list[str]:
         """Of the containers that Docker may have."""
         return [name for name in _listed(self._directory) if NAME.fullmatch(name) and job in (None, _job_of(name))]
+
+    def present(self) -> list[Record]:
+        """Of one moment, so that none is missed that takes another's place."""
+        with self.locked():
+            return [*filter(None, map(self.get, self.names()))]
 
     def removed_names(self, job: int) -> list[str]:
         return [*filter(NAME.fullmatch, _listed(f"{self._removed}/{job}"))]

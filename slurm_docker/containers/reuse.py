@@ -8,19 +8,23 @@ from ..common.errors import SdockerError
 from ..images import copies
 from ..plan import joining
 from ..plan.model import Plan
+from ..rootfs.root import Root
+from ..runtime import sandbox
 from ..wire.container_record import Record
 from ..wire.run import Description, RunRequest
-from ..wire.values import Image
+from ..wire.values import Account, Image
 from .job import Job
 from .planning import Planner
 from .pool import name_taken
-from .states import LIVE
+from .supervisor import Supervisor
 
 
 class Start(NamedTuple):
     plan: Plan
     # The ended containers that the new one takes the place of.
     replaces: Sequence[Record] = ()
+    # The changes that it goes on with.
+    directory: str = ""
 
 
 class Join(NamedTuple):
@@ -28,8 +32,15 @@ class Join(NamedTuple):
     record: Record
 
 
-def _join(planner: Planner, request: RunRequest, record: Record) -> Join:
-    selection, running = planner.task_gpus(request.task), record.details().plan
+def _join(planner: Planner, root: Root, request: RunRequest, record: Record) -> Join:
+    def look_up(user: str) -> Account:
+        with Supervisor(record).mount_namespace() as namespace:
+            if namespace is None:
+                raise sandbox.lost()
+            return root.account_in(namespace, user)
+
+    running = joining.as_user(request, planner.caller, record.details().plan, look_up)
+    selection = planner.task_gpus(request.task)
     return Join(joining.make(request, planner.caller, selection, record.container, running, planner.config), record)
 
 
@@ -40,9 +51,7 @@ def _missing(job: Job, request: RunRequest, what: str) -> SdockerError:
     )
 
 
-def _kept_image(planner: Planner, request: RunRequest, ended: Sequence[Record]) -> Image:
-    """With the files of the first container of the latest launch."""
-    source = [each for each in ended if each is ended[0] or (each.launch and each.launch == ended[0].launch)][-1]
+def _kept_image(planner: Planner, request: RunRequest, source: Record) -> Image:
     if source.state != "kept":
         raise SdockerError(
             f"the files of {source.name} were not kept: it was killed, or one of them was still open for writing",
@@ -53,16 +62,19 @@ def _kept_image(planner: Planner, request: RunRequest, ended: Sequence[Record]) 
         planner.store.peer.progress(
             f"warning: {source.name} exists, so its files from {image.name} are used, and no other image"
         )
-    return image if request.dry_run else copies.of_container(planner.store, source.container, source.job, image)
+    if source.directory or request.dry_run:
+        return image
+    return copies.of_container(planner.store, source.container, source.job, image)
 
 
 def _start_again(job: Job, planner: Planner, request: RunRequest, named: Sequence[Record]) -> Start:
-    # Files that may still change can't be copied, so beside a running container we start from where that did.
     for record in named:
-        if record.state in LIVE:
-            return Start(planner.plan(request, record.details().plan.image))
+        if record.state == "running":
+            return Start(planner.plan(request, record.details().plan.image), directory=record.directory)
     if ended := [record for record in named if record.keep == "files"]:
-        return Start(planner.plan(request, _kept_image(planner, request, ended)), replaces=named)
+        # Under release 0.1 the containers of a launch had files of their own, and the first one's went on.
+        source = [each for each in ended if each is ended[0] or (each.launch and each.launch == ended[0].launch)][-1]
+        return Start(planner.plan(request, _kept_image(planner, request, source)), named, source.directory)
     if not request.image:
         raise _missing(job, request, "container")
     return Start(planner.plan(request))
@@ -74,7 +86,7 @@ def _named(job: Job, request: RunRequest) -> list[Record]:
     return job.containers(lambda r: r.name == request.name or (by_step and request.name == f"{r.job}.{r.step}"))
 
 
-def _decide_by_name(job: Job, planner: Planner, request: RunRequest) -> Start | Join:
+def _decide_by_name(job: Job, planner: Planner, root: Root, request: RunRequest) -> Start | Join:
     named = _named(job, request)
     # The task's own launch may have started some already, for its other ranks.
     others = [record for record in named if record.launch != f"{planner.caller.allocation.step}:{request.task.launch}"]
@@ -83,14 +95,14 @@ def _decide_by_name(job: Job, planner: Planner, request: RunRequest) -> Start | 
     if request.reuse == "never":
         return Start(planner.plan(request))
     for record in reversed(others):
-        if record.state in LIVE and request.reuse != "no_exec":
-            return _join(planner, request, record)
+        if record.state == "running" and request.reuse != "no_exec":
+            return _join(planner, root, request, record)
     if request.reuse == "exec":
         raise _missing(job, request, "running container")
     return _start_again(job, planner, request, named)
 
 
-def decide(job: Job, planner: Planner, request: RunRequest) -> Start | Join:
+def decide(job: Job, planner: Planner, root: Root, request: RunRequest) -> Start | Join:
     if request.reuse == "guest":
-        return _join(planner, request, job.running(request.name))
-    return _decide_by_name(job, planner, request) if request.name else Start(planner.plan(request))
+        return _join(planner, root, request, job.running(request.name))
+    return _decide_by_name(job, planner, root, request) if request.name else Start(planner.plan(request))

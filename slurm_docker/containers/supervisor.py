@@ -8,7 +8,8 @@ import socket
 from collections.abc import Iterator, Sequence
 
 from ..common.errors import SdockerError
-from ..privileged.process import Process, seal
+from ..privileged.process import Process
+from ..privileged.seal import seal
 from ..runtime import sandbox
 from ..wire.container_record import Record
 
@@ -39,12 +40,22 @@ class Supervisor:
                 is_same = False
             yield process if is_same else None
 
+    @contextlib.contextmanager
+    def mount_namespace(self) -> Iterator[int | None]:
+        """None once it has ended."""
+        with self.process() as process, contextlib.ExitStack() as stack:
+            namespace = None
+            with contextlib.suppress(OSError):
+                if process:
+                    stack.callback(os.close, namespace := process.mount_namespace())
+            yield namespace
+
     def has_ended(self, within: float = 0) -> bool:
         with self.process() as process:
             return process is None or process.wait(within)
 
     def is_idle(self) -> bool:
-        """Whether it runs with no task, as it does while its files are saved or sealed."""
+        """Whether it runs with no task, as it does while its files are saved."""
         with self.process() as process, contextlib.suppress(OSError):
             return process is not None and not process.read(f"task/{process.pid}/children")
         return False

@@ -39,7 +39,7 @@ def _group_name(number: int) -> str:
         return f"group{number}"
 
 
-def _identity(peer: Peer) -> Identity:
+def identity(peer: Peer) -> Identity:
     try:
         entry = pwd.getpwuid(peer.uid)
         name, home = entry.pw_name, entry.pw_dir
@@ -55,4 +55,4 @@ def describe(peer: Peer, allocation: Allocation) -> Caller:
     # Again, since it could have executed a setuid program before those were read.
     verify(peer.process, peer.uid, peer.gid)
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    return Caller(_identity(peer), allocation, limits, memory, isolated)
+    return Caller(identity(peer), allocation, limits, memory, isolated)

@@ -61,6 +61,17 @@ class Connection:
         self.send(protocol.AskUpload())
         return protocol.receive_upload(self.socket)
 
+    def image_file(self, name: str) -> tuple[str, int]:
+        """The name that the file has now, and a handle on it."""
+        self.send(protocol.ImageFile(name))
+        frame = protocol.receive(self.socket, protocol.MAX_REQUEST, None, 1, _require_path_only)
+        try:
+            if not frame.fds:
+                raise SdockerError("the image's file came without its handle")
+            return frame.request(protocol.ImageFile).name, frame.fds.pop()
+        finally:
+            protocol.close_all(frame.fds)
+
     @contextlib.contextmanager
     def handles(self) -> Iterator[tuple[Handles, Sequence[int]]]:
         frame = protocol.receive(self.socket, protocol.MAX_REQUEST, None, MAX_HANDLES, _require_path_only)

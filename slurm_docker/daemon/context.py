@@ -5,17 +5,22 @@ import functools
 import threading
 
 from ..common.errors import OutsideJob
+from ..containers import extern
 from ..containers.container import Services
+from ..containers.files import Files
 from ..containers.job import Job
 from ..containers.lifecycle import Lifecycle
 from ..containers.pool import Pool
 from ..containers.records import STATE, Records
+from ..containers.sandboxes import Sandboxes
 from ..containers.supervisor import Supervisor
 from ..devices import inventory
 from ..images.cache import ImageCache
 from ..images.store import ImageStore
-from ..plan.container import Caller
-from ..privileged.mounts import Helpers
+from ..plan.container import Caller, identity_for
+from ..rootfs.helpers import Helpers
+from ..rootfs.requester import Requester
+from ..rootfs.root import Root
 from ..runtime.api import Engine, EngineMemory
 from ..runtime.statedir import StateDirectory
 from ..slurm import cgroups
@@ -29,13 +34,21 @@ class Node:
 
     def __init__(self) -> None:
         self.state = StateDirectory(STATE)
-        self.images = ImageCache(f"{STATE}/images")
         self.inventory = inventory.Cache()
         self.docker = EngineMemory()
         self.helpers = Helpers()
         self.lifecycle = Lifecycle(Records(), self.docker, Supervisor)
-        self.pool = Pool(Services(self.state, self.lifecycle, self.helpers))
+        self.files = Files(self.lifecycle.records)
+        self.images = ImageCache(f"{STATE}/images", self.files.images_in_use)
+        self.sandboxes = Sandboxes(self.state)
+        self.pool = Pool(Services(self.state, self.lifecycle, self.sandboxes, self._wake))
         self.health_lock = threading.Lock()
+        # One for each thread that has work when a container starts or ends.
+        self.wakers: list[threading.Event] = []
+
+    def _wake(self) -> None:
+        for waker in self.wakers:
+            waker.set()
 
     def engine(self, config: Config) -> Engine:
         return Engine(config.docker, self.docker)
@@ -64,6 +77,27 @@ class Context:
 
     def caller(self) -> Caller:
         return callers.describe(self.peer, cgroups.allocation(self.membership, self.place.job, self.place.step))
+
+    def lasting_cgroups(self) -> list[cgroups.Cgroup] | None:
+        """Those in the job's extern step, if it has one."""
+        found = cgroups.of_extern_step(self.membership, self.place)
+        extern.provide(self.place.job, found or [])
+        return found
+
+    def root(self, caller: Caller, user: str = "") -> Root:
+        """`user` is the request's."""
+        task = Requester(
+            helpers=self.node.helpers,
+            store=self.store,
+            process=self.peer.process,
+            identity=identity_for(user, caller.identity),
+            hard_limits=caller.hard_limits,
+            allocation=caller.allocation,
+            cgroups=self.membership,
+            lasting_cgroups=functools.cache(self.lasting_cgroups),
+            open_file=self.connection.image_file,
+        )
+        return Root(task, self.node.files.layers, self.node.files.mounts)
 
     def job(self) -> Job:
         return Job(self.config, self.node.pool, self.place.job, self.peer.uid, self.connection.progress)

@@ -1,24 +1,29 @@
 """One handler for each of wire/operations.py's requests. Each returns the type that its request names."""
 
+import contextlib
 import functools
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Generator
 from typing import Any
 
 from ..common.errors import SdockerError
-from ..containers import logs, planning, usage
-from ..containers.states import LIVE
-from ..images import builds, copies, loads, pulls
-from ..plan import references
+from ..containers import files, logs, planning, usage
+from ..containers.states import WITH_FILES
+from ..images import builds, copies, loads, pulls, sources
+from ..plan import ids, references
+from ..rootfs import ranges
 from ..runtime import images
 from ..wire import operations as op
+from ..wire import protocol
 from ..wire.container_record import Record
+from ..wire.helpers import MakeUserNamespace
 from ..wire.values import Finding, Selection
-from . import health
+from . import callers, health
 from .context import Context
 
 
 def _info(record: Record) -> op.ContainerInfo:
-    details, running = record.details(), record.state in LIVE
+    details, running = record.details(), record.state == "running"
     return op.ContainerInfo(
         id=record.id,
         name=record.name,
@@ -33,7 +38,7 @@ def _info(record: Record) -> op.ContainerInfo:
 
 
 def _listed(context: Context, ended_too: bool) -> list[Record]:
-    return [record for record in context.job().containers() if ended_too or record.state in LIVE]
+    return [record for record in context.job().containers() if ended_too or record.state == "running"]
 
 
 def list_gpus(context: Context, request: op.ListGpus) -> Selection:
@@ -43,7 +48,7 @@ def list_gpus(context: Context, request: op.ListGpus) -> Selection:
 def check_health(context: Context, _: op.CheckHealth) -> tuple[Finding, ...]:
     # Anyone may ask, and each answer costs root some work.
     with context.node.health_lock:
-        return tuple(health.check(context.config, context.node.inventory, sees_all_gpus=True))
+        return tuple(health.check(context.config, context.node.inventory, sees_all_gpus=True, direct=False))
 
 
 def read_version(context: Context, _: op.ReadVersion) -> op.DockerVersion:
@@ -95,13 +100,35 @@ def read_stats(context: Context, request: op.ReadStats) -> tuple[op.Usage, ...]:
     return tuple(op.Usage(_info(record), *usage.measure(record)) for record in wanted)
 
 
+def _archive(context: Context, record: Record) -> Generator[bytes, None, None]:
+    lifecycle, plan = context.node.lifecycle, record.details().plan
+    with contextlib.ExitStack() as stack:
+        if record.directory and record.state in WITH_FILES:
+            directory = files.directory_of(record, context.config, context.engine)
+            sibling = files.sibling_of(record, lifecycle.records, stack)
+            yield from context.root(context.caller()).archive(plan, directory, sibling)
+        elif not record.directory and (record.state == "kept" or lifecycle.supervisor(record).seal()):
+            yield from stack.enter_context(copies.files_of_container(context.store, record.container, record.job))
+        else:
+            raise SdockerError(f"the files of {record.name} were not kept", "nothing was saved")
+
+
 def export_container(context: Context, request: op.ExportContainer) -> None:
     job = context.job()
-    record = job.find(request.name)
-    job.seal(record)
-    with copies.files_of_container(context.store, record.container, record.job) as files:
-        for chunk in files:
+    job.await_idle(record := job.find(request.name))
+    with contextlib.closing(_archive(context, record)) as archive:
+        for chunk in archive:
             context.connection.data(chunk)
+
+
+def open_range(context: Context, _: op.OpenRange) -> None:
+    user = callers.identity(context.peer)
+    if (others := ranges.of_user(user, context.config.ranges)) is None:
+        raise SdockerError(f"{user.name} has no range of ids on {os.uname().nodename}", "ask the admins for one")
+    job = MakeUserNamespace(user, ids.maps(0, 0, user, others))
+    fds = [*context.node.helpers.call(job, (), context.connection.progress).fds]
+    context.cleanup.callback(protocol.close_all, fds)
+    context.connection.send(protocol.Handle(), fds)
 
 
 def list_images(context: Context, _: op.ListImages) -> tuple[op.ImageInfo, ...]:
@@ -109,6 +136,7 @@ def list_images(context: Context, _: op.ListImages) -> tuple[op.ImageInfo, ...]:
 
 
 def inspect_image(context: Context, request: op.InspectImage) -> object:
+    sources.import_if_file(context.store, request.name)
     return context.store.inspect(request.name)
 
 
@@ -120,11 +148,11 @@ def pull_image(context: Context, request: op.PullImage) -> op.Pulled:
 
 
 def tag_image(context: Context, request: op.TagImage) -> None:
+    sources.import_if_file(context.store, request.source)
     context.store.tag(request.source, request.target)
 
 
 def remove_image(context: Context, request: op.RemoveImage) -> tuple[str, ...]:
-    context.node.pool.spares.drop_all(context.peer.uid)
     return tuple(context.store.remove(request.name, request.force))
 
 
@@ -167,6 +195,7 @@ HANDLERS: dict[type, Callable[[Context, Any], object]] = {
     op.ReadLogs: read_logs,
     op.ReadStats: read_stats,
     op.ExportContainer: export_container,
+    op.OpenRange: open_range,
     op.ListImages: list_images,
     op.InspectImage: inspect_image,
     op.PullImage: pull_image,

@@ -1,5 +1,6 @@
 """The doctor's checks that need Docker's socket or a view of every GPU. For users, sdockerd runs them."""
 
+import contextlib
 import glob
 import os
 import re
@@ -12,8 +13,9 @@ from ..common.frozen import replace
 from ..devices import cdi, driver, inventory
 from ..devices.cdi import Unusable
 from ..images import space
+from ..rootfs import ranges
 from ..runtime.api import PING_SECONDS, Engine
-from ..slurm import conf, gres
+from ..slurm import cgroups, conf, gres
 from ..wire.config import Config
 from ..wire.helpers import Inventory
 from ..wire.values import Finding
@@ -43,16 +45,16 @@ def _gres(found: Inventory) -> Finding:
     return Finding("gres", "ok", f"gres.conf agrees with NVML on {len(numbered)} GPUs")
 
 
-def _route(config: Config, found: Inventory, cdi_directories: list[str]) -> Iterator[Finding]:
+def _route(config: Config, found: Inventory, specs: cdi.Specs) -> Iterator[Finding]:
     regenerate = "nvidia-ctk cdi generate --output=/var/run/cdi/nvidia.yaml"
     try:
-        route = driver.choose(config.gpus.route, found.gpus, found.driver_version, cdi_directories).route
+        route = driver.choose(config.gpus.route, found.gpus, found.driver_version, specs).route
     except SdockerError as error:
         yield Finding("driver", "fail", error.message, f'set gpus.route = "auto"; for CDI, run {regenerate}')
         return
     yield Finding("driver", "ok", f"version {found.driver_version} reaches containers by {route}")
     try:
-        driver.by_route("cdi", found.gpus, found.driver_version, cdi_directories)
+        driver.by_route("cdi", found.gpus, found.driver_version, specs)
     except Unusable as reason:
         if "stale" in str(reason):
             yield Finding("cdi", "warn", str(reason), regenerate)
@@ -60,7 +62,7 @@ def _route(config: Config, found: Inventory, cdi_directories: list[str]) -> Iter
         yield Finding(
             "uvm", "fail", "/dev/nvidia-uvm is missing, so CUDA can't start", "run nvidia-modprobe -u -c=0 at boot"
         )
-    if route != "binds":
+    if route != "binds" and specs.for_docker:
         yield from _toolkit()
 
 
@@ -77,9 +79,9 @@ def _toolkit() -> Iterator[Finding]:
             yield Finding("toolkit", "fail", f"{detail}; before 1.17.8, an image can become root", fix)
 
 
-def _site_devices(config: Config, cdi_directories: list[str]) -> Iterator[Finding]:
+def _site_devices(config: Config, specs: cdi.Specs) -> Iterator[Finding]:
     empty = [pattern for pattern in config.devices.files if not any(map(driver.is_reachable, glob.glob(pattern)))]
-    empty += [kind for kind in config.devices.cdi_kinds if not cdi.of_kind(cdi_directories, kind)]
+    empty += [kind for kind in config.devices.cdi_kinds if not specs.of_kind(kind)]
     if empty:
         fix = "name files or patterns, and not directories; a CDI kind needs a current spec"
         yield Finding("site-devices", "warn", f"no device here is {' or '.join(empty)}", fix)
@@ -111,21 +113,48 @@ def _docker(config: Config, engine: Engine) -> Iterator[Finding]:
         yield from _containerd_store(info["ServerVersion"])
 
 
-def check(config: Config, cache: inventory.Cache, sees_all_gpus: bool) -> Iterator[Finding]:
+def _lacking_for_files() -> str:
+    if cgroups.read("/proc/sys/user/max_user_namespaces") in ("", "0"):
+        return "set the sysctl user.max_user_namespaces above 0"
+    if not shutil.which("squashfuse_ll", path=driver.SYSTEM_PATH):
+        return "install squashfuse, 0.5 or later"
+    with contextlib.suppress(OSError):
+        if os.stat("/dev/fuse").st_mode & 0o006 == 0o006:
+            return ""
+    return "load the module fuse, and give /dev/fuse the mode 666"
+
+
+def _root_file_systems(config: Config) -> Iterator[Finding]:
+    if fix := _lacking_for_files():
+        yield Finding("squashfs", "warn", "each job has to unpack a .sqsh file, as it can't be mounted here", fix)
+    else:
+        yield Finding("squashfs", "ok", ".sqsh files are mounted with squashfuse_ll")
+    try:
+        ranges.check_apart(config.ranges.pool)
+    except SdockerError as error:
+        yield Finding("ranges", "fail", error.message, error.hint)
+    else:
+        pool = f", and the pool for uids from {config.ranges.pool_first_uid} on" * bool(config.ranges.pool)
+        yield Finding("ranges", "ok", f"root inside has other users for those in {ranges.USERS}{pool}")
+
+
+def check(config: Config, cache: inventory.Cache, sees_all_gpus: bool, direct: bool) -> Iterator[Finding]:
     # With no memory of earlier answers, so that an admin sees a change at once.
     engine = Engine(replace(config.docker, timeout_seconds=min(config.docker.timeout_seconds, PING_SECONDS)))
-    cdi_directories: list[str] = []
+    specs = cdi.Specs.of_docker({}, direct)
     try:
         yield from _docker(config, engine)
-        cdi_directories = engine.info().get("CDISpecDirs") or []
-        yield from _site_devices(config, cdi_directories)
+        specs = cdi.Specs.of_docker(engine.info(), direct)
+        yield from _site_devices(config, specs)
         space.require_space(engine, config)
     except SdockerError as error:
         yield Finding("docker", "fail", error.message, error.hint)
-    yield from _gpus(config, cache, sees_all_gpus, cdi_directories)
+    if not direct:
+        yield from _root_file_systems(config)
+    yield from _gpus(config, cache, sees_all_gpus, specs)
 
 
-def _gpus(config: Config, cache: inventory.Cache, sees_all_gpus: bool, cdi_directories: list[str]) -> Iterator[Finding]:
+def _gpus(config: Config, cache: inventory.Cache, sees_all_gpus: bool, specs: cdi.Specs) -> Iterator[Finding]:
     if not inventory.has_gpus():
         yield Finding("driver", "ok", "this node has no NVIDIA or AMD GPUs")
         return
@@ -140,4 +169,4 @@ def _gpus(config: Config, cache: inventory.Cache, sees_all_gpus: bool, cdi_direc
     if sees_all_gpus:
         yield _gres(found)
     if found.gpus:
-        yield from _route(config, found, cdi_directories)
+        yield from _route(config, found, specs)

@@ -1,58 +1,92 @@
-"""sdockerd's two background threads."""
+"""sdockerd's background threads. Each has one kind of work, so that none waits for another's that is stuck."""
 
-import itertools
 import logging
+import threading
 import time
+from collections.abc import Callable
 
 from ..containers import extern
 from ..containers.reaper import Reaper, impatient
+from ..rootfs import workdir
+from ..runtime import shapes
 from ..slurm.jobs import JobWatch
 from .context import Node
 from .policy import Policy
 
-REAP_SECONDS = 2
-EVICT_SECONDS = 60
+SECONDS = 2
+# What needs Docker's lists of containers and images is done less often.
+THOROUGH_SECONDS = 60
+# A command that has just been started has the CPUs to itself for this long.
+COURTESY_SECONDS = 0.05
 log = logging.getLogger(__name__)
 
 
-def _reap(policy: Policy, node: Node, reaper: Reaper, thorough: bool) -> None:
-    node.helpers.keep_one_ready()
-    if thorough:
-        node.state.tidy()
-        reaper.reap_prolog_records()
-    extern.reap(reaper.jobs)
-    config = impatient(policy.for_reaping())
-    reaper.reap_records(config)
-    if thorough:
-        node.engine(config).refresh_facts()
-        reaper.reap_strays(config, spared=node.images.readers)
-
-
-def reap_forever(policy: Policy, node: Node) -> None:
-    reaper, last_trouble = Reaper(node.lifecycle, JobWatch()), None
-    for turn in itertools.count():
-        try:
-            # After trouble with Docker, look for strays as soon as it is back.
-            _reap(policy, node, reaper, thorough=last_trouble is not None or turn % 30 == 0)
-            last_trouble = None
-        except Exception as error:
-            if str(error) != last_trouble:
-                log.warning("can't reap yet: %s", error)
-            last_trouble = str(error)
-        time.sleep(REAP_SECONDS)
-
-
-def evict_forever(policy: Policy, node: Node) -> None:
-    """Apart from the reaping, so that a stuck container doesn't let the disk fill."""
-    last_trouble = ""
+def _forever(what: str, work: Callable[[bool], None], waker: threading.Event) -> None:
+    """`work` is told whether to be thorough, which it also is as soon as a trouble is over."""
+    last_trouble, due = "", 0.0
     while True:
-        pause = REAP_SECONDS
+        waker.clear()
         try:
-            if config := policy.for_evicting():
-                node.images.make_room(node.engine(config), config)
-                last_trouble, pause = "", EVICT_SECONDS
+            thorough = bool(last_trouble) or time.monotonic() >= due
+            work(thorough)
+            last_trouble, due = "", time.monotonic() + THOROUGH_SECONDS if thorough else due
         except Exception as error:
-            if str(error) != last_trouble:
-                log.warning("can't evict yet: %s", error)
-            last_trouble = str(error)
-        time.sleep(pause)
+            if repr(error) != last_trouble:
+                log.warning("can't %s yet: %s", what, error)
+            last_trouble = repr(error)
+        if waker.wait(SECONDS):
+            time.sleep(COURTESY_SECONDS)
+
+
+class Housekeeping:
+    def __init__(self, policy: Policy, node: Node) -> None:
+        self.policy, self.node = policy, node
+        self.reaper, self.jobs = Reaper(node.lifecycle, JobWatch()), JobWatch()
+        self.is_eviction_due = False
+        self.last_search: object = None
+
+    def _reap(self, thorough: bool) -> None:
+        node, reaper = self.node, self.reaper
+        node.helpers.start()
+        if thorough:
+            node.state.tidy()
+            reaper.reap_prolog_records()
+        extern.reap(reaper.jobs)
+        config = impatient(self.policy.for_reaping())
+        reaper.reap_records(config)
+        causes_of_strays = shapes.file_version(config.docker.socket), node.sandboxes.strays
+        if thorough or causes_of_strays != self.last_search:
+            self.last_search = causes_of_strays
+            node.engine(config).refresh_facts()
+            reaper.reap_strays(config, lambda name: name in node.images.readers or name in node.sandboxes.names)
+
+    def _evict(self, thorough: bool) -> None:
+        self.is_eviction_due |= thorough
+        if self.is_eviction_due and (config := self.policy.for_evicting()):
+            self.node.images.make_room(self.node.engine(config), config)
+            self.is_eviction_due = False
+
+    def _refill(self, _: bool) -> None:
+        config = self.policy.for_reaping()
+        self.node.sandboxes.refill(config, self.node.engine(config))
+
+    def _hold(self, thorough: bool) -> None:
+        config, files = self.policy.for_reaping(), self.node.files
+        try:
+            files.hold_images(self.node.engine(config), self.node.state.shim)
+        finally:
+            if thorough or (files.layers.holds_any() and not config.docker.spare_containers):
+                files.release_images(config, self.node.engine(config))
+
+    def _remove_files(self, _: bool) -> None:
+        config = impatient(self.policy.for_reaping())
+        self.node.files.remove_unused(workdir.of(config, self.node.engine(config)), self.jobs.has_steps)
+
+    def start(self) -> None:
+        timed = {"reap": self._reap, "evict": self._evict}
+        woken = {"start a sandbox": self._refill, "hold an image": self._hold, "remove files": self._remove_files}
+        for what, work in (timed | woken).items():
+            waker = threading.Event()
+            if what in woken:
+                self.node.wakers.append(waker)
+            threading.Thread(target=_forever, args=(what, work, waker), daemon=True).start()

@@ -16,13 +16,15 @@ import click
 from .. import __version__
 from ..common.errors import SdockerError, report
 from ..containers import records, supervisor
+from ..rootfs import ranges
 from ..runtime import sandbox
 from ..wire import protocol
 from ..wire.config import Config
-from . import housekeeping, session
+from . import session
 from .admission import Admission
 from .connection import refuse
 from .context import Node
+from .housekeeping import Housekeeping
 from .policy import Policy
 
 log = logging.getLogger(__name__)
@@ -68,7 +70,8 @@ def _admit(connection: socket.socket, node: Node, config: Config, admission: Adm
         finally:
             admission.leave(uid)
 
-    uid = sandbox.peer(connection)[1]
+    # Or each id of a user's range would have limits of its own.
+    uid = ranges.owner(sandbox.peer(connection)[1], config.ranges)
     admission.enter(uid, config.limits)
     try:
         threading.Thread(target=converse, daemon=True).start()
@@ -91,8 +94,7 @@ def _serve() -> None:
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, _stop)
     signal.signal(signal.SIGALRM, lambda *_: None)
-    for work in (housekeeping.reap_forever, housekeeping.evict_forever):
-        threading.Thread(target=work, args=(policy, node), daemon=True).start()
+    Housekeeping(policy, node).start()
     log.info("sdockerd %s listens at %s", __version__, protocol.SOCKET)
     while True:
         try:

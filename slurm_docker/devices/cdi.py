@@ -1,4 +1,4 @@
-"""Reads CDI specs, and checks them against the live devices before Docker is asked to use them."""
+"""Reads CDI specs, and checks them against the live devices."""
 
 import contextlib
 import functools
@@ -6,15 +6,18 @@ import glob
 import json
 import os
 import re
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import yaml
 
-from ..plan.model import Device
+from ..plan.model import Device, Edits
 from ..wire.values import Gpu
+from . import edits as editing
 
 KIND = "nvidia.com/gpu"
+DIRECTORIES = ("/etc/cdi", "/var/run/cdi")
+MALFORMED = (KeyError, TypeError, AttributeError, ValueError)
 
 
 class Unusable(Exception):
@@ -63,8 +66,9 @@ def _live_path(node: Any) -> str:
     return path
 
 
-def _live_nodes(edits: Any) -> list[str]:
-    if edits.get("additionalGids"):
+def _live_nodes(edits: Any, for_docker: bool) -> list[str]:
+    # sdocker itself passes them over: the task's devices open with the task's groups.
+    if for_docker and edits.get("additionalGids"):
         raise Unusable("the spec would add groups to the caller's")
     for mount in edits.get("mounts") or []:
         if mount["hostPath"].startswith("/") and not os.path.exists(mount["hostPath"]):
@@ -85,35 +89,57 @@ def _check_nodes(paths: Sequence[str], gpu: Gpu) -> None:
         raise Unusable("the spec lacks /dev/nvidia-uvm, without which CUDA fails")
 
 
-def device_nodes(directories: Sequence[str], gpus: Sequence[Gpu]) -> tuple[str, ...]:
-    """The device files that the spec gives for these GPUs."""
-    if not directories:
-        raise Unusable("Docker has CDI switched off")
-    nodes: list[str] = []
-    for gpu in gpus:
+class Specs(NamedTuple):
+    directories: Sequence[str]
+    # In direct mode Docker applies them, with their hooks.
+    for_docker: bool = False
+
+    @classmethod
+    def of_docker(cls, info: Mapping[str, Any], direct: bool) -> "Specs":
+        return cls(info.get("CDISpecDirs") or (() if direct else DIRECTORIES), direct)
+
+    def _edits(self, parts: Sequence[Any]) -> Edits:
         try:
-            own = [path for edits in _edits(directories, gpu) for path in _live_nodes(edits)]
-        except (KeyError, TypeError, AttributeError) as error:
+            return editing.of_spec(parts)
+        except ValueError:
+            if self.for_docker:
+                return Edits()
+            raise
+
+    def of_gpus(self, gpus: Sequence[Gpu]) -> tuple[tuple[str, ...], Edits]:
+        """The device files that the spec gives for these GPUs, and all else."""
+        if not self.directories:
+            raise Unusable("Docker has CDI switched off")
+        nodes, parts = [], []
+        try:
+            for gpu in gpus:
+                own = _edits(self.directories, gpu)
+                paths = [path for part in own for path in _live_nodes(part, self.for_docker)]
+                _check_nodes(paths, gpu)
+                nodes += paths
+                parts += [part for part in own if part not in parts]
+            return tuple(dict.fromkeys(nodes)), self._edits(parts)
+        except MALFORMED as error:
             raise Unusable(f"the spec is malformed ({error!r})") from None
-        _check_nodes(own, gpu)
-        nodes += own
-    return tuple(dict.fromkeys(nodes))
+
+    def of_kind(self, kind: str) -> list[tuple[Device, list[str]]]:
+        """Each device that isn't stale, with those of its files that are its own and not the kind's."""
+        found: dict[str, tuple[Device, list[str]]] = {}
+        for directory in self.directories:
+            with contextlib.suppress(Unusable, *MALFORMED):
+                for spec, entry in [(each, entry) for each in _specs(directory, kind) for entry in each["devices"]]:
+                    name, parts = (
+                        f"{kind}={entry['name']}",
+                        [part.get("containerEdits") or {} for part in (spec, entry)],
+                    )
+                    found.pop(name, None)
+                    with contextlib.suppress(Unusable, ValueError):
+                        common, own = (_live_nodes(part, self.for_docker) for part in parts)
+                        found[name] = Device(kind, name, (*own, *common), True, self._edits(parts)), own
+        return [*found.values()]
 
 
-def mounted(directories: Sequence[str], gpu: Gpu) -> list[str]:
-    """The paths inside at which the spec puts files. Call it once `device_nodes` has passed."""
-    return [mount.get("containerPath", "") for edits in _edits(directories, gpu) for mount in edits.get("mounts") or []]
-
-
-def of_kind(directories: Sequence[str], kind: str) -> list[tuple[Device, list[str]]]:
-    """Each device that isn't stale, with those of its files that are its own and not the kind's."""
-    found: dict[str, tuple[Device, list[str]]] = {}
-    for directory in directories:
-        with contextlib.suppress(Unusable, KeyError, TypeError, AttributeError):
-            for spec, entry in [(each, entry) for each in _specs(directory, kind) for entry in each["devices"]]:
-                name = f"{kind}={entry['name']}"
-                found.pop(name, None)
-                with contextlib.suppress(Unusable):
-                    common, own = (_live_nodes(part.get("containerEdits") or {}) for part in (spec, entry))
-                    found[name] = Device(kind, name, (*own, *common), by_cdi=True), own
-    return [*found.values()]
+def unmet_hooks(devices: Sequence[Device]) -> tuple[str, ...]:
+    """Warnings. No program of root's is run on an image."""
+    hooks = {hook: each.kind for each in devices for hook in each.edits.hooks if hook not in editing.KNOWN_HOOKS}
+    return tuple(f"the hook {hook} of {kind}'s CDI spec is not run" for hook, kind in hooks.items())

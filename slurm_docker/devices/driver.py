@@ -1,9 +1,10 @@
-"""Chooses how a GPU's driver gets into a container: for NVIDIA's by CDI, its hook, or binds of its files."""
+"""Chooses how a GPU's driver gets into a container: for NVIDIA's by a CDI spec or as its own files."""
 
 import contextlib
 import functools
 import glob
 import os
+import re
 import shutil
 import stat
 import subprocess
@@ -11,9 +12,9 @@ from collections.abc import Callable, Sequence
 
 from ..common.errors import SdockerError
 from ..common.frozen import replace
-from ..plan.model import DRIVER_LIBRARIES, Driver
+from ..plan.model import DRIVER_LIBRARIES, Driver, Edits
 from ..wire.values import Gpu
-from . import cdi, drm, graphics
+from . import cdi, drm, edits, graphics
 from .cdi import Unusable
 
 CONTROL_DEVICES = ("/dev/nvidiactl", "/dev/nvidia-uvm", "/dev/nvidia-uvm-tools")
@@ -21,6 +22,7 @@ PROGRAMS = ("nvidia-smi", "nvidia-debugdump", "nvidia-cuda-mps-control", "nvidia
 SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 MODESET = "/dev/nvidia-modeset"
 PROGRAMS_INSIDE = "/usr/bin"
+CHANNEL = re.compile(r"/dev/nvidia-caps-imex-channels/channel[0-9]{1,9}")
 
 
 def is_reachable(path: str) -> bool:
@@ -76,18 +78,22 @@ def _driver_files(version: str, _cache_changed: int) -> tuple[tuple[str, str], .
     return tuple((source, target) for target, source in files.items())
 
 
-def by_route(route: str, gpus: Sequence[Gpu], version: str, cdi_directories: Sequence[str]) -> Driver:
+def by_route(route: str, gpus: Sequence[Gpu], version: str, specs: cdi.Specs) -> Driver:
     if route == "cdi":
-        return Driver("cdi", cdi.device_nodes(cdi_directories, gpus), version=version)
-    if route == "hook":
+        nodes, found = specs.of_gpus(gpus)
+        return Driver("cdi", nodes, version=version, edits=found)
+    # In site mode no hook runs, and the files that it would bring are the driver's own.
+    if route == "hook" and specs.for_docker:
         if not shutil.which("nvidia-container-runtime-hook", path=SYSTEM_PATH):
             raise Unusable("nvidia-container-runtime-hook is not installed")
         # Listed as devices too, or the container would lose them at the next `systemctl daemon-reload`.
         return Driver("hook", _own_devices(gpus), version=version)
-    return Driver("binds", _own_devices(gpus), _driver_files(version, os.stat("/etc/ld.so.cache").st_ctime_ns), version)
+    files = _driver_files(version, os.stat("/etc/ld.so.cache").st_ctime_ns)
+    libraries = tuple(target for _, target in files if target.startswith(f"{DRIVER_LIBRARIES}/"))
+    return Driver("binds", _own_devices(gpus), files, version, edits=Edits(libraries=libraries))
 
 
-def choose(wanted: str, gpus: Sequence[Gpu], version: str, cdi_directories: Sequence[str]) -> Driver:
+def choose(wanted: str, gpus: Sequence[Gpu], version: str, specs: cdi.Specs) -> Driver:
     if gpus[0].vendor == "amd":
         # ROCm's libraries are the image's own.
         return Driver("amd", (drm.KFD, *(gpu.device for gpu in gpus)))
@@ -95,7 +101,7 @@ def choose(wanted: str, gpus: Sequence[Gpu], version: str, cdi_directories: Sequ
     reasons = []
     for route in ("cdi", "hook", "binds") if wanted == "auto" else (wanted,):
         try:
-            return by_route(route, gpus, version, cdi_directories)
+            return by_route(route, gpus, version, specs)
         except Unusable as reason:
             reasons.append(f"{route}: {reason}")
     raise SdockerError(
@@ -104,16 +110,25 @@ def choose(wanted: str, gpus: Sequence[Gpu], version: str, cdi_directories: Sequ
     )
 
 
-def completed(
-    driver: Driver, gpus: Sequence[Gpu], drawing: bool, cdi_directories: Sequence[str], keep: Callable[[str], str]
-) -> Driver:
+def completed(driver: Driver, gpus: Sequence[Gpu], drawing: bool, keep: Callable[[str], str]) -> Driver:
     """With what the route itself doesn't bring. NVIDIA's hook has only libraries, and an older CDI spec not all."""
     nodes = [*filter(is_reachable, [*(node for gpu in gpus for node in gpu.drm), MODESET] * drawing)]
-    brought = {*map(os.path.basename, cdi.mounted(cdi_directories, gpus[0]))} if driver.route == "cdi" else set()
+    mounted = [*driver.files, *((mount.source, mount.target) for mount in driver.edits.mounts)]
+    brought = {os.path.basename(mount.target) for mount in driver.edits.mounts}
+    programs = [path for source, target in mounted if "/bin/" in target for path in edits.real_programs(source)]
     files = graphics.loader_files(drawing, keep) if driver.route != "amd" else ()
     return replace(
         driver,
         devices=tuple(dict.fromkeys([*driver.devices, *nodes])),
-        files=(*driver.files, *(pair for pair in files if os.path.basename(pair[1]) not in brought)),
+        files=(
+            *driver.files,
+            *((path, path) for path in programs if all(path != target for _, target in mounted)),
+            *(pair for pair in files if os.path.basename(pair[1]) not in brought),
+        ),
         graphics=drawing,
     )
+
+
+def with_channels(driver: Driver, channels: Sequence[str]) -> Driver:
+    """IMEX channels, by which GPUs on several nodes share memory. They are opened as the task would open them."""
+    return replace(driver, devices=tuple(dict.fromkeys([*driver.devices, *filter(CHANNEL.fullmatch, channels)])))

@@ -59,7 +59,9 @@ def main() -> None:
                 # Old drivers count the GPUs that a device filter hides.
                 if error.value != pynvml.NVML_ERROR_NO_PERMISSION:
                     raise
-        print(json.dumps({"driver_version": pynvml.nvmlSystemGetDriverVersion(), "gpus": gpus}))
+        major, minor = divmod(pynvml.nvmlSystemGetCudaDriverVersion() // 10, 100)
+        versions = {"driver_version": pynvml.nvmlSystemGetDriverVersion(), "cuda_version": f"{major}.{minor}"}
+        print(json.dumps({**versions, "gpus": gpus}))
         pynvml.nvmlShutdown()
     except pynvml.NVMLError as error:
         sys.exit(str(error))

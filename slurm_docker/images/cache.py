@@ -4,7 +4,7 @@ import contextlib
 import logging
 import os
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from ..common.errors import SdockerError
 from ..common.files import write_file
@@ -15,6 +15,7 @@ from ..runtime.api import Engine
 from ..wire import files, schema
 from ..wire.config import Config
 from ..wire.values import Image
+from . import holds
 from .space import free_bytes
 
 log = logging.getLogger(__name__)
@@ -26,8 +27,9 @@ class ImageCache:
     With no directory, as in direct mode, nothing is noted or evicted.
     """
 
-    def __init__(self, directory: str = "") -> None:
-        self._directory = directory
+    def __init__(self, directory: str = "", in_use: Callable[[], set[str]] = set) -> None:
+        """`in_use` gives the IDs of the images that containers lie on, which Docker doesn't know."""
+        self._directory, self.in_use = directory, in_use
         self._lock = threading.Condition()
         self._evicting = threading.Lock()
         # The uids that hold each image, and those of them that the log has named.
@@ -62,7 +64,7 @@ class ImageCache:
 
     @contextlib.contextmanager
     def holding(self, image_id: str, uid: int) -> Iterator[None]:
-        """Counts as a use, and keeps the image until it is saved, or Docker has a container of it.
+        """Counts as a use, and keeps the image until it is saved, or a container's record names it.
 
         If it is too late for that, `evictions` has grown since the image was last seen.
         """
@@ -97,6 +99,8 @@ class ImageCache:
 
     def _remove_unless_held(self, engine: Engine, image_id: str, names: Sequence[str]) -> bool:
         with self._lock:
+            if image_id in self.in_use():
+                return False
             if holders := self._held.get(image_id):
                 # A stalled save holds it for good, and no Docker command shows whose that is.
                 for uid in holders:
@@ -108,6 +112,7 @@ class ImageCache:
         try:
             for name in names:
                 images.remove(engine, name)
+            holds.release(engine, image_id)
         finally:
             with self._lock:
                 self._going, self.evictions = "", self.evictions + 1
@@ -139,7 +144,7 @@ class ImageCache:
                 self._has_broken_pulls = not images.drop_broken_pulls(engine)
             if not wanted:
                 return
-            in_use = containers.images_in_use(engine)
+            in_use = containers.images_in_use(engine) | self.in_use()
             for image_id in self._by_last_use():
                 if free_bytes(engine) - coming >= wanted:
                     return

@@ -53,6 +53,12 @@ def _from_file(store: ImageStore, tag: str, path: str, dry_run: bool) -> Image:
     return replace(stored.image, name=path) if stored else Image(path, "")
 
 
+def import_if_file(store: ImageStore, text: str) -> None:
+    """For the commands that need an image in Docker, as `run` does not for a squashfs file."""
+    if tag := store.file_tag(text):
+        _from_file(store, tag, text.split(":", 2)[2], dry_run=False)
+
+
 def obtain(store: ImageStore, request: RunRequest) -> Image:
     """For a dry run, an image that is not there yet has no ID."""
     if request.image == EMPTY_IMAGE:

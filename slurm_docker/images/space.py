@@ -8,10 +8,10 @@ from ..runtime.api import Engine
 from ..wire.config import Config
 
 
-def tightest(engine: Engine) -> tuple[float, str]:
+def tightest(engine: Engine, *others: str) -> tuple[float, str]:
     """The free bytes and the path of the fullest place in which Docker keeps things."""
     found = []
-    for directory in engine.directories():
+    for directory in (*engine.directories(), *filter(None, others)):
         try:
             disk = os.statvfs(directory)
             found.append((float(disk.f_bavail * disk.f_frsize), directory))
@@ -27,7 +27,7 @@ def free_bytes(engine: Engine) -> float:
 def require_space(engine: Engine, config: Config, pulling: bool = True, coming: int = 0) -> None:
     """Images and writable layers escape disk quotas. Pulls stop first, so that images already here still run."""
     floor = parse_size(config.images.min_free_space, "images.min_free_space") // (1 if pulling else 2)
-    free, directory = tightest(engine)
+    free, directory = tightest(engine, "" if pulling else config.images.work_directory)
     if free - coming < floor:
         where = f"{directory} on {os.uname().nodename}"
         needed = f", and {show_size(coming)} more are needed" * bool(coming)

@@ -18,6 +18,7 @@ from ..wire.config import Config
 from ..wire.operations import ImageInfo
 from ..wire.run import FILE_IMAGE
 from ..wire.values import Image, Login
+from . import holds
 from .cache import ImageCache
 from .space import require_space
 
@@ -166,17 +167,23 @@ class ImageStore:
 
     def remove(self, text: str, force: bool) -> list[str]:
         """Returns the lines to print. A public name stays, as it is the other users' too."""
-        own = self._own_names(self.get(text))
+        if self.file_tag(text) and not self.find(text):
+            return []  # The node has no copy of that file.
+        found = self.get(text)
+        own, is_used = self._own_names(found), found.image.id in self.cache.in_use()
+        in_use = SdockerError(f"a container uses the image {text}", "remove that first, or add --force")
         if not own:
             self.peer.progress(f"{text} stays for the node's other users, as it is public")
+        elif is_used and not force and {*found.stored.tags} <= {*own}:
+            raise in_use
         lines = []
         for tag, name in own.items():
             try:
                 done = images.remove(self.engine, tag, force)
             except Refused as error:
-                if error.status != 409:
-                    raise
-                raise SdockerError(f"a container uses the image {text}", "remove that first, or add --force") from None
+                raise in_use if error.status == 409 else error from None
+            if not is_used and any("Deleted" in each for each in done):
+                holds.release(self.engine, found.image.id)
             lines += [
                 f"Untagged: {name.short if not self.file_tag(text) else f'/{name.path}'}",
                 *(f"Deleted: {each['Deleted']}" for each in done if "Deleted" in each),

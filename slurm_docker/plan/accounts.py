@@ -1,8 +1,47 @@
-"""The container's passwd and group files: the image's, with the caller in front."""
+"""An image's users, and the container's passwd and group files: the image's, with the caller in front."""
 
 import re
 
-from ..wire.values import Identity
+from ..common.errors import SdockerError
+from ..wire.values import Account, Identity
+
+ROOT = Account(0, 0, "root", "/root")
+# The ways to name it that need no look into the image.
+ROOT_NAMES = ("0", "root", "0:0", "0:root", "root:0", "root:root")
+# With one uid, apt would change to its own user for downloads, and notice that it can't.
+APT_FILE, APT_SETTING = "/etc/apt/apt.conf.d/99sdocker-root", b'APT::Sandbox::User "root";\n'
+
+
+def _is_id(text: str) -> bool:
+    return bool(re.fullmatch(r"[0-9]{1,10}", text)) and int(text) < 2**32 - 1
+
+
+def _entry(text: str, wanted: str, fields: int, ids: int) -> list[str] | None:
+    """The first line that has this id or name."""
+    for line in text.splitlines():
+        entry = line.split(":")
+        if len(entry) >= fields and all(map(_is_id, entry[2 : 2 + ids])) and entry[2 * _is_id(wanted)] == wanted:
+            return entry
+    return None
+
+
+def find(wanted: str, passwd_text: str, group_text: str) -> Account:
+    """For USER[:GROUP], as Docker reads that: a number needs no entry."""
+    user, _, group_name = wanted.partition(":")
+    if entry := _entry(passwd_text, user, fields=6, ids=2):
+        account = Account(int(entry[2]), int(entry[3]), entry[0][:256], entry[5][:4096])
+    elif user in ROOT_NAMES:
+        account = ROOT
+    elif _is_id(user):
+        account = Account(int(user), 0, user, "/")
+    else:
+        raise SdockerError(f"--user: the image has no user {user[:80]}", "name one in its /etc/passwd, or a number")
+    if group_name and not _is_id(group_name):
+        if not (entry := _entry(f"{group_text}\nroot:x:0:", group_name, fields=3, ids=1)):
+            hint = "name one in its /etc/group, or a number"
+            raise SdockerError(f"--user: the image has no group {group_name[:80]}", hint)
+        group_name = entry[2]
+    return Account(account.uid, int(group_name or account.gid), account.name, account.home)
 
 
 def _field(text: str) -> str:

@@ -72,12 +72,12 @@ def _inherited(command: Command, host: Mapping[str, str]) -> dict[str, str]:
 def _layered(command: Command, plan: Description, host: Mapping[str, str]) -> dict[str, str]:
     """From the lowest to the highest."""
     env = {**command.defaults}
-    if plan.root and "PMIX_MCA_psec" in env:
+    if (plan.account or plan.root) and "PMIX_MCA_psec" in env:
         env["PMIX_MCA_psec"] = "munge"
     env |= {**command.base_env, "PATH": DEFAULT_PATH}
     env |= {as_os_text(name): as_os_text(value) for name, value in (plan.image.env | plan.site_env).items()}
     env |= _inherited(command, host)
-    login = "root" if plan.root else plan.identity.name
+    login = "root" if plan.root else (plan.account or plan.identity).name
     env |= {"HOME": plan.identity.home, "USER": login, "LOGNAME": login, "PWD": plan.workdir}
     return {name: value for name, value in (env | command.env).items() if value or name not in command.defaults}
 

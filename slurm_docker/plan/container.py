@@ -6,10 +6,10 @@ import re
 
 from ..common.errors import SdockerError
 from ..common.frozen import dataclass, replace
-from ..common.units import clean_path, is_within, show_size
+from ..common.units import is_within, show_size
 from ..wire.config import Config
 from ..wire.run import RunRequest, Sharing
-from ..wire.values import Allocation, Identity, Image, Mount, Selection
+from ..wire.values import Account, Allocation, Identity, Image, Mount, Selection
 from . import mounts
 from .model import SLURM_COMMANDS, Driver, Plan
 
@@ -19,6 +19,7 @@ WIDENING = re.compile(
     r"NVIDIA_(IMEX_CHANNELS|GDS|MOFED|GDRCOPY|NVSWITCH|MIG_\w+)|DOCKER_RESOURCE_\w+|\w+_VISIBLE_DEVICES"
 )
 HOSTNAME = re.compile(r"[a-zA-Z0-9_][a-zA-Z0-9_.-]{0,62}")
+LIFTING = re.compile(r"--security-opt=(seccomp|apparmor|label|systempaths)[=:](unconfined|disable)")
 MUNGE = "/run/munge"
 MAX_METADATA, MAX_SETTINGS = 32 * 1024, 256 * 1024
 
@@ -35,21 +36,14 @@ class Caller:
     isolated: tuple[str, ...] = ()
 
 
-def wants_root(wanted: str, identity: Identity) -> bool:
-    return wanted.partition(":")[0] in ("0", "root") and identity.uid != 0
+def is_other_user(wanted: str, identity: Identity) -> bool:
+    """Whether --user names someone else than the caller."""
+    return wanted.partition(":")[0] not in ("", str(identity.uid), identity.name)
 
 
 def identity_for(wanted: str, identity: Identity) -> Identity:
-    user, _, group = wanted.partition(":")
-    if wants_root(wanted, identity):
-        if group not in ("", "0", "root"):
-            raise SdockerError(f"--user {wanted}: root inside has only the group 0", "write --user 0")
-        return replace(identity, home="/root")
-    if user not in ("", str(identity.uid), identity.name):
-        raise SdockerError(
-            f"--user {wanted}: a container runs as its caller, {identity.name} ({identity.uid})",
-            "leave --user out, or use --user 0 to appear as root",
-        )
+    """What the command is on the node, whomever it appears as."""
+    group = "" if is_other_user(wanted, identity) else wanted.partition(":")[2]
     known = _own_groups(identity)
     if group and group not in known:
         raise SdockerError(f"--user {wanted}: you are not in the group {group}", "`id` lists your groups")
@@ -64,7 +58,9 @@ def _own_groups(identity: Identity) -> dict[str, int]:
 
 def privilege_warnings(request: RunRequest, identity: Identity, config: Config) -> tuple[str, ...]:
     foreign = [f"--group-add={group}" for group in request.groups if group not in _own_groups(identity)]
-    asked = ", ".join(dict.fromkeys([*request.privileges, *foreign]))[:400]
+    # There is no filter to lift, unless the site has asked for Docker's.
+    unmet = [flag for flag in request.privileges if config.privileges.filter != "none" or not LIFTING.fullmatch(flag)]
+    asked = ", ".join(dict.fromkeys([*unmet, *foreign]))[:400]
     if not asked:
         return ()
     if config.privileges.flags == "refuse":
@@ -144,7 +140,7 @@ def capabilities(request: RunRequest, image: Image) -> list[str]:
 
 
 def _engine_env(request: RunRequest, image: Image, selection: Selection, driver: Driver) -> dict[str, str]:
-    env = {name: "" for name in image.env if WIDENING.fullmatch(name)}
+    env = {name: "" for name in image.env if WIDENING.fullmatch(name)} | dict(driver.edits.env)
     # Unset would mean `all` for an image that has CUDA_VERSION.
     env["NVIDIA_VISIBLE_DEVICES"] = ",".join(gpu.uuid for gpu in selection.gpus) if driver.route == "hook" else "void"
     if selection.gpus and driver.route != "amd":
@@ -155,10 +151,6 @@ def _engine_env(request: RunRequest, image: Image, selection: Selection, driver:
 def _check_image(image: Image) -> None:
     if len(repr(image)) > MAX_SETTINGS:
         raise SdockerError(f"{image.name}'s variables and command take more than 256 KiB", "rebuild it with fewer")
-    for volume in image.volumes:
-        path = clean_path(volume)
-        if not volume.startswith("/") or mounts.is_reserved(path) or is_within(path, "/dev"):
-            raise SdockerError(f"{image.name} declares a volume at {volume}", "rebuild the image without that VOLUME")
 
 
 def _shares_with_host(namespace: str, sharing: Sharing, request: RunRequest, caller: Caller) -> bool:
@@ -174,7 +166,13 @@ def _extra_hosts(request: RunRequest) -> tuple[tuple[str, str], ...]:
 
 
 def make(
-    request: RunRequest, caller: Caller, image: Image, selection: Selection, driver: Driver, config: Config
+    request: RunRequest,
+    caller: Caller,
+    image: Image,
+    selection: Selection,
+    driver: Driver,
+    config: Config,
+    account: Account | None = None,
 ) -> Plan:
     _check_image(image)
     identity = identity_for(request.user, caller.identity)
@@ -186,8 +184,8 @@ def make(
     if host_ipc:
         # The job may have a /dev/shm of its own, which Docker knows nothing of.
         request = replace(request, mounts=(*request.mounts, Mount("bind", "/dev/shm", "/dev/shm", origin="launcher")))
-    root = wants_root(request.user, identity)
-    if root:
+    if account:
+        identity = replace(identity, home=mounts.home_inside(account.name, account.home))
         # PMIx knows a rank by its uid, and from inside only munge can tell it the real one.
         request = replace(request, mounts=(*request.mounts, Mount("bind", MUNGE, MUNGE, True, origin="launcher")))
     arranged, workdir, unmounted = mounts.arrange(request, image, identity.home, config)
@@ -211,7 +209,7 @@ def make(
         engine_env=_engine_env(request, image, selection, driver),
         site_env=config.environment,
         warnings=warnings + unmounted,
-        root=root,
+        account=account,
         # With no way out, a low port can't pass for root's with anyone.
         low_ports=request.network == "none" or config.networks.low_ports,
         hostname=request.hostname,

@@ -1,28 +1,49 @@
 """The plan for a task that enters a running container."""
 
+from collections.abc import Callable
+
 from ..common.errors import SdockerError
 from ..common.frozen import replace
 from ..common.units import clean_path
 from ..wire.config import Config
 from ..wire.run import Description, RunRequest
-from ..wire.values import Identity, Selection
-from . import container, gpus
+from ..wire.values import Account, Selection
+from . import accounts, container, gpus
 from .container import Caller
+from .mounts import home_inside
 
 
-def _user(request: RunRequest, caller: Caller, running: Description) -> tuple[Identity, bool]:
-    """With whether the task is to appear as root."""
-    if not request.user:
-        return running.identity, running.root
-    root = container.wants_root(request.user, caller.identity)
-    if root and not running.root:
+def _as_other_user(request: RunRequest, running: Description, look_up: Callable[[str], Account]) -> Description:
+    # A container of release 0.1 has no account.
+    started_as = running.account or (accounts.ROOT if running.root else None)
+    if started_as is None:
         raise SdockerError(
             f"{request.name} was not started as root", "start it with -u 0 or --container-remap-root, or leave that out"
         )
+    account = look_up(request.user)
+    if not running.has_range and (account.uid, account.gid) != (started_as.uid, started_as.gid):
+        raise SdockerError(
+            f"--user {request.user}: {request.name} has only the user {started_as.name}, as you have no range of ids",
+            "leave --user out, or ask the admins for a range",
+        )
+    identity = replace(running.identity, home=home_inside(account.name, account.home))
+    return replace(running, identity=identity, account=account, root=account.uid == 0)
+
+
+def _as_caller(request: RunRequest, caller: Caller, running: Description) -> Description:
     identity = container.identity_for(request.user, caller.identity)
-    if ":" in request.user and not root and identity.gid != running.identity.gid:
+    if ":" in request.user and identity.gid != running.identity.gid:
         raise SdockerError(f"--user {request.user}: {request.name} runs with another group", "leave the group out")
-    return identity, root
+    return replace(running, identity=replace(running.identity, home=identity.home), account=None, root=False)
+
+
+def as_user(
+    request: RunRequest, caller: Caller, running: Description, look_up: Callable[[str], Account]
+) -> Description:
+    """The container as the task's --user has it. `look_up` finds a user in the container's files."""
+    if container.is_other_user(request.user, caller.identity):
+        return _as_other_user(request, running, look_up)
+    return _as_caller(request, caller, running) if request.user else running
 
 
 def _unmounted(request: RunRequest, running: Description) -> tuple[str, ...]:
@@ -34,22 +55,19 @@ def make(
     request: RunRequest, caller: Caller, selection: Selection, name: str, running: Description, config: Config
 ) -> Description:
     """`running` describes the container, which Docker knows as `name`."""
-    identity, root = _user(request, caller, running)
     if request.workdir and not request.workdir.startswith("/"):
         raise SdockerError(f"the working directory {request.workdir!r} is not absolute", "start it with /")
-    warnings = container.privilege_warnings(request, identity, config) + _unmounted(request, running)
+    warnings = container.privilege_warnings(request, caller.identity, config) + _unmounted(request, running)
     own = {gpu.uuid for gpu in selection.gpus}
     shared = tuple(gpu for gpu in running.gpus if gpu.uuid in own)
     present = [gpu for gpu in running.gpus if gpu in shared or gpus.can_open(request.task, gpu)]
     return replace(
         running,
-        identity=replace(running.identity, home=identity.home),
         allocation=caller.allocation,
         workdir=clean_path(request.workdir or running.workdir),
         log_driver="none",
         memory_limit=0,
         warnings=warnings,
-        root=root,
         gpus=shared,
         joins=name,
         joined_gpus=gpus.indices_inside(shared, present),

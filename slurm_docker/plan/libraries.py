@@ -3,10 +3,8 @@
 import posixpath
 import re
 import struct
-from collections.abc import Sequence
-from dataclasses import dataclass
-
-from .model import DRIVER_LIBRARIES, Driver
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import IO
 
 MAGIC = b"glibc-ld.so.cache1.1"
 HEADER, ENTRY = struct.Struct("=20sII20x"), struct.Struct("=iIIIQ")
@@ -19,12 +17,9 @@ NEEDED_FOR_GRAPHICS = {"libEGL.so.1": "libegl1", "libXext.so.6": "libxext6"}
 Entry = tuple[int, str, str]
 
 
-@dataclass(frozen=True)
-class Libraries:
-    """What an image has. `compatibility` holds the paths of CUDA's forward-compatibility libraries."""
-
-    cached: Sequence[Entry] = ()
-    compatibility: Sequence[str] = ()
+# Where CUDA's images have their forward-compatibility libraries, before and after their entrypoint's own test.
+COMPATIBILITY = ("/usr/local/cuda/compat", "/usr/local/cuda/compat/lib.real")
+COMPATIBILITY_NOTE = re.compile(rb'NVIDIA Corporation\0+\{.{0,4096}?"Driver" *: *\[([0-9, ]{0,4096})\]', re.DOTALL)
 
 
 def parse_cache(data: bytes) -> list[Entry]:
@@ -64,39 +59,61 @@ def build_cache(entries: Sequence[Entry]) -> bytes:
     return HEADER.pack(MAGIC, len(entries), len(strings)) + table + strings
 
 
-def _newer_compatibility(image: Libraries, version: str) -> list[str]:
-    """As NVIDIA's toolkit decides: by the major version."""
-    for path in image.compatibility:
-        match = re.fullmatch(r"libcuda\.so\.([0-9]{1,9})\.[0-9.]+", posixpath.basename(path))
-        if match and int(match[1]) > int(version.partition(".")[0]):
-            return [each for each in image.compatibility if posixpath.dirname(each) == posixpath.dirname(path)]
+def _numbers(version: str) -> list[int]:
+    return [*map(int, re.findall(r"[0-9]{1,9}", version))]
+
+
+def notes(file: IO[bytes]) -> Iterator[bytes]:
+    """The note sections of a 64-bit, little-endian ELF file."""
+    note_type, header = 7, file.read(64)
+    if len(header) < 64 or not header.startswith(b"\x7fELF\x02\x01"):
+        return
+    start, count = struct.unpack_from("<Q12xH", header, 40)
+    file.seek(min(start, 2**40))
+    table = file.read(64 * min(count, 256))
+    for kind, offset, size in struct.iter_unpack("<4xI16xQQ24x", table[: len(table) // 64 * 64]):
+        if kind == note_type:
+            file.seek(min(offset, 2**40))
+            yield file.read(min(size, 65536))
+
+
+def compatibility(paths: Sequence[str], version: str, notes_of: Callable[[str], Iterable[bytes]]) -> list[str]:
+    """Those of an image's forward-compatibility libraries that replace the driver's, as NVIDIA's toolkit decides.
+
+    A libcuda that lists the branches that it works with must list the driver's, and be newer. For one that doesn't,
+    the branch has to be newer.
+    """
+    for directory in dict.fromkeys(map(posixpath.dirname, paths)):
+        beside = [path for path in paths if posixpath.dirname(path) == directory]
+        cuda = [path for path in beside if re.fullmatch(r"libcuda\.so\.[0-9]+\.[0-9.]+", posixpath.basename(path))]
+        if len(cuda) != 1:
+            continue
+        own, host = _numbers(cuda[0].rpartition(".so.")[2]), _numbers(version)
+        listed = next(filter(None, map(COMPATIBILITY_NOTE.search, notes_of(cuda[0]))), None)
+        if (own > host and host[0] in _numbers(listed[1].decode())) if listed else own[0] > host[0]:
+            return beside
     return []
 
 
-def kept_files(driver: Driver, image: Libraries) -> tuple[tuple[str, str], ...]:
-    """The host's libraries that newer ones replace stay out, as CUDA's images search their directory first."""
-    stems = {posixpath.basename(path).partition(".so")[0] for path in _newer_compatibility(image, driver.version)}
-    return tuple(pair for pair in driver.files if posixpath.basename(pair[1]).partition(".so")[0] not in stems)
+def replaced_by(newer: Sequence[str], paths: Iterable[str]) -> set[str]:
+    """These of the driver's stay out, as CUDA's images search the driver's directory first."""
+    stems = {posixpath.basename(path).partition(".so")[0] for path in newer}
+    return {path for path in paths if posixpath.basename(path).partition(".so")[0] in stems}
 
 
-def _added(driver: Driver, image: Libraries) -> list[str]:
-    own = [target for _, target in kept_files(driver, image) if posixpath.dirname(target) == DRIVER_LIBRARIES]
-    return [*_newer_compatibility(image, driver.version), *own]
-
-
-def search_path(driver: Driver, image: Libraries) -> str:
+def search_path(added: Sequence[str]) -> str:
     """For ld.so.conf.d."""
-    return "".join(f"{place}\n" for place in dict.fromkeys(map(posixpath.dirname, _added(driver, image))))
+    return "".join(f"{place}\n" for place in dict.fromkeys(map(posixpath.dirname, added)))
 
 
-def cache(driver: Driver, image: Libraries, machine: str) -> bytes:
-    added = {posixpath.basename(path): path for path in _added(driver, image)}
-    entries = [(FLAGS.get(machine, 3), name, path) for name, path in added.items()]
-    return build_cache([*entries, *(entry for entry in image.cached if entry[1] not in added)])
+def cache(added: Sequence[str], cached: Sequence[Entry], machine: str) -> bytes:
+    paths = {posixpath.basename(path): path for path in added}
+    entries = [(FLAGS.get(machine, 3), name, path) for name, path in paths.items()]
+    return build_cache([*entries, *(entry for entry in cached if entry[1] not in paths)])
 
 
-def warnings(driver: Driver, image: Libraries, name: str) -> tuple[str, ...]:
-    has = {entry[1] for entry in image.cached}
+def graphics_warnings(cached: Sequence[Entry], name: str) -> tuple[str, ...]:
+    has = {entry[1] for entry in cached}
     missing = " and ".join(package for library, package in NEEDED_FOR_GRAPHICS.items() if library not in has)
     text = f"NVIDIA's OpenGL and Vulkan need {missing}, which {name} lacks; to draw, install that in the image"
-    return (text,) if missing and driver.graphics and driver.route != "amd" else ()
+    return (text,) if missing else ()

@@ -2,11 +2,16 @@
 
 from ..common.frozen import dataclass, field
 from ..wire.run import Description
-from ..wire.values import Allocation, Gpu, Identity, Image, LogDriver, Mount, Route
+from ..wire.values import Account, Allocation, Gpu, Identity, IdMaps, Image, LogDriver, Mount, Route
 
 # sdocker's own files in a container. /dev is a fresh tmpfs, so no image can lay a symlink in their way.
 INSIDE = "/dev/.sdocker"
-# An image with no files, made on the node when it is first asked for. The shim needs none.
+# The files that are made for one container, and mounted over the image's.
+GENERATED = f"{INSIDE}/generated"
+# What Docker puts into a sandbox, and the container takes over.
+SYSTEM_MOUNTS = ("/dev", "/proc", "/sys")
+NETWORK_FILES = ("/etc/hostname", "/etc/hosts", "/etc/resolv.conf")
+# An image with no files, made on the node when it is first asked for. It is every sandbox's.
 EMPTY_IMAGE = "sdocker.invalid/empty:latest"
 SLURM_COMMANDS = ("srun", "sbatch", "salloc", "squeue", "scontrol", "scancel", "sinfo", "sacct", "sstat")
 # Where they appear inside. A directory of our own would drop off the PATH of a login shell.
@@ -17,6 +22,20 @@ DRIVER_LIBRARIES = "/usr/local/nvidia/lib64"
 
 
 @dataclass(frozen=True)
+class Edits:
+    """What a CDI spec or the driver's own files add to a container, apart from device files."""
+
+    mounts: tuple[Mount, ...] = ()
+    # Each link's path and its text.
+    links: tuple[tuple[str, str], ...] = ()
+    env: tuple[tuple[str, str], ...] = ()
+    # Each by its subcommand, if it is NVIDIA's, or else by its program.
+    hooks: tuple[str, ...] = ()
+    # The paths inside that the loader's cache must have.
+    libraries: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
 class Device:
     """One that is not a GPU. `kind` is its GRES's name, or else says where it comes from. CDI's are known by `name`."""
 
@@ -24,6 +43,7 @@ class Device:
     name: str
     files: tuple[str, ...]
     by_cdi: bool = False
+    edits: Edits = Edits()
 
 
 @dataclass(frozen=True)
@@ -35,6 +55,7 @@ class Driver:
     files: tuple[tuple[str, str], ...] = ()
     version: str = ""
     graphics: bool = False
+    edits: Edits = Edits()
 
 
 @dataclass(frozen=True)
@@ -57,18 +78,27 @@ class Plan:
     outside_commands: tuple[str, ...]
     hard_limits: tuple[int, ...]
     name: str
-    # What Docker and NVIDIA's hook see. The user's variables go straight to the shim, and never here.
+    # The variables that go with the devices. The user's go straight to the shim, and never here.
     engine_env: dict[str, str]
     site_env: dict[str, str]
     warnings: tuple[str, ...] = ()
-    # The command appears as root.
-    root: bool = False
+    # Whom the command appears as, unless that is the caller, and the user namespace for that.
+    account: Account | None = None
+    ids: IdMaps | None = None
     low_ports: bool = False
     hostname: str = ""
     extra_hosts: tuple[tuple[str, str], ...] = ()
     memory_limit: int = 0
     devices: tuple[Device, ...] = ()
     resource_env: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def root(self) -> bool:
+        return self.account is not None and self.account.uid == 0
+
+    @property
+    def has_range(self) -> bool:
+        return self.ids is not None and self.ids.has_range
 
     @property
     def route(self) -> Route:

@@ -3,22 +3,18 @@
 import contextlib
 import errno
 import fcntl
-import logging
 import os
+import resource
 import select
 import signal
 from collections.abc import Sequence
 
-from ..common import mountinfo
 from ..common.errors import SdockerError
-from ..common.units import is_within
-from ..plan.model import INSIDE
 from ..slurm.cgroups import Cgroup, of_membership
 from ..wire.values import Identity
 from . import syscalls
 
 NS_GET_USERNS = 0xB701
-log = logging.getLogger(__name__)
 
 
 class Process:
@@ -90,54 +86,31 @@ class Process:
         return fd
 
 
-def verify_shim(shim: Process, user: Identity, program: str) -> None:
-    """Docker looks groups up in the image's files, and an image's volumes can cover the shim."""
+def verify_shim(shim: Process, user: Identity) -> None:
+    """Nothing of a user's comes into a sandbox before the kernel has confirmed that its shim gave up root."""
     status = shim.status()
     checks = {
-        "program": os.path.samefile(f"/proc/{shim.pid}/exe", program),
         "user": set(status["Uid"]) == {str(user.uid)},
-        "groups": set(status["Gid"]) == {str(user.gid)}
-        and {user.gid, *map(int, status["Groups"])} == {user.gid, *user.groups},
-        "capabilities": user.uid == 0 or not any(int(status[key][0], 16) for key in ("CapPrm", "CapEff", "CapAmb")),
+        "groups": set(status["Gid"]) == {str(user.gid)} and {*map(int, status["Groups"])} == {*user.groups},
+        "capabilities": not any(int(status[key][0], 16) for key in ("CapPrm", "CapEff", "CapAmb")),
         "privileges": status["NoNewPrivs"] == ["1"],
     }
     shim.confirm()
     if wrong := [name for name, holds in checks.items() if not holds]:
         raise SdockerError(
             f"the container started with other {' and '.join(wrong)} than planned, so it was stopped",
-            "the image's /etc/group may have a number for a name, or a VOLUME may lead into /dev",
+            "tell the admins; docker.runtime in the policy must be a plain runtime",
         )
 
 
-def verify_dev(shim: Process) -> None:
-    """For a container without devices: nothing of the image's may have been mounted in /dev, where the shim is."""
-    points = [entry.point for entry in mountinfo.read(shim.pid) if is_within(entry.point, "/dev")]
-    shim.confirm()
-    expected = ["/dev", "/dev/mqueue", "/dev/pts", "/dev/shm", f"{INSIDE}/shim"]
-    for start in (f"{INSIDE}/calls/", f"{INSIDE}/sdocker-"):
-        expected += [point for point in points if point.startswith(start)][:1]
-    if sorted(points) != sorted(expected):
-        raise SdockerError("a VOLUME or a link of the image leads into /dev", "rebuild the image without it")
-
-
-def seal(shim: Process) -> bool:
-    """Ends all change to a container's files. Returns whether that worked.
-
-    Docker's commit reads them as root by their paths on the host, and would follow a link that the user put in at
-    the right moment. A descriptor that was passed out of the container can do that even after its end.
-    """
-    try:
-        with contextlib.ExitStack() as stack:
-            stack.callback(os.close, root := os.open(f"/proc/{shim.pid}/root", os.O_PATH))
-            top = next(entry for entry in mountinfo.read(shim.pid) if entry.point == "/")
+def raise_limits(shim: Process, hard_limits: Sequence[int]) -> None:
+    """Docker's may be below the task's. Each monitor lowers all of them to its own task's."""
+    for number, wanted in enumerate(hard_limits):
+        soft, hard = resource.prlimit(shim.pid, number)
+        if hard != resource.RLIM_INFINITY and not 0 <= wanted <= hard:
             shim.confirm()
-            # With other storage drivers, the file system is all of Docker's.
-            if is_own := (top.kind, top.root) == ("overlay", "/"):
-                syscalls.make_file_system_read_only(root)
-            return is_own
-    except (OSError, StopIteration) as error:
-        log.warning("can't seal the files of the container with process %s: %r", shim.pid, error)
-        return False
+            with contextlib.suppress(PermissionError):
+                resource.prlimit(shim.pid, number, (soft, wanted))
 
 
 def move_to_task(monitor: Process, caller: Process, cgroups: Sequence[Cgroup]) -> None:

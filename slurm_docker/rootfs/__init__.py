@@ -1,4 +1,4 @@
-"""What sdocker adds to an image's files before a container runs on them.
+"""From an image to a container's root: its layers or its mounted file, and what is fitted into that.
 
-May import: runtime, plan, wire, common.
+May import: images, runtime, privileged, slurm, plan, wire, common.
 """

@@ -1,4 +1,4 @@
 """The only code that talks to Docker, and the start of a sandbox: a container whose first process is the shim.
 
-May import: devices, plan, shim, wire, common.
+May import: plan, shim, wire, common.
 """

@@ -1,152 +1,54 @@
-"""Turns a plan into Docker's terms, and makes Docker's calls on containers."""
+"""Docker's calls on containers."""
 
 import contextlib
 import struct
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-import docker
-
-from ..common.errors import SdockerError
 from ..common.streams import CHUNK, as_file
-from ..devices.cdi import KIND
-from ..plan.model import Plan
-from ..wire.values import Mount
+from ..plan.model import INSIDE
+from . import images
 from .api import Engine, Refused, Watch
 
-# The limits that Docker's defaults could hold below the task's. The shim lowers all of them exactly.
-RAISED_LIMITS = {
-    "core": 4,
-    "nproc": 6,
-    "nofile": 7,
-    "memlock": 8,
-    "sigpending": 11,
-    "msgqueue": 12,
-    "nice": 13,
-    "rtprio": 14,
-}
-# Docker's own default is no limit, on a disk that has no quotas.
-LOG_OPTIONS = {"json-file": {"max-size": "100m"}}
-GO_DEVICE_OR_PIPE = 1 << 26 | 1 << 25
-# Docker refuses less.
-MIN_MEMORY = 16 * 1024 * 1024
 
-
-def _tmpfs(mount: Mount, plan: Plan) -> str:
-    mode = 0o700 if mount.kind == "scratch" else mount.mode
-    options = ["noexec" if mount.no_exec else "exec", "ro" if mount.read_only else "rw", f"mode={mode:o}"]
-    options += [f"uid={plan.identity.uid}", f"gid={plan.identity.gid}"] + [f"size={mount.size}"] * bool(mount.size)
-    return ",".join(options)
-
-
-def _bind(mount: Mount) -> dict[str, Any]:
-    options = {"BindOptions": {"Propagation": "rslave"}} if mount.follows_host else {}
-    return {"Type": "bind", "Source": mount.source, "Target": mount.target, "ReadOnly": mount.read_only, **options}
-
-
-def _device_requests(plan: Plan) -> list[dict[str, Any]]:
-    uuids = [gpu.uuid for gpu in plan.gpus]
-    names = [f"{KIND}={uuid}" for uuid in uuids if plan.driver.route == "cdi"]
-    names += [device.name for device in plan.devices if device.by_cdi]
-    requests: list[dict[str, Any]] = [{"Driver": "cdi", "DeviceIDs": names}] if names else []
-    if plan.driver.route == "hook":
-        capabilities = ["gpu", *filter("ngx".__ne__, plan.engine_env["NVIDIA_DRIVER_CAPABILITIES"].split(","))]
-        requests.append({"Driver": "nvidia", "DeviceIDs": uuids, "Capabilities": [capabilities]})
-    return requests
-
-
-def _limits(plan: Plan) -> dict[str, Any]:
-    allocation = plan.allocation
-    memory = allocation.memory and max(allocation.memory, MIN_MEMORY)
-    limits = {name: plan.hard_limits[number] for name, number in RAISED_LIMITS.items()}
-    limits["nofile"] = max(limits["nofile"], 1024)  # runc needs some itself.
-    return {
-        "CpusetCpus": allocation.cpus,
-        "CpusetMems": allocation.memory_nodes,
-        "Memory": memory,
-        "MemorySwap": memory and (max(allocation.memory_and_swap, memory) if allocation.memory_and_swap else -1),
-        "Ulimits": [{"Name": name, "Soft": limit, "Hard": limit} for name, limit in limits.items()],
-    }
-
-
-def _namespaces(plan: Plan) -> dict[str, Any]:
-    first_port = "0" if plan.low_ports else "1024"
-    return {
-        "UsernsMode": "host",
-        "CgroupnsMode": "host",
-        "UTSMode": "" if plan.hostname else "host",
-        "ExtraHosts": [f"{name}:{address}" for name, address in plan.extra_hosts],
-        "NetworkMode": plan.network,
-        # Docker opens the low ports to all, and through NAT they would pass for root's with an NFS server.
-        "Sysctls": {} if plan.network == "host" else {"net.ipv4.ip_unprivileged_port_start": first_port},
-        "IpcMode": "host" if plan.host_ipc else "private",
-        "PidMode": "host" if plan.host_pid else "",
-        "ShmSize": plan.shm_size,
-    }
-
-
-def configuration(plan: Plan, runtime: str, entrypoint: list[str], mounts: Sequence[Mount]) -> dict[str, Any]:
-    """`mounts` are the ones that Docker is to make, which in site mode are never a user's."""
-    user = plan.identity
-    # Docker's seccomp filter allows some calls that need no privilege only with these in the bounding set: those for
-    # NUMA, for reaching another rank's memory and descriptors, and for user namespaces.
-    bounding = ["SYS_NICE", "SYS_PTRACE", *["SYS_ADMIN"] * plan.root]
-    return {
-        "Image": plan.image.files,
-        "Hostname": plan.hostname,
-        "Entrypoint": entrypoint,
-        "Cmd": [],
-        "User": f"{user.uid}:{user.gid}",
-        "Env": [f"{name}={value}" for name, value in plan.engine_env.items()],
-        "WorkingDir": "/",
-        "Healthcheck": {"Test": ["NONE"]},
-        "StopSignal": "SIGTERM",
-        "Labels": {"sdocker.job": str(plan.allocation.job), "sdocker.user": user.name},
-        "HostConfig": {
-            "Runtime": runtime,
-            "Init": False,
-            "GroupAdd": [str(gid) for gid in user.groups],
-            "CapDrop": ["ALL"],
-            # No process gains them.
-            "CapAdd": bounding,
-            "SecurityOpt": ["no-new-privileges"],
-            **_namespaces(plan),
-            **_limits(plan),
-            "LogConfig": {"Type": plan.log_driver, "Config": LOG_OPTIONS.get(plan.log_driver, {})},
-            "Devices": [{"PathOnHost": d, "PathInContainer": d, "CgroupPermissions": "rw"} for d in plan.device_files],
-            "DeviceRequests": _device_requests(plan),
-            "Mounts": [_bind(mount) for mount in mounts if mount.kind == "bind"],
-            "Tmpfs": {mount.target: _tmpfs(mount, plan) for mount in mounts if mount.kind in ("tmpfs", "scratch")},
-        },
-    }
-
-
-def _is_special(client: Any, name: str, path: str) -> bool:
-    response = client.head(
-        f"{client.base_url}/v{client.api_version}/containers/{name}/archive",
-        params={"path": path},
-        timeout=client.timeout,
-    )
-    if not response.ok:
-        return False
-    status = docker.utils.decode_json_header(response.headers["X-Docker-Container-Path-Stat"])
-    # Docker has resolved the whole chain of links already.
-    if status["linkTarget"] not in ("", path):
-        return _is_special(client, name, status["linkTarget"])
-    return bool(status["mode"] & GO_DEVICE_OR_PIPE)
-
-
-def start(engine: Engine, name: str, config: dict[str, Any], unknown_image: bool) -> int:
+def start(engine: Engine, name: str, config: dict[str, Any]) -> int:
     """Returns the pid of the container's first process, or 0 if it has ended already."""
     with engine.call() as client:
         client.create_container_from_config(config, name)
-        # Docker opens these as root. On a FIFO it would hang for good, with a container that can't be removed.
-        for path in ("/etc/passwd", "/etc/group") * unknown_image:
-            if _is_special(client, name, path):
-                raise SdockerError(f"the image's {path} is not a regular file", "rebuild the image")
         client.start(name)
         return int(client.inspect_container(name)["State"]["Pid"])
+
+
+def start_blank(engine: Engine, name: str, config: dict[str, Any]) -> int:
+    """Its empty image may not have been made yet, or may have been pruned."""
+    try:
+        return start(engine, name, config)
+    except Refused as error:
+        if error.status != 404 or "image" not in error.explanation:
+            raise
+    images.empty(engine)
+    return start(engine, name, config)
+
+
+def keep_running(engine: Engine, name: str, image: str, shim: str) -> int:
+    """A container that only waits. Returns its pid."""
+    with contextlib.suppress(Refused), engine.call() as client:
+        if pid := int(client.inspect_container(name)["State"]["Pid"]):
+            return pid
+    remove(engine, name)
+    host = {
+        "Runtime": engine.config.runtime,
+        "AutoRemove": True,
+        "Init": False,
+        "CapDrop": ["ALL"],
+        "NetworkMode": "host",
+        "UsernsMode": "host",
+        "LogConfig": {"Type": "none"},
+        "Mounts": [{"Type": "bind", "Source": shim, "Target": f"{INSIDE}/shim", "ReadOnly": True}],
+    }
+    config = {"Image": image, "Entrypoint": [f"{INSIDE}/shim", "hold"], "User": "65534:65534", "HostConfig": host}
+    return start(engine, name, config | {"Labels": {"sdocker.job": ""}})
 
 
 def exit_status(engine: Engine, name: str) -> int | None:

@@ -52,6 +52,7 @@ def _image(name: str, image_id: str, config: dict[str, Any]) -> Image:
         workdir=config.get("WorkingDir") or "",
         volumes=tuple(config.get("Volumes") or []),
         stop_signal=config.get("StopSignal") or "",
+        user=config.get("User") or "",
     )
 
 

@@ -7,30 +7,21 @@ import select
 import socket
 import struct
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 from ..common.errors import SdockerError
-from ..common.frozen import replace
-from ..plan.model import INSIDE, OUTSIDE_COMMANDS, Plan
+from ..plan.model import INSIDE, Plan
 from ..wire import shim_protocol
-from ..wire.config import Config
-from ..wire.values import Mount
-from . import containers
+from ..wire.values import Identity, Mount
 from .statedir import StateDirectory
 
 SHIM_SECONDS = 60
-PROBE = ".probe"
 CREDENTIALS = struct.Struct("=iII")
-# Starts a container of this name and Docker configuration, and returns the shim's call once it may be trusted.
-Starter = Callable[[str, dict[str, Any], socket.socket], socket.socket]
+# Starts a container with this entrypoint and these mounts, and returns the call of its shim to this socket.
+Starter = Callable[[list[str], list[Mount], socket.socket], socket.socket]
 
 
 def new_id() -> str:
     return secrets.token_hex(32)
-
-
-def docker_name(prefix: str, plan: Plan, container_id: str) -> str:
-    return "-".join(filter(None, [prefix, str(plan.allocation.job), plan.name[:24], container_id[:12]]))
 
 
 def lost() -> SdockerError:
@@ -56,11 +47,10 @@ def accept(listener: socket.socket, pidfd: int | None = None) -> socket.socket:
 
 
 @contextlib.contextmanager
-def _listening(path: str, uid: int) -> Iterator[socket.socket]:
+def _listening(path: str) -> Iterator[socket.socket]:
     with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
         try:
             listener.bind(path)
-            os.chown(path, uid, -1)
             os.chmod(path, 0o600)
             listener.listen(1)
             yield listener
@@ -69,25 +59,46 @@ def _listening(path: str, uid: int) -> Iterator[socket.socket]:
                 os.unlink(path)
 
 
-def start(
-    config: Config, state: StateDirectory, plan: Plan, name: str, mounts: Sequence[Mount], starter: Starter
-) -> socket.socket:
+def start(state: StateDirectory, starter: Starter) -> socket.socket:
     """Returns the connection to the shim. The container ends once that is closed and its tasks are done."""
     call = secrets.token_hex(8)
     outside, inside = f"{state.calls}/{call}", f"{INSIDE}/calls/{call}"
+    # In direct mode an image can get a volume mounted over these, but it can't have a file by a name that is new.
+    program = f"{INSIDE}/sdocker-{call}"
     own = [
-        Mount("bind", f"{INSIDE}/shim", state.shim(), read_only=True),
+        *(Mount("bind", target, state.shim(), read_only=True) for target in (program, f"{INSIDE}/shim")),
         # A user's own shim gets the directory, so that it can remove the socket if the user is killed.
         Mount("bind", f"{INSIDE}/calls", state.calls) if os.geteuid() else Mount("bind", inside, outside),
     ]
-    own += [replace(own[0], target=f"{OUTSIDE_COMMANDS}/{name}") for name in plan.outside_commands]
-    # An image can get a volume of its own mounted over these, but it can't have a file by a name that is new.
-    own.append(replace(own[0], target=f"{INSIDE}/sdocker-{call}"))
-    entrypoint = [own[-1].target, "supervise", inside]
-    with _listening(outside, plan.identity.uid) as listener:
-        return starter(
-            name, containers.configuration(plan, config.docker.runtime, entrypoint, [*own, *mounts]), listener
-        )
+    with _listening(outside) as listener:
+        return starter([program, "supervise", inside], own, listener)
+
+
+def _command(control: socket.socket, message: bytes, fd: int, what: str) -> None:
+    try:
+        socket.send_fds(control, [message], [fd])
+        _, number = shim_protocol.WORD.unpack(control.recv(shim_protocol.WORD.size))
+    except (OSError, struct.error):
+        raise lost() from None
+    if number:
+        raise SdockerError(f"the container can't {what}: {os.strerror(number)}", "tell the admins")
+
+
+def give_identity(control: socket.socket, user: Identity) -> None:
+    with open(shim_protocol.as_file(shim_protocol.groups(user.groups)), "rb") as groups:
+        message = shim_protocol.with_ids(shim_protocol.IDENTITY, user.uid, user.gid)
+        _command(control, message, groups.fileno(), "take your identity")
+
+
+def give_user_namespace(control: socket.socket, plan: Plan, namespace: int) -> None:
+    """Once it has its mounts, since root inside gets a copy of them."""
+    flags = shim_protocol.HAS_RANGE * plan.has_range | shim_protocol.OWN_MOUNTS
+    flags |= shim_protocol.OWN_HOSTNAME * bool(plan.hostname)
+    _command(control, shim_protocol.WORD.pack(shim_protocol.USERS, flags), namespace, "enter its user namespace")
+
+
+def watch(control: socket.socket, server: int) -> None:
+    socket.send_fds(control, [shim_protocol.WORD.pack(shim_protocol.WATCH, 0)], [server])
 
 
 def give_exec_socket(control: socket.socket, path: str) -> None:

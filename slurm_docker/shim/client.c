@@ -175,6 +175,8 @@ void run_client(int monitor_fd, int spec, const char *options, char **then)
             dprintf(STDERR_FILENO, TOO_LARGE, message.value);
         if (message.kind == MSG_DOCKER_STOPS)
             dprintf(STDERR_FILENO, DOCKER_STOPS);
+        if (message.kind == MSG_FILES_LOST)
+            dprintf(STDERR_FILENO, FILES_LOST);
         if (message.kind == MSG_STOPPED && pending_stop)
             suffer(pending_stop);
     }

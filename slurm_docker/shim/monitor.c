@@ -11,7 +11,8 @@
 
 #include "shim.h"
 
-static int client, lifeline, signals, root = -1, start_failure = -1;
+static int client, lifeline, signals, start_failure = -1;
+static struct disguise disguise = {.namespaces = {-1, -1, -1}};
 static struct heritage heritage;
 static int detach_flags, memory_limit;
 static bool detached;
@@ -21,8 +22,20 @@ static size_t passed_count;
 /* Signals that Slurm sent to every process of the step, this one and the command included. */
 static unsigned seen[NSIG];
 
+static void tell_if_files_are_lost(void)
+{
+    if (poll(&(struct pollfd){heritage.servers, POLLIN, 0}, 1, 0) <= 0)
+        return;
+    if (detached)
+        dprintf(STDERR_FILENO, FILES_LOST);
+    else
+        send_word(client, MSG_FILES_LOST, 0, -1);
+}
+
 static _Noreturn void finish(int wait_status)
 {
+    if (wait_status)
+        tell_if_files_are_lost();
     /* As with `docker exec`, what a guest leaves in the background goes on, until its step or the container ends. */
     if (heritage.role != ROLE_GUEST || wait_status == SIGKILL)
         end_descendants();
@@ -40,7 +53,8 @@ static _Noreturn void give_up(void)
 /* Gives a descriptor the number that it has in the client, moving our own out of its way. */
 static void place(int fd, int number)
 {
-    int *own[] = {&client, &lifeline, &signals, &root};
+    int *own[] = {&client, &lifeline, &signals, &heritage.servers,
+                  &disguise.namespaces[USERS], &disguise.namespaces[MOUNTS], &disguise.namespaces[HOSTNAME]};
     for (size_t i = 0; i < sizeof own / sizeof *own; i++)
         if (*own[i] == number && (*own[i] = fcntl(number, F_DUPFD_CLOEXEC, 3)) < 0)
             give_up();
@@ -65,8 +79,8 @@ static void start(const struct message *message, int spec_fd)
     if ((command = fork()) < 0)
         fail(EXIT_SDOCKER, NULL, "can't start the command: %m");
     if (command == 0) {
-        if (root >= 0)
-            root_enter(root);
+        if (disguise.namespaces[USERS] >= 0)
+            root_enter(&disguise);
         prctl(PR_SET_PDEATHSIG, SIGKILL);
         /* Its files in /proc are root's until then. */
         prctl(PR_SET_DUMPABLE, 1);
@@ -153,8 +167,10 @@ static bool prepare(const struct message *message, int fd)
     } else if (message->kind == MSG_MEMORY && fd < 0 && message->value > 0) {
         memory_limit = message->value;
     } else if (message->kind == MSG_ROOT && fd < 0) {
-        root = root_namespace(heritage.mailbox);
-        send_word(client, MSG_ROOT, root < 0 ? errno : 0, -1);
+        send_word(client, MSG_ROOT, root_find(&heritage, &disguise), -1);
+    } else if (message->kind == MSG_BECOME && fd < 0) {
+        disguise.changes_ids = true;
+        disguise.ids = message->ids;
     } else if (message->kind == MSG_DETACH && fd >= 0) {
         detached = true;
         detach_flags = message->value;
@@ -221,12 +237,12 @@ void run_monitor(int client_fd, const struct heritage *from_supervisor)
     prctl(PR_SET_CHILD_SUBREAPER, 1);
     for (;;) {
         struct pollfd watched[] = {{client, POLLIN, 0}, {lifeline, POLLIN, 0}, {signals, POLLIN, 0},
-                                   {detach_terminal(), POLLIN, 0}};
-        poll(watched, 4, watch_memory());
+                                   {detach_terminal(), POLLIN, 0}, {command ? heritage.servers : -1, POLLIN, 0}};
+        poll(watched, 5, watch_memory());
         if (watched[3].revents)
             detach_relay();
         read_signals();
-        if (watched[1].revents)
+        if (watched[1].revents || watched[4].revents)
             finish(SIGKILL);
         if (watched[0].revents)
             read_client();

@@ -1,7 +1,13 @@
-/* Root inside: a user namespace in which the caller is uid 0 and nobody else exists. On the node nothing changes. */
+/*
+ * Whom a container's processes run as. On the node that is the caller. Inside, a user namespace can make the caller
+ * root or another of the image's users: one that sdockerd made, or in direct mode one with no other user in it.
+ */
 #include <errno.h>
 #include <fcntl.h>
+#include <grp.h>
+#include <limits.h>
 #include <linux/audit.h>
+#include <linux/capability.h>
 #include <linux/filter.h>
 #include <linux/seccomp.h>
 #include <sched.h>
@@ -27,6 +33,22 @@
 #error "add this processor's AUDIT_ARCH"
 #endif
 
+/* Returns an errno. Consumes `groups`, a file of gids. */
+int take_identity(struct ids ids, int groups)
+{
+    static gid_t list[NGROUPS_MAX];
+    struct __user_cap_header_struct header = {_LINUX_CAPABILITY_VERSION_3, 0};
+    struct __user_cap_data_struct none[2] = {0};
+    ssize_t size = pread(groups, list, sizeof list, 0);
+    close(groups);
+    /* Docker's pipes, which a detached command may open again as /dev/stdout. */
+    bool failed = size < 0 || fchown(STDOUT_FILENO, ids.uid, ids.gid) || fchown(STDERR_FILENO, ids.uid, ids.gid) ||
+                  setgroups(size / sizeof *list, list) || setresgid(ids.gid, ids.gid, ids.gid) ||
+                  setresuid(ids.uid, ids.uid, ids.uid) || syscall(SYS_capset, &header, none) ||
+                  prctl(PR_SET_DUMPABLE, 0);
+    return failed ? errno : 0;
+}
+
 static bool set(const char *path, const char *text)
 {
     int fd = open(path, O_WRONLY | O_CLOEXEC);
@@ -47,35 +69,65 @@ static _Noreturn void post_new_namespace(int mailbox)
     _exit(done ? 0 : errno);
 }
 
-/* The first message stays in the mailbox for good, and each look at it gives a copy of its descriptor. */
-static int peek(int mailbox)
+static bool post(int mailbox, int kind, const char *path)
 {
-    struct message message;
     int fd;
-    return receive_with(mailbox, &message, &fd, MSG_PEEK | MSG_DONTWAIT) ? fd : -1;
+    return !unshare(kind) && (fd = open(path, O_RDONLY)) >= 0 && send_word(mailbox, MSG_ROOT, 0, fd);
 }
 
-/* All of a container's tasks get the same one, or they couldn't read each other's memory. Returns -1 with errno. */
-int root_namespace(const int mailbox[2])
+static int errno_of(pid_t child)
 {
-    int fd = peek(mailbox[0]), status;
-    if (fd >= 0)
-        return fd;
+    int status;
+    if (child < 0 || waitpid(child, &status, 0) < 0)
+        return errno;
+    return WIFEXITED(status) ? WEXITSTATUS(status) : EIO;
+}
+
+/* Root can change only the mounts and the host's name of namespaces that were made inside its own. Returns an errno. */
+int root_share(const struct heritage *heritage, int users, int flags)
+{
+    pid_t maker = fork();
+    if (maker == 0) {
+        bool failed = setns(users, CLONE_NEWUSER) || prctl(PR_SET_DUMPABLE, 0);
+        if (flags & USERS_OWN_MOUNTS)
+            failed = failed || !post(heritage->mailboxes[MOUNTS][1], CLONE_NEWNS, "/proc/self/ns/mnt");
+        if (flags & USERS_OWN_HOSTNAME)
+            failed = failed || !post(heritage->mailboxes[HOSTNAME][1], CLONE_NEWUTS, "/proc/self/ns/uts");
+        _exit(failed || !send_word(heritage->mailboxes[USERS][1], MSG_ROOT, flags, users) ? errno : 0);
+    }
+    close(users);
+    return errno_of(maker);
+}
+
+/* The first message stays in a mailbox for good, and each look at it gives a copy of its descriptor. */
+static bool peek(const struct heritage *heritage, struct disguise *disguise, int which)
+{
+    struct message message;
+    if (!receive_with(heritage->mailboxes[which][0], &message, &disguise->namespaces[which], MSG_PEEK | MSG_DONTWAIT))
+        return false;
+    disguise->flags |= message.value;
+    return true;
+}
+
+/* All of a container's tasks get the same namespaces, or they couldn't read each other's memory. Returns an errno. */
+int root_find(const struct heritage *heritage, struct disguise *disguise)
+{
+    peek(heritage, disguise, MOUNTS);
+    peek(heritage, disguise, HOSTNAME);
+    if (peek(heritage, disguise, USERS))
+        return 0;
     pid_t maker = fork();
     if (maker == 0)
-        post_new_namespace(mailbox[1]);
-    if (maker < 0 || waitpid(maker, &status, 0) < 0)
-        return -1;
-    fd = peek(mailbox[0]);
-    errno = WEXITSTATUS(status) ? WEXITSTATUS(status) : EIO;
-    return fd;
+        post_new_namespace(heritage->mailboxes[USERS][1]);
+    int number = errno_of(maker);
+    return peek(heritage, disguise, USERS) ? 0 : number ? number : EIO;
 }
 
 #define PRETEND(call) \
     BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_##call, 0, 1), BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | 0)
 
-/* Package managers give files and processes to other users, who don't exist here. Those calls succeed unheard. */
-void root_enter(int namespace)
+/* Package managers give files and processes to other users, who exist only with a range. Those calls succeed unheard. */
+static int pretend(void)
 {
     struct sock_filter filter[] = {
         BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, arch)),
@@ -91,6 +143,17 @@ void root_enter(int namespace)
         BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW),
     };
     struct sock_fprog program = {sizeof filter / sizeof *filter, filter};
-    if (setns(namespace, CLONE_NEWUSER) || prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &program))
-        fail(EXIT_SDOCKER, "leave out -u 0", "can't become root in the container: %m");
+    return prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &program);
+}
+
+void root_enter(const struct disguise *disguise)
+{
+    bool failed = false;
+    for (int i = 0; i < NAMESPACES; i++)
+        failed = failed || (disguise->namespaces[i] >= 0 && setns(disguise->namespaces[i], 0));
+    struct ids ids = disguise->ids;
+    if (disguise->changes_ids)
+        failed = failed || setresgid(ids.gid, ids.gid, ids.gid) || setresuid(ids.uid, ids.uid, ids.uid);
+    if (failed || (!(disguise->flags & USERS_HAVE_RANGE) && getuid() == 0 && pretend()))
+        fail(EXIT_SDOCKER, "leave out -u", "can't become that user in the container: %m");
 }

@@ -6,6 +6,7 @@
  *               user gets its socket. It starts the command and watches it.
  *   client      what `sdocker run` becomes outside. It stands in for the command towards Slurm.
  *
+ * A holder only waits, so that Docker keeps its image's layers (images/holds.py).
  * For `srun` and its like inside a container, client and monitor change sides (call.c).
  *
  * They talk over SOCK_SEQPACKET sockets. wire/shim_protocol.py mirrors the messages that Python sends and reads.
@@ -25,6 +26,10 @@ enum { EXIT_SDOCKER = 125, EXIT_NOT_EXECUTABLE = 126, EXIT_NOT_FOUND = 127 };
 #define TOO_LARGE "sdocker: the command was killed: it used more than its --memory of %d MiB\n"
 #define DOCKER_STOPS \
     "sdocker: Docker is stopping this container: an admin has stopped it, or restarted Docker without live-restore\n"
+#define FILES_LOST \
+    "sdocker: error: the command was ended, as the squashfuse_ll that serves its image has died\n" \
+    "sdocker: hint: it counts against the job's memory; ask for more with --mem, or check the image's file\n"
+
 enum { LIMITS = 16, CPU_WORDS = 128, NODE_WORDS = 16 };
 
 /* A container outlives an upgrade of sdocker, so the numbers stay. */
@@ -32,7 +37,7 @@ enum kind {
     /* launcher and supervisor */
     MSG_TASK = 1,  /* with a socket and hard_limits: fork a monitor for it; `value` is a role */
     MSG_HELD,      /* the monitor's first word; the kernel stamps it with the monitor's pid */
-    MSG_PROBE,     /* asks for the image's files that rootfs/overrides.py reads; answered once for each */
+    MSG_PROBE,     /* in direct mode, asks for the image's files that it reads; answered once for each */
     /* a command inside and the agent outside */
     MSG_CALL,      /* with a spec; answered with the one to run, or with a status and an error's text */
     /* client to monitor */
@@ -51,16 +56,29 @@ enum kind {
     MSG_VARIABLES, /* asks for a file in memory that all of the container's clients share */
     MSG_PORT,      /* with a listening socket, whose connections go to the port `value` inside */
     MSG_MEMORY,    /* `value` is the command's limit in MiB */
-    MSG_ROOT,      /* the command is to appear as root; answered with an errno */
+    MSG_ROOT,      /* the command is to run in the container's user namespace; answered with an errno */
     MSG_DETACH,    /* the command outlives the client; with a pipe for why it couldn't start, and DETACH_ flags */
     /* launcher to supervisor */
     MSG_LINGER,    /* `value` says whether to stay when no task is left */
     /* monitor to client */
     MSG_DOCKER_STOPS,
+    /* launcher to supervisor */
+    MSG_IDENTITY,  /* with `ids` and a file of groups: give up root for them; answered with an errno */
+    MSG_USERS,     /* with the container's user namespace and USERS_ flags; answered with an errno */
+    /* client to monitor, after MSG_ROOT */
+    MSG_BECOME,    /* with the `ids` that the command has in that namespace */
+    /* launcher to supervisor */
+    MSG_WATCH,     /* with the pidfd of a process that serves the container's files */
+    /* monitor to client */
+    MSG_FILES_LOST,
 };
 
 /* The container's status and signals are its main tasks'. It lives for them and for members, but not for guests. */
 enum role { ROLE_MAIN, ROLE_MEMBER, ROLE_GUEST };
+/* The namespaces that a command enters if it is not to appear as the caller. */
+enum { USERS, MOUNTS, HOSTNAME, NAMESPACES };
+
+enum { USERS_HAVE_RANGE = 1, USERS_OWN_MOUNTS = 2, USERS_OWN_HOSTNAME = 4 };
 enum { START_TERMINAL = 1 };
 enum { DETACH_TERMINAL = 1, DETACH_OPEN_STDIN = 2, DETACH_SILENT = 4 };
 enum { SIGNAL_NUMBER = 0xff, SIGNAL_GROUP = 0x100, SIGNAL_UNLESS_SEEN = 0x200 };
@@ -74,9 +92,14 @@ struct state {
     mode_t umask;
 };
 
+struct ids {
+    uint32_t uid, gid;
+};
+
 struct message {
     int32_t kind, value;
     union {
+        struct ids ids;
         uint64_t hard_limits[LIMITS];
         struct state state;
     };
@@ -94,7 +117,16 @@ struct heritage {
     enum role role;
     /* A pipe that closes when the supervisor dies, which `docker kill` alone would not pass on. */
     int lifeline;
-    int variables, mailbox[2];
+    /* An epoll descriptor that is ready once a server of the container's files has died. */
+    int servers;
+    int variables, mailboxes[NAMESPACES][2];
+};
+
+/* How a command comes to appear as another user. */
+struct disguise {
+    int namespaces[NAMESPACES], flags;
+    bool changes_ids;
+    struct ids ids;
 };
 
 /* wire.c */
@@ -135,8 +167,10 @@ int memory_check(uint64_t limit);
 void port_serve(int listener, int port);
 
 /* root.c */
-int root_namespace(const int mailbox[2]);
-void root_enter(int namespace);
+int take_identity(struct ids ids, int groups);
+int root_share(const struct heritage *heritage, int users, int flags);
+int root_find(const struct heritage *heritage, struct disguise *disguise);
+void root_enter(const struct disguise *disguise);
 
 /* terminal.c */
 int terminal_open(int monitor, int log_fd);
@@ -147,6 +181,7 @@ void terminal_close(void);
 
 _Noreturn void run_call(const char *program, char **arguments);
 _Noreturn void run_report(void);
+_Noreturn void run_holder(void);
 _Noreturn void run_supervisor(const char *path);
 _Noreturn void run_monitor(int client, const struct heritage *heritage);
 _Noreturn void run_client(int monitor, int spec, const char *options, char **afterwards);

@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/epoll.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/sendfile.h>
@@ -22,7 +23,7 @@ static struct {
 } monitors[MAX_TASKS];
 static int running, guests, first_failure;
 static int launcher, exec_socket = -1, signals, lifeline[2];
-static bool lingers;
+static bool lingers, has_had_task;
 static struct heritage heritage;
 
 static int call_launcher(const char *path)
@@ -62,7 +63,7 @@ static void send_probed_files(void)
     }
 }
 
-/* In a writable image, a mount over the cache would make ldconfig fail. */
+/* For direct mode: in a writable image, a mount over the cache would make ldconfig fail. */
 static void copy_loader_cache(void)
 {
     int ours = open("/dev/.sdocker/ld.so.cache", O_RDONLY | O_CLOEXEC);
@@ -107,6 +108,7 @@ static void add_task(const struct message *message, int client)
         run_monitor(client, &heritage);
     }
     if (pid > 0) {
+        has_had_task = true;
         monitors[running].pid = pid;
         monitors[running++].role = message->value;
         guests += message->value == ROLE_GUEST;
@@ -124,6 +126,12 @@ static void obey(const struct message *message, int fd)
         lingers = message->value;
     else if (message->kind == MSG_TASK)
         add_task(message, fd);
+    else if (message->kind == MSG_IDENTITY)
+        send_word(launcher, MSG_IDENTITY, take_identity(message->ids, fd), -1);
+    else if (message->kind == MSG_USERS)
+        send_word(launcher, MSG_USERS, root_share(&heritage, fd, message->value), -1);
+    else if (message->kind == MSG_WATCH)
+        epoll_ctl(heritage.servers, EPOLL_CTL_ADD, fd, &(struct epoll_event){.events = EPOLLIN});
 }
 
 static void read_launcher(void)
@@ -153,6 +161,9 @@ static void answer_exec_socket(void)
 static void pass_on(const struct signalfd_siginfo *info)
 {
     bool docker_stops = info->ssi_signo == SIGTERM && info->ssi_code == SI_USER && info->ssi_uid == 0;
+    /* A blank sandbox must not keep Docker waiting. */
+    if (docker_stops && !has_had_task)
+        _exit(0);
     for (int i = 0; i < running; i++) {
         if (docker_stops)
             sigqueue(monitors[i].pid, SIGTERM, (union sigval){0});
@@ -172,6 +183,12 @@ static void read_signals(void)
     }
 }
 
+void run_holder(void)
+{
+    poll(&(struct pollfd){block_signals(), POLLIN, 0}, 1, -1);
+    _exit(0);
+}
+
 void run_supervisor(const char *path)
 {
     /* The user must not take over a process that is outside the job's cgroups. */
@@ -180,8 +197,11 @@ void run_supervisor(const char *path)
     signals = block_signals();
     copy_loader_cache();
     launcher = call_launcher(path);
-    if (pipe2(lifeline, O_CLOEXEC) || socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, heritage.mailbox) ||
-        (heritage.variables = memfd_create("sdocker-variables", MFD_CLOEXEC)) < 0)
+    bool failed = pipe2(lifeline, O_CLOEXEC) || (heritage.servers = epoll_create1(EPOLL_CLOEXEC)) < 0 ||
+                  (heritage.variables = memfd_create("sdocker-variables", MFD_CLOEXEC)) < 0;
+    for (int i = 0; i < NAMESPACES; i++)
+        failed = failed || socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, heritage.mailboxes[i]);
+    if (failed)
         fail(EXIT_SDOCKER, NULL, "can't make a pipe: %m");
     heritage.lifeline = lifeline[0];
 

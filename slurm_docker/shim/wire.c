@@ -18,6 +18,8 @@ int complaints = STDERR_FILENO;
 static size_t message_size(int kind)
 {
     size_t header = offsetof(struct message, state);
+    if (kind == MSG_IDENTITY || kind == MSG_BECOME)
+        return header + sizeof(struct ids);
     return header + (kind == MSG_TASK ? sizeof(uint64_t[LIMITS]) : kind == MSG_START ? sizeof(struct state) : 0);
 }
 

@@ -20,6 +20,7 @@ class Docker:
     runtime: str = "runc"
     timeout_seconds: int = 120
     spare_containers: bool = True
+    spare_sandboxes: int = 2
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,7 @@ class Images:
     pull_stall_seconds: int = 120
     from_files: Literal["auto", "allow", "deny"] = "auto"
     build: bool = False
+    work_directory: str = ""
 
 
 @dataclass(frozen=True)
@@ -62,6 +64,19 @@ class Networks:
 @dataclass(frozen=True)
 class Privileges:
     flags: Literal["warn", "refuse"] = "warn"
+    filter: Literal["none", "docker"] = "none"
+
+
+@dataclass(frozen=True)
+class Ranges:
+    pool_start: int = 0
+    pool_first_uid: int = 1000
+    pool_users: int = 30000
+    pool_block: int = 65536
+
+    @property
+    def pool(self) -> range:
+        return range(self.pool_start, self.pool_start + self.pool_users * self.pool_block * bool(self.pool_start))
 
 
 @dataclass(frozen=True)
@@ -98,6 +113,7 @@ class Config:
     environment: dict[str, str] = field(default_factory=dict)
     networks: Networks = Networks()
     privileges: Privileges = Privileges()
+    ranges: Ranges = Ranges()
     limits: Limits = Limits()
     gpus: Gpus = Gpus()
     devices: Devices = Devices()
@@ -129,6 +145,7 @@ def _parse(data: bytes) -> Config:
         raise SdockerError(f"version = {table['version']!r} is unknown to this sdocker", "use version = 1")
     config = schema.load_strictly(Config, table)
     _check_numbers(config)
+    _check_pool(config.ranges)
     _check_paths(config)
     _check_names(config)
     return config
@@ -143,10 +160,28 @@ def _check_numbers(config: Config) -> None:
                 raise SdockerError(f"{section}.{key} must be between 1 and 1000000, not {value}")
 
 
+def _check_pool(ranges: Ranges) -> None:
+    for key, value in vars(ranges).items():
+        if value < (key != "pool_start"):
+            raise SdockerError(f"ranges.{key} can't be {value}", "give a positive number")
+    pool, last_uid = ranges.pool, ranges.pool_first_uid + ranges.pool_users - 1
+    if pool and (pool.start < 65536 or (pool.start <= last_uid and ranges.pool_first_uid < pool.stop)):
+        raise SdockerError(
+            f"ranges.pool_start = {pool.start} would hand out the ids of real users",
+            f"choose ids from 65536 on that no user or group has, apart from {ranges.pool_first_uid} to {last_uid}",
+        )
+    if pool.stop >= 2**32:
+        raise SdockerError(
+            f"ranges: the pool would end at {pool.stop}, and Linux has {2**32 - 1} ids",
+            "lower pool_start, pool_users or pool_block",
+        )
+
+
 def _check_paths(config: Config) -> None:
     paths = {
         "docker.socket": [config.docker.socket],
         "audit.file": [config.audit.file],
+        "images.work_directory": [config.images.work_directory or "/"],
         "mounts.roots": config.mounts.roots,
         "mounts.site": [path for mount in config.mounts.site for path in (mount.source, mount.target or "/")],
     }

@@ -10,7 +10,7 @@ from . import files, schema
 from .run import Description
 from .values import Metadata
 
-State = Literal["waiting", "starting", "running", "sealed", "kept", "exited", "removed", "forgotten", "unknown"]
+State = Literal["starting", "running", "kept", "exited", "removed", "forgotten", "unknown"]
 # What stays of an ended container until `rm` or the job's end. Each includes those before it.
 Keep = Literal["nothing", "record", "log", "files"]
 
@@ -23,7 +23,7 @@ class Details:
 
 @dataclass(frozen=True)
 class Record:
-    # Docker's name for it, and the file's.
+    # The file's name.
     container: str
     job: int
     state: State
@@ -34,11 +34,15 @@ class Record:
     step: str = ""
     step_cgroup: str = ""
     launch: str = ""
-    # A spare has no user.
+    # A spare of release 0.1 has no user.
     uid: int = -1
     user: str = ""
     image: str = ""
     image_id: str = ""
+    # What lies under its files, as Image.files names that, and the directory that has its changes. A container of
+    # release 0.1 has neither: Docker has its files.
+    lower: str = ""
+    directory: str = ""
     gpus: tuple[str, ...] = ()
     shim_pid: int = 0
     shim_birth: str = ""
@@ -79,11 +83,7 @@ def _keep_of_version_1(old: dict[str, Any]) -> Keep:
 def _state_of_version_1(old: dict[str, Any]) -> State:
     if old.get("ended"):
         return "kept" if old.get("is_sealed") and old.get("is_reusable") else "exited"
-    if old.get("uid") == -1:
-        return "waiting"
-    if old.get("is_sealed"):
-        return "sealed"
-    return "running" if old.get("shim_pid") else "starting"
+    return "running" if old.get("shim_pid") and old.get("uid") != -1 else "starting"
 
 
 def _details_of_version_1(old: dict[str, Any]) -> object:

@@ -51,7 +51,7 @@ class ImageRecord:
 
 @dataclass(frozen=True)
 class ProbedImage:
-    """What a container needs to know of its image's files."""
+    """What direct mode needs to know of an image's files."""
 
     passwd: str
     group: str

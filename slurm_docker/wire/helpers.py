@@ -1,12 +1,12 @@
 """The messages between sdockerd and the short-lived processes that it starts.
 
-During an upgrade, an sdockerd that has not been restarted yet starts the new release's helpers.
+Those of the mount helper travel as protocol.py describes. A field that is a descriptor has its number in sdockerd,
+and the helper gives the descriptor that number too.
 """
 
-from ..common.frozen import dataclass
-from .values import Gpu, Mount
+from dataclasses import dataclass, field
 
-VERSION = 2
+from .values import Account, Gpu, Identity, IdMaps, Image, Mount
 
 
 @dataclass(frozen=True)
@@ -16,39 +16,176 @@ class Inventory:
     driver_version: str = ""
     # Whole cards in PCI order, and then MIG instances, as Slurm has them.
     gpus: tuple[Gpu, ...] = ()
-    version: int = VERSION
+    cuda_version: str = ""
+    version: int = 2
 
 
 @dataclass(frozen=True)
 class Attachment:
     mount: Mount
-    # For a bind, the caller's O_PATH descriptor, by its number in sdockerd.
+    # For a bind, the caller's O_PATH descriptor. With none, the source is a file of the site's, such as the driver's.
     handle: int | None = None
     is_file: bool = False
     is_device: bool = False
 
 
 @dataclass(frozen=True)
-class DeviceNode:
-    """A device file as the node has it."""
+class Descriptors:
+    """These come before a job."""
 
-    path: str
-    number: int
-    uid: int
-    gid: int
-    mode: int
+    numbers: tuple[int, ...]
 
 
 @dataclass(frozen=True)
-class MountJob:
-    """What the mount helper reads. Before it come the task's and the container's mount namespaces, and the handles."""
+class Caller:
+    identity: Identity
+    mount_namespace: int
+    hard_limits: tuple[int, ...]
 
-    uid: int
-    gid: int
-    groups: tuple[int, ...]
+
+@dataclass(frozen=True)
+class Layers:
+    """Directories, the top one first, and the maps through which their owners are to be seen."""
+
+    directories: tuple[str, ...]
+    ids: IdMaps | None = None
+
+
+@dataclass(frozen=True)
+class MountedFiles:
+    """The namespace in which an image's files are mounted, and their FUSE servers' user namespace and pidfds."""
+
+    mount_namespace: int
+    user_namespace: int
+    servers: tuple[int, ...]
+
+    @property
+    def handles(self) -> tuple[int, ...]:
+        return self.mount_namespace, self.user_namespace, *self.servers
+
+
+@dataclass(frozen=True)
+class Lower:
+    """What lies under a container's changes. It has one of the two."""
+
+    layers: Layers | None = None
+    files: MountedFiles | None = None
+
+    @property
+    def handles(self) -> tuple[int, ...]:
+        return self.files.handles if self.files else ()
+
+
+@dataclass(frozen=True)
+class MakeUserNamespace:
+    """Answered with its descriptor."""
+
+    owner: Identity
+    ids: IdMaps
+
+
+@dataclass(frozen=True)
+class TryIdMapping:
+    """Answered with whether the kernel can show this directory with other owners."""
+
+    directory: str
+
+
+@dataclass(frozen=True)
+class MakeOwnerLayer:
+    """A layer under which all files have one owner: the given one, or else the one that has the most."""
+
+    layers: Layers
+    directory: str
+    owner: tuple[int, int] | None
+
+
+@dataclass(frozen=True)
+class MountFiles:
+    """Answered with the handles of a MountedFiles. With no `ids`, every file is the caller's."""
+
+    caller: Caller
+    files: tuple[int, ...]
+    ids: IdMaps | None
+
+
+@dataclass(frozen=True)
+class UnpackFile:
+    caller: Caller
+    file: int
+    directory: str
+
+
+@dataclass(frozen=True)
+class ReadImage:
+    """Answered with ImageFacts. It reads `lower`, or with none, the container that has this mount namespace."""
+
+    caller: Caller
+    user: str
+    lower: Lower | None = None
+    container: int | None = None
+
+
+@dataclass(frozen=True)
+class ImageFacts:
+    # Only the settings that enroot keeps in its files.
+    image: Image
+    account: Account | None
+
+
+@dataclass(frozen=True)
+class DriverSetup:
+    """What NVIDIA's hooks would do in a container. Each path is one inside."""
+
+    version: str = ""
+    attachments: tuple[Attachment, ...] = ()
+    libraries: tuple[str, ...] = ()
+    # Each link's path and its text.
+    links: tuple[tuple[str, str], ...] = ()
+    files: dict[str, str] = field(default_factory=dict)
+    graphics: bool = False
+
+
+@dataclass(frozen=True)
+class Assemble:
+    """Gives a sandbox its root and its mounts. Answered with warnings."""
+
+    caller: Caller
+    sandbox: int
+    lower: Lower
+    directory: str
+    # The mount namespace of a running container that has that directory mounted already.
+    sibling: int | None
+    image: Image
+    # The command's, if it does not run as the caller.
+    user_namespace: int | None
+    has_range: bool
     attachments: tuple[Attachment, ...]
-    devices: tuple[DeviceNode, ...]
+    devices: tuple[str, ...]
+    driver: DriverSetup
+    shm_size: int
     read_only: bool
-    owns_root: bool
     proc_options: str
-    version: int = VERSION
+
+
+@dataclass(frozen=True)
+class Attach:
+    """From the user's part of the helper to root's, with the target's handle. `name` is a planned mount's target.
+
+    With no name, a handle on a source in the container comes first.
+    """
+
+    name: str = ""
+
+
+@dataclass(frozen=True)
+class WriteArchive:
+    """Writes a tar archive of a container's own files to `output`."""
+
+    caller: Caller
+    lower: Lower
+    directory: str
+    # The mount namespace of a running container that has that directory mounted already.
+    sibling: int | None
+    user_namespace: int | None
+    output: int

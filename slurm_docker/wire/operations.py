@@ -143,6 +143,11 @@ class ExportContainer(Operation[None]):
 
 
 @dataclass(frozen=True)
+class OpenRange(Operation[None]):
+    """A Handle comes first: a user namespace in which the caller is root, and has their range."""
+
+
+@dataclass(frozen=True)
 class ListImages(Operation[tuple[ImageInfo, ...]]):
     pass
 

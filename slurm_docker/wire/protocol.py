@@ -22,7 +22,7 @@ from .values import Login
 T = TypeVar("T")
 SOCKET = "/run/sdocker/socket"
 # It goes up with any change to a request, since those are read strictly.
-VERSION = 2
+VERSION = 3
 MAX_REQUEST = 256 * 1024
 MAX_REPLY = 16 * 1024 * 1024
 MAX_CHUNK = 1024 * 1024
@@ -86,6 +86,18 @@ class UsableDevices:
     """Answered with another, which has those of the paths that the client may open."""
 
     paths: Annotated[tuple[str, ...], 4096]
+
+
+@dataclass(frozen=True)
+class ImageFile:
+    """Answered with another, which has the name that the file has now, and comes with a handle on it."""
+
+    name: str
+
+
+@dataclass(frozen=True)
+class Handle:
+    """It comes with a descriptor that belongs to the answer."""
 
 
 class Frame(NamedTuple):

@@ -3,7 +3,7 @@
 from typing import Annotated, Literal
 
 from ..common.frozen import dataclass, field
-from .values import Allocation, Gpu, Identity, Image, LogDriver, Metadata, Mount, Route
+from .values import Account, Allocation, Gpu, Identity, Image, LogDriver, Metadata, Mount, Route
 
 # `auto` is `shared` for ranks, and `shared` is `host` unless the job has its own namespace.
 Sharing = Literal["auto", "shared", "host", "private"]
@@ -16,6 +16,8 @@ MAX_MOUNTS = 200
 MAX_HANDLES = 250
 # How often a flag may be given.
 MAX_REPEATS = 64
+# CUDA uses the lowest channel that it may open.
+MAX_CHANNELS = 16
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,8 @@ class TaskView:
     # Equal for the ranks of one launch of one command line; empty for a lone task.
     launch: str = ""
     rank: str = ""
+    # The first of the IMEX channels that it may open. Slurm makes a job's in the step's own mount namespace.
+    channels: Annotated[tuple[str, ...], MAX_CHANNELS] = ()
 
 
 @dataclass(frozen=True)
@@ -81,6 +85,10 @@ class RunRequest:
     hostname: str = ""
     extra_hosts: Annotated[tuple[tuple[str, str], ...], MAX_REPEATS] = ()
     metadata: Metadata = Metadata()
+    # Such a file is mounted. Any other is loaded into Docker.
+    is_squashfs: bool = False
+    # The user's own NVIDIA_REQUIRE_* and NVIDIA_DISABLE_REQUIRE, which win over the image's.
+    requirements: Annotated[dict[str, str], MAX_REPEATS] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -113,6 +121,9 @@ class Description:
     # The running container that the task enters, and which of its GPUs the task has, as indices inside.
     joins: str = ""
     joined_gpus: str = ""
+    # Whom the command appears as, unless that is the caller, and whether the image's other users exist too.
+    account: Account | None = None
+    has_range: bool = False
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,8 @@ from collections.abc import Mapping, Sequence
 
 TASK, HELD, PROBE, CALL = 1, 2, 3, 4
 EXEC_SOCKET, VARIABLES, PORT, MEMORY, ROOT, LINGER = 13, 14, 15, 16, 17, 19
+IDENTITY, USERS, BECOME, WATCH = 21, 22, 23, 24
+HAS_RANGE, OWN_MOUNTS, OWN_HOSTNAME = 1, 2, 4
 MAIN, MEMBER, GUEST = 0, 1, 2
 LIMITS = 16
 WORD = struct.Struct("=ii")
@@ -15,6 +17,14 @@ WORD = struct.Struct("=ii")
 def task(hard_limits: Sequence[int], role: int = MAIN) -> bytes:
     """Unlimited is -1, as in the `resource` module."""
     return WORD.pack(TASK, role) + struct.pack(f"={LIMITS}Q", *(limit % 2**64 for limit in hard_limits))
+
+
+def with_ids(kind: int, uid: int, gid: int) -> bytes:
+    return WORD.pack(kind, 0) + struct.pack("=II", uid, gid)
+
+
+def groups(gids: Sequence[int]) -> bytes:
+    return struct.pack(f"={len(gids)}I", *gids)
 
 
 def spec(argv: Sequence[str], env: Mapping[str, str], directory: str, files: Mapping[str, str] | None = None) -> bytes:

@@ -87,13 +87,17 @@ class Image:
     workdir: str = ""
     volumes: tuple[str, ...] = ()
     stop_signal: str = ""
+    user: str = ""
+    # For an image in squashfs files: each by its name in a request, the top one first.
+    parts: tuple[str, ...] = ()
     # Docker's ID for a copy whose files stand in for the image's, and the UID:GID that owns all of them, if one does.
+    # Direct mode makes such copies, and release 0.1 did.
     copy: str = ""
     owner: str = ""
 
     @property
     def files(self) -> str:
-        return self.copy or self.id
+        return "+".join(self.parts) or self.copy or self.id
 
 
 @dataclass(frozen=True)
@@ -104,6 +108,28 @@ class Identity:
     name: str
     home: str
     group_names: tuple[tuple[int, str], ...] = ()
+
+
+@dataclass(frozen=True)
+class Account:
+    """A user of the image's."""
+
+    uid: int
+    gid: int
+    name: str
+    home: str
+
+
+@dataclass(frozen=True)
+class IdMaps:
+    """The lines of a user namespace's uid_map and gid_map: the first id inside, the first outside, and how many."""
+
+    users: tuple[tuple[int, int, int], ...]
+    groups: tuple[tuple[int, int, int], ...]
+
+    @property
+    def has_range(self) -> bool:
+        return len(self.users) > 1
 
 
 @dataclass(frozen=True)

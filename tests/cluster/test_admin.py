@@ -82,7 +82,7 @@ def test_doctor_on_a_healthy_node(user):
         "isolation": "skip",
         **({"store": "warn"} if driving.has_unprunable_pulls() else {}),
     }
-    assert {"docker", "cgroups", "devices", "gres", "driver", "toolkit", "plugin", "prolog", "epilog"} <= set(found)
+    assert {"docker", "cgroups", "devices", "gres", "driver", "squashfs", "plugin", "prolog", "epilog"} <= set(found)
     assert "docker1" in found["docker-group"]["detail"] and "570.86.15" in found["driver"]["detail"]
     assert "fix: " in user.out("sdocker doctor")
 
@@ -115,7 +115,8 @@ def test_doctor_finds_faults(root, path, old, new, check, status):
         driving.require_cdi()
     text = new if check == "gres" else nodes.path("node1", path).read_text().replace(old, new)
     with driving.replaced(path, text, mode=0o755):
-        assert doctor(root)[check]["status"] == status
+        # Only in direct mode does Docker run the toolkit's hooks.
+        assert doctor(root, "SDOCKER_MODE=direct" * (check == "toolkit"))[check]["status"] == status
 
 
 def test_doctor_fails_while_sdockerd_is_stopped(root):

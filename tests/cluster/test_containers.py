@@ -1,5 +1,6 @@
 """Containers that belong to a job: -d, exec, and the commands that find them."""
 
+import contextlib
 import json
 import re
 
@@ -10,8 +11,9 @@ from lab import driving, nodes
 def like_docker(user, docker, script):
     """The lines that a script prints with sdocker, which must be those that it prints with Docker."""
     script = 'status() { "$@" 2>/dev/null && echo "status 0" || echo "status $?"; }\n' + script
-    ours, dockers = user.job(f'eval "$(sdocker as-docker ./bin)"\n{script}'), docker.job(script)
-    assert ours == dockers
+    ours = user.job(f'eval "$(sdocker as-docker ./bin)"\n{script}')
+    with driving.no_standing_containers() if "docker ps" in script else contextlib.nullcontext():
+        assert ours == docker.job(script)
     return ours
 
 

@@ -132,10 +132,10 @@ def small_disk(root, size, floor):
         try:
             with (
                 driving.reconfigured("/etc/docker/daemon.json", edit, "dockerd"),
-                driving.policy(f'[images]\nmin_free_space = "{floor}"'),
+                driving.policy(f'[images]\nmin_free_space = "{floor}"\n[docker]\nspare_containers = false'),
             ):
                 yield
-                driving.until(lambda: not driving.containers(), "the container to go")
+                driving.until(lambda: not driving.containers() and not driving.standing(), "the containers to go")
         finally:
             root.out("umount --lazy /small; rmdir /small")
 

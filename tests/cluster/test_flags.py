@@ -20,10 +20,13 @@ def test_identity_and_home(anyone):
     assert not (anyone.files.parent / ".new").exists()
 
 
-def test_user_is_oneself_only(anyone):
+def test_user_is_oneself_on_the_node(anyone):
     assert anyone.out(f"{RUN} -u $(id -u):$(id -g) lab/busybox id -u") == str(anyone.uid)
     assert anyone.out(f"{RUN} --user $USER:project lab/busybox id -g") == "3001"
-    anyone.refused(f"{RUN} -u 2002 lab/busybox true", "2002")
+    if anyone.mode == "site":
+        assert anyone.out(f"{RUN} -u 2002 lab/busybox sh -c 'id -u; touch made'; stat -c %u made") == "2002\n2001"
+    else:
+        anyone.refused(f"{RUN} -u 2002 lab/busybox true", "2002")
     anyone.refused(f"{RUN} -u $USER:0 lab/busybox true", "group 0")
 
 

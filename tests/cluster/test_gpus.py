@@ -57,7 +57,7 @@ def test_each_route_brings_the_driver(anyone, first_gpu_taken, route):
         if route == "binds":
             node.enter_context(driving.replaced(HOOK, None))
         plan = json.loads(anyone.out("srun --gres=gpu:2 sdocker run --dry-run --json lab/debian"))
-        assert plan["driver_route"] == route
+        assert plan["driver_route"] == ("binds" if (route, anyone.mode) == ("hook", "site") else route)
         assert holds(anyone.out(f"srun --gres=gpu:2 sdocker run lab/debian {LOOK}"), 1, 2)
 
 

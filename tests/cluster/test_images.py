@@ -11,6 +11,7 @@ import pytest
 from lab import driving, nodes
 
 pytestmark = pytest.mark.usefixtures("own_images")
+ALL_IMAGES = "docker images -a --format '{{.Repository}} {{.ID}}' | grep -v sdocker.invalid/hold | sort"
 NAMES = "sdocker images --format '{{.Repository}}:{{.Tag}}'"
 # bcrypt of "secret"
 ACCOUNT = "ada:$2b$04$abcdefghijklmnopqrstuu2r9OfJnfCsdneAXAGHnS4UpFFP8WIrW\n"
@@ -179,7 +180,7 @@ def test_build_where_the_site_allows(user, other, docker):
     user.write("Dockerfile", dockerfile + "FROM lab/busybox\r\nCOPY --from=first /list /\r\nCMD cat /list\r\n")
     user.write(".dockerignore", "Dockerfile\nhidden")
     user.out("touch hidden shown; sdocker tag lab/busybox base")
-    build, before = "srun sdocker build --build-arg BASE=base -t made .", docker.out("docker images -aq")
+    build, before = "srun sdocker build --build-arg BASE=base -t made .", docker.out(ALL_IMAGES)
     assert "policy does not allow `build`" in user.run(build).stderr
     with driving.policy("[images]\nbuild = true"):
         assert user.out(build).endswith("Successfully tagged made:latest")
@@ -197,7 +198,7 @@ def test_build_where_the_site_allows(user, other, docker):
         other.out("scancel --me --signal=KILL")
     driving.settle()
     user.out("sdocker rmi made")
-    assert docker.out("docker images -aq") == before
+    assert docker.out(ALL_IMAGES) == before
 
 
 def test_an_image_is_not_evicted_while_it_is_being_saved(user, other, root):

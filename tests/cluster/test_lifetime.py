@@ -172,13 +172,7 @@ def test_ctrl_z_and_fg_without_t(user):
     shell.expect("got it")
 
 
-def test_a_later_step_takes_a_spare_with_fresh_files_and_its_own_mounts(user):
-    nodes.admin("node1", "install", "-Dm600", "/dev/null", "/var/log/sdocker/audit.log")
-    first = "srun sdocker run --rm lab/busybox touch /tmp/old; echo ready; until [ -e go ]; do sleep 0.1; done"
-    second = "srun sdocker run --name c --cidfile id -v /etc:/e lab/busybox sh -c 'ls /tmp; cat /e/hostname'"
-    job = user.batch(f"{first}; sdocker ps -aq; {second}; sdocker ps -a --format '{{{{.Names}}}}'")
-    user.wait_for("ready")
-    driving.until(lambda: f'"job": {job},' in nodes.path("node1", "/var/log/sdocker/audit.log").read_text(), "its end")
-    (spare,) = driving.until(driving.containers, "the spare")
-    user.write("go", "")
-    assert user.wait_job(job).split() == ["ready", "node1", "c"] and spare.endswith(user.read("id")[:12])
+def test_a_later_step_has_fresh_files_and_its_own_mounts(user):
+    first = "srun sdocker run --rm lab/busybox touch /tmp/old"
+    second = "srun sdocker run --name c -v /etc:/e lab/busybox sh -c 'ls /tmp; cat /e/hostname'"
+    assert user.job(f"{first}; sdocker ps -aq; {second}; sdocker ps -a --format '{{{{.Names}}}}'") == ["node1", "c"]

@@ -11,8 +11,8 @@ def hog(megabytes, seconds=0):
     return f"sh -c 'dd if=/dev/zero bs={megabytes}M count=1 status=none | (sleep {seconds}; cat >/dev/null)'"
 
 
-def test_container_has_the_steps_cpuset_and_memory(anyone):
-    job = anyone.start(
+def test_in_direct_mode_docker_gets_the_steps_cpuset_and_memory(direct):
+    job = direct.start(
         "srun --mem=300M bash -c 'grep Cpus_allowed_list /proc/self/status; "
         'sdocker run lab/busybox sh -c "echo up; cat"\''
     )

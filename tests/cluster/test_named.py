@@ -40,7 +40,7 @@ def test_files_last_if_docker_hangs_as_the_step_ends(user):
     driving.service("pause", "dockerd")
     try:
         user.write("hung", "")
-        driving.until(lambda: f"{name} stays for now" in log.read_text(), "sdockerd to give up on Docker")
+        driving.until(lambda: f"{name[-12:]} stays for now" in log.read_text(), "sdockerd to give up on Docker")
     finally:
         driving.service("resume", "dockerd")
     user.write("back", "")
@@ -54,7 +54,7 @@ def test_a_running_container_is_joined(user):
         sh -c 'echo first > /tmp/f; touch up; until [ -e joined ]; do sleep 0.1; done' & first=$!
     until [ -e up ]; do sleep 0.1; done
     srun --container-name=$SLURM_JOB_ID.0 --container-mounts=/etc:/e cat /tmp/f
-    srun --container-name=c:no_exec --container-mounts=/etc:/e sh -c 'ls /tmp/f || cat /e/hostname'
+    srun --container-name=c:no_exec --container-mounts=/etc:/e sh -c 'grep -q first /tmp/f && cat /e/hostname'
     srun --container-name=c --container-save=c.sqsh true 2>&1 | grep -c 'another step' || true
     srun --container-name=c:exec sh -c 'touch joined; until [ -e go ]; do sleep 0.1; done; sleep 1; echo stayed' &
     wait $first; touch go; wait $!
@@ -63,17 +63,16 @@ def test_a_running_container_is_joined(user):
     assert "/e can't be mounted" in user.read("errors")
 
 
-def test_docker_reads_no_files_that_can_still_be_changed(user):
-    """Its commit follows a link that is put in at the right moment, as root."""
-    user.program("hold.py")
-    step = "srun -n1 --container-image=lab/debian"
-    script = f"""
-    python3 hold.py directory {step} --container-name=other | sed -n 1p
-    python3 hold.py directory sdocker run --log-driver local lab/debian | sed -n 1p
-    python3 hold.py file {step} --container-name=c | sed -n 1,2p
+def test_ranks_in_containers_of_their_own_have_one_names_files(user):
+    script = """
+    srun --gpus-per-task=1 --container-image=lab/busybox --container-name=c --container-save=./c.sqsh \\
+        sh -c 'touch /$SLURM_PROCID; until [ -e /0 -a -e /1 ]; do sleep 0.1; done
+            sleep $SLURM_PROCID; touch /end$SLURM_PROCID'
+    srun -n1 --container-name=c sh -c 'ls /end*; kill -9 $$' || true
+    srun -n1 --container-name=c sh -c 'ls /end*'
+    sdocker run ./c.sqsh sh -c 'ls /end*'
     """
-    sealed, control, busy, refusal = user.job(script)
-    assert (sealed, control, busy) == ("Read-only file system", "changed", "changed") and "were not kept" in refusal
+    assert user.job(script, "-n2 --gres=gpu:2") == ["/end0", "/end1"] * 3
 
 
 def test_save_and_run_the_file_on_another_node(user):
@@ -86,7 +85,7 @@ def test_save_and_run_the_file_on_another_node(user):
     first = user.run(
         "ON= srun -w node2 -n4 --container-image=./my.sqsh sh -c 'cat /bin/0 /bin/1 > /dev/null; echo $X $PWD'"
     )
-    assert first.stdout == "a b /var\n" * 4 and first.stderr.count("importing") == 1
+    assert first.stdout == "a b /var\n" * 4 and first.stderr == ""
     again = user.run("ON= srun -w node2 sdocker run my.sqsh")
     assert (again.stdout, again.stderr) == ("it's default\n", "")
 

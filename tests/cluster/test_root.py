@@ -21,7 +21,8 @@ def test_apt_installs_a_package(anyone):
     script = "id -u; echo $HOME; touch /root/f made; apt-get install --yes ./hello.deb >&2; hello; id -un greeter"
     first = anyone.run(f"srun sdocker run -u 0 lab/debian sh -ec '{script}'")
     assert first.stdout.split("\n") == ["0", "/root", "hello from root", "greeter", ""], first.stderr
-    assert (anyone.files / "made").stat().st_uid == anyone.uid and "writable copy" in first.stderr
+    assert (anyone.files / "made").stat().st_uid == anyone.uid
+    assert ("writable copy" in first.stderr) == (anyone.mode == "direct")
     again = anyone.run("srun sdocker run -u root:root lab/debian ls /usr/bin/hello")
     assert again.returncode == 2 and "copy" not in again.stderr
 
@@ -54,7 +55,7 @@ def test_root_inside_keeps_groups_devices_and_cgroups(user):
         --container-mounts=/home/project sh -ec 'id -un; touch /home/project/$$; rm /home/project/$$
         ls -d /root/test-* | wc -l; nvidia-smi -L | wc -l; grep -c step_0 /proc/self/cgroup; mkdir /new'
     srun --container-image=lab/debian --container-writable sh -ec 'id -un; mkdir /new; touch /usr/bin/new'
-    srun --container-image=lab/debian touch /usr/bin/new 2>&1 | grep -c denied || true
+    srun --container-image=lab/debian --container-readonly touch /usr/bin/new 2>&1 | grep -c Read-only || true
     srun -n2 sdocker run -u 0 lab/debian readlink /proc/self/ns/user | sort -u | wc -l
     sdocker run -d -u 0 --name r lab/debian sleep 600 > id; sdocker exec r id -u; sdocker exec -u user1 r id -u
     sdocker run -d --name plain lab/debian sleep 600 > id
@@ -64,11 +65,38 @@ def test_root_inside_keeps_groups_devices_and_cgroups(user):
     assert (name, gpus, rest) == ("root", "1", ["user1", "1", "1", "0", "2001", "1"]) and int(homes) and int(cgroups)
 
 
-def test_a_copy_has_no_setuid_or_device_files(user, docker):
+def test_direct_modes_copy_has_no_setuid_or_device_files(direct, docker):
     with driving.image("test/armed", "cp /bin/busybox /armed; chmod 6755 /armed; mknod -m 666 /zero c 1 5"):
         show = "test/armed sh -c 'stat -c %a /armed; ls /zero'"
         assert docker.out(f"docker run --rm {show}").split() == ["6755", "/zero"]
-        assert user.run(f"srun sdocker run -u 0 {show}").stdout == "755\n"
+        assert direct.run(f"srun sdocker run -u 0 {show}").stdout == "755\n"
+
+
+def test_ids_come_from_the_range_or_the_pool_or_are_one(users):
+    script = "sh -ec 'mkdir -m 700 made; touch made/f; chown -R 999:999 made; setpriv --reuid 7 id -u'"
+    with driving.policy("[ranges]\npool_start = 1000000\npool_first_uid = 2004\npool_users = 10"):
+        for name, inside, owner in (("user1", "7", 100998), ("user3", "7", 1000998), ("user2", "0", 2002)):
+            user = users(name)
+            assert user.out(f"srun sdocker run -u 0 lab/debian {script}") == inside
+            assert (user.files / "made").stat().st_uid == owner
+            if name == "user2":
+                user.refused("sdocker unshare true", "no range")
+            else:
+                assert user.run("rm -r made").returncode and user.out("sdocker unshare rm -r made; ls") == ""
+
+
+def test_root_inside_has_mounts_hosts_and_a_hostname_of_its_own(user, other):
+    script = "mkdir /m; mount -t tmpfs none /m; echo 10.77.0.9 added >> /etc/hosts; hostname own; hostname"
+    options = "--container-image=lab/busybox --container-remap-root"
+    for who in (user, other):
+        assert who.out(f"srun {options} --container-unshare=uts sh -ec '{script}'") == "own"
+        assert "not permitted" in who.run(f"srun {options} sh -ec '{script}'").stderr
+    assert user.out("hostname; grep -c added /etc/hosts || true").split() == ["node1", "0"]
+
+
+def test_only_a_range_lets_root_inside_leave_a_group(user, other):
+    assert user.out("srun sdocker run -u 0 lab/busybox cat /proc/self/setgroups") == "allow"
+    assert other.out("srun sdocker run -u 0 lab/busybox cat /proc/self/setgroups") == "deny"
 
 
 @pytest.mark.parametrize(("mpi", "flavour"), [("pmix", "openmpi"), ("pmi2", "mpich")])

@@ -9,9 +9,9 @@ import statistics
 from . import build, driving, host, nodes
 from .settings import say
 
-PARTS = ("start", "ranks", "output", "cost", "growth", "mpi")
+PARTS = ("start", "ranks", "output", "cost", "growth", "mpi", "files")
 DOCKER = "docker run --rm --network host"
-# For what an earlier command left to finish, such as removing its container or beginning a spare.
+# For what an earlier command left to finish, such as removing its container or starting the next sandbox.
 PAUSE = "sleep 0.5"
 
 
@@ -166,6 +166,42 @@ class Bench:
             times[label].append(float(number))
         print("\none task with 5 mounts, 20 variables, 4 images and 2 running containers, and with ten times each, ms:")
         print("  " + ", ".join(f"{label} {statistics.median(each):.0f}" for label, each in times.items()), flush=True)
+
+    def _large_image(self):
+        """As bench/large on node1, and as large.sqsh and large.sif."""
+        shutil.copy(build.large_image(), self.user.files / "large.tar")
+        apptainer = self.ways["apptainer"] and self.ways["apptainer"].partition(" exec")[0]
+        script = f"cd {self.user.directory}; mkdir large; tar -xf large.tar -C large --exclude=./dev"
+        # Apptainer packs with gzip too.
+        script += "; mksquashfs large large.sqsh -quiet -no-progress -comp gzip"
+        script += f"; {apptainer} build large.sif large.sqsh" if apptainer else ""
+        nodes.admin("node1", "sh", "-ec", f"{script}; rm -r large")
+        return apptainer
+
+    def files(self):
+        apptainer, times = self._large_image(), collections.defaultdict(list)
+
+        def measure(label, command):
+            # Each is a job of its own, so no mount is left from the last.
+            times[label].append(
+                float(self.user.out(f"{PAUSE}; srun -Q -w node1 --mem=2G ./timer x {command}").split()[1])
+            )
+
+        load = f"cd {self.user.directory}; docker import -c '{build.PATH}' large.tar bench/large"
+        for _ in range(self.rounds):
+            # Each import has another ID.
+            nodes.admin("node1", "sh", "-ec", load)
+            measure("-u 0, its first use", "sdocker run -u 0 bench/large true")
+            measure("as the caller, its first use", "sdocker run bench/large true")
+            measure("as the caller, again", "sdocker run bench/large true")
+            nodes.admin("node1", "docker", "rmi", "bench/large")
+            for what, command in (("start", "true"), ("import", "python3 -c 'import scipy.stats'")):
+                measure(f".sqsh, {what}", f"sdocker run ./large.sqsh {command}")
+                if apptainer:
+                    measure(f"Apptainer, {what}", f"{apptainer} exec large.sif {command}")
+        print("\nan image of 1 GB, ms:")
+        for label, each in times.items():
+            print(f"  {label:32}{statistics.median(each):8.0f}", flush=True)
 
     def mpi(self):
         self.user.program("world.c", "mpicc.openmpi", "app")

@@ -34,6 +34,11 @@ NODE_PACKAGES = [
     "python3-fusepy",
     "numactl",
     "squashfs-tools",
+    "squashfuse",
+    "uidmap",
+    "rootlesskit",
+    "slirp4netns",
+    "skopeo",
     "squashfs-tools-ng",
     "zstd",
     "cwltool",
@@ -52,7 +57,7 @@ NODE_PACKAGES = [
     "libmpich-dev",
 ]
 # Debian 12's docker.io has the client in it, and its cwltool needs setuptools without depending on it.
-NODE_PACKAGES += ["python3-setuptools"] if SUITE == "bookworm" else ["docker-cli"]
+NODE_PACKAGES += ["python3-setuptools"] if SUITE == "bookworm" else ["docker-cli", "docker-compose", "docker-buildx"]
 
 PATH = "ENV PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 DEBIAN = [PATH, 'CMD ["bash"]', "ENV NVIDIA_VISIBLE_DEVICES=all"]
@@ -130,6 +135,17 @@ def image(name):
     if packages is None:
         return cached("busybox", SUITE, _busybox)
     return debian(name.removeprefix("lab/"), packages, "--format=tar")
+
+
+def servers():
+    """An archive for the tests of ordinary images, which is not on the nodes unless they ask."""
+    return debian("servers", ["postgresql", "redis-server", "nginx", "gosu", "curl"], "--format=tar")
+
+
+def large_image():
+    """For the benchmark: an archive of over 1 GB, with tens of thousands of files."""
+    packages = ["python3-scipy", "python3-pandas", "python3-matplotlib", "python3-sympy", "g++", "gfortran"]
+    return debian("large", [*packages, "libboost-dev"], "--format=tar")
 
 
 def _requirements(*extras):

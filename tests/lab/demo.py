@@ -4,7 +4,7 @@ import re
 import subprocess
 import time
 
-from . import nodes
+from . import driving, nodes
 
 SRUN = ["srun", "--nodelist=node1"]
 # docker1 may use Docker directly; user1 may not, and needs no such right for sdocker.
@@ -22,7 +22,7 @@ def _start(user, *argv):
 
 
 def _containers():
-    return nodes.admin("node1", "docker", "ps", "--all", "--quiet").split()
+    return driving.containers()
 
 
 def _gpus(user, run):

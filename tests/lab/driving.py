@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import json
 import os
 import pty
 import re
@@ -215,16 +216,44 @@ def _listing(node, directory):
     return [f"{node}:{directory}/{name}" for name in os.listdir(path)] if path.exists() else []
 
 
+def standing(node="node1"):
+    """The names, by their IDs, of the containers that an idle node has: blank sandboxes, and those that hold images."""
+    found = {}
+    data = json.loads(nodes.path(node, "/etc/docker/daemon.json").read_text()).get("data-root", "/var/lib/docker")
+    for path in nodes.path(node, f"{data}/containers").glob("*/config.v2.json"):
+        with contextlib.suppress(OSError, ValueError):
+            container = json.loads(path.read_text())
+            name, status = container["Name"][1:], nodes.path(node, f"/proc/{container['State']['Pid']}/status")
+            is_blank = name.startswith("sdocker-0-") and "CapEff:\t0000000000000000" not in status.read_text()
+            if container["State"]["Running"] and (is_blank or name.startswith("sdocker-hold-")):
+                found[container["ID"]] = name
+    return found
+
+
 def containers(node="node1"):
-    return nodes.admin(node, "docker", "ps", "--all", "--format={{.Names}}").split()
+    """Docker's names for those that are or were some job's."""
+    listed = nodes.admin(node, "docker", "ps", "--all", "--format={{.Names}} {{.State}}").splitlines()
+    names = [line.split()[0] for line in listed if not re.match(r"sdocker-(0|hold)-.* created", line)]
+    return sorted({*names} - {*standing(node).values()})
+
+
+def _marks(node):
+    """What the paths of the standing containers' directories, mounts and cgroups have in them."""
+    ids = [*standing(node)]
+    layers = [nodes.path(node, f"/var/lib/docker/image/overlay2/layerdb/mounts/{each}/mount-id") for each in ids]
+    with contextlib.suppress(FileNotFoundError):
+        ids += [path.read_text() for path in layers]
+    return ids
 
 
 def leftovers():
-    """Containers, volumes, state, mounts and cgroups."""
+    """Containers, volumes, state, files, mounts and cgroups."""
     found = []
     for node in NODES:
         for directory in (
             "/var/lib/docker/containers",
+            "/var/lib/docker/sdocker/containers",
+            "/var/lib/docker/sdocker/unpacked",
             "/var/lib/sdocker/containers",
             "/var/lib/sdocker/calls",
             "/run/sdocker/jobs",
@@ -240,7 +269,8 @@ def leftovers():
         # Slurm 24.11 leaves an empty step_extern in the v1 freezer after about 1 in 25 jobs of plain `srun true`.
         slurms = r"step_(?!extern)\w+" if hierarchy == "freezer" else r"job_\d+|s[0-9A-Z]{13}"
         found += [path for path, _, _ in os.walk(top) if re.search(rf"/({slurms}|[0-9a-f]{{64}})$", path)]
-    return found
+    marks = [mark for node in NODES for mark in _marks(node)]
+    return [entry for entry in found if not any(mark in entry for mark in marks)]
 
 
 def _ends_of_logs():
@@ -294,6 +324,16 @@ def devices(*kind):
 
 def has_containerd_store():
     return "containerd" in nodes.admin("node1", "docker", "info", "--format={{.DriverStatus}}")
+
+
+@contextlib.contextmanager
+def no_standing_containers():
+    """For a control that lists all of Docker's containers."""
+    with contextlib.ExitStack() as stack:
+        for node in NODES:
+            stack.enter_context(replaced("/etc/sdocker/config.toml", "[docker]\nspare_containers = false", node))
+        until(lambda: not any(map(standing, NODES)), "the idle containers to go")
+        yield
 
 
 def route(name):

@@ -26,7 +26,7 @@ CACHE = TOP / "cache"
 STATE = TOP / "running" / NAME
 
 NODES = {"node1": "10.77.0.1", "node2": "10.77.0.2"}
-USERS = {"user1": 2001, "user2": 2002, "docker1": 2003}
+USERS = {"user1": 2001, "user2": 2002, "docker1": 2003, "user3": 2004}
 
 
 class LabError(Exception):

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from slurm_docker.images import pulls, sources
+from slurm_docker.images import holds, pulls, sources
 from slurm_docker.images.cache import ImageCache
 from slurm_docker.images.store import ImageStore
 from slurm_docker.runtime import images
@@ -23,6 +23,7 @@ class Seen:
 @pytest.fixture
 def cache(tmp_path, monkeypatch):
     monkeypatch.setattr(images, "remove", lambda *_: [])
+    monkeypatch.setattr(holds, "release", lambda *_: None)
     return ImageCache(str(tmp_path))
 
 

@@ -17,7 +17,7 @@ FIXTURES = Path(__file__).parent / "fixtures"
 V1 = FIXTURES / "v1"
 MODULES = (config, container_record, files, helpers, operations, protocol, run, values)
 OPERATIONS = operations.Operation.__subclasses__()
-REQUESTS = [run.RunRequest, run.Handles, protocol.GiveLogin, protocol.UsableDevices, *OPERATIONS]
+REQUESTS = [run.RunRequest, run.Handles, protocol.GiveLogin, protocol.UsableDevices, protocol.ImageFile, *OPERATIONS]
 
 
 def with_later_key(name):
@@ -27,7 +27,7 @@ def with_later_key(name):
 @pytest.mark.parametrize(
     ("name", "state", "keep"),
     [
-        ("spare", "waiting", "nothing"),
+        ("spare", "starting", "nothing"),
         ("running", "running", "log"),
         ("kept", "kept", "files"),
         ("exited", "exited", "log"),

@@ -15,6 +15,8 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 from slurm_docker.common import files
 from slurm_docker.common.errors import SdockerError
 from slurm_docker.containers import epilog, lifecycle, reaper, records, states
+from slurm_docker.containers.files import Files
+from slurm_docker.rootfs import workdir
 from slurm_docker.runtime.api import EngineMemory, Unreachable
 from slurm_docker.wire.config import Audit, Config
 from slurm_docker.wire.container_record import Record
@@ -69,11 +71,14 @@ class Machine(RuleBasedStateMachine):
         self.fault, self.is_full = None, False
         self.patches = contextlib.ExitStack()
         docker = SimpleNamespace(remove=self.remove, exit_status=self.exit_status, names=lambda _: [*self.docker])
+        # Each container's name in Docker.
+        self.sandboxes = {}
         for module, name, model in (
             (lifecycle, "containers", docker),
             (lifecycle, "copies", mock.Mock()),
             (reaper, "containers", docker),
             (records, "write_file", self.write_file),
+            (workdir, "remove", os.rmdir),
             (epilog, "tell", lambda _: None),
         ):
             self.patches.enter_context(mock.patch.object(module, name, model))
@@ -91,6 +96,16 @@ class Machine(RuleBasedStateMachine):
             keep_only=lambda _: None,
         )
         self.reaper = reaper.Reaper(self.daemon, jobs)
+
+    def clean_up(self):
+        self.reaper.reap_records(self.config)
+        self.reaper.reap_strays(self.config, lambda _: False)
+        Files(self.daemon.records).remove_unused(f"{self.top}/work", self.jobs.__contains__)
+
+    def has_files(self, name):
+        if self.sandboxes[name] == name:
+            return name in self.docker
+        return os.path.isdir(f"{self.top}/work/containers/{name.partition('-')[2]}")
 
     def due_fault(self):
         if self.fault is None:
@@ -122,7 +137,8 @@ class Machine(RuleBasedStateMachine):
         self.tasks.discard(name)
 
     def remove(self, _, name):
-        self.call_docker(lambda: (self.kill(name), self.docker.discard(name)))
+        own = next((each for each, sandbox in self.sandboxes.items() if sandbox == name), None)
+        self.call_docker(lambda: (self.kill(own), self.docker.discard(name)))
 
     def exit_status(self, _, name):
         self.call_docker(lambda: None)
@@ -153,26 +169,41 @@ class Machine(RuleBasedStateMachine):
             self.start_daemon()
         self.fault = None
 
+    def start_sandbox(self, name):
+        self.docker.add(self.sandboxes[name])
+        self.shims.add(name)
+
     def start(self, record):
         name = record.container
         try:
             self.daemon.create(record)
-            self.call_docker(lambda: (self.docker.add(name), self.shims.add(name)))
-            self.daemon.note_shim(record, 100, "birth")
-            if record.state == "waiting":
-                self.daemon.claim(name, uid=1000, name="given")
+            if not record.shim_pid:
+                self.call_docker(lambda: self.start_sandbox(name))
+                self.daemon.note_shim(record, 100, "birth")
+            if record.directory:
+                os.makedirs(f"{self.top}/work/containers/{record.directory}")
             self.daemon.open_to_tasks(name)
         except SdockerError as error:
             self.daemon.release(self.config, name, error.message)
             raise
 
     @precondition(lambda self: self.jobs)
-    @rule(which=ANY, keep=st.sampled_from(["nothing", "record", "log", "files"]), spare=st.booleans(), fault=FAULTS)
-    def run(self, which, keep, spare, fault):
+    @rule(
+        which=ANY,
+        keep=st.sampled_from(["nothing", "record", "log", "files"]),
+        kind=st.sampled_from(["fresh", "ready", "of release 0.1"]),
+        fault=FAULTS,
+    )
+    def run(self, which, keep, kind, fault):
         job = sorted(self.jobs)[which % len(self.jobs)]
         self.made.append(name := f"sdocker-{job}-{len(self.made):012x}")
+        directory = "" if kind == "of release 0.1" else name.partition("-")[2]
+        record = Record(name, job, "starting", keep, uid=1000, directory=directory, shim_pid=100 * (kind == "ready"))
+        self.sandboxes[name] = records.in_docker(record)
+        if record.shim_pid:
+            self.start_sandbox(name)
         with self.acting(job, fault):
-            self.start(Record(name, job, "waiting" if spare else "starting", keep, uid=-1 if spare else 1000))
+            self.start(record)
             assert not self.is_full
             for group in (self.tasks, self.protected, self.ran, *[self.files] * (keep == "files")):
                 group.add(name)
@@ -197,13 +228,12 @@ class Machine(RuleBasedStateMachine):
         with self.acting(self.job_of(name), fault):
             self.daemon.forget(self.config, name)
         # Also on a full disk.
-        assert fault or (name not in self.docker and self.daemon.records.get(name) is None)
+        assert fault or (self.sandboxes[name] not in self.docker and self.daemon.records.get(name) is None)
 
     @rule(job=st.sampled_from(JOBS), fault=FAULTS)
     def reap(self, job, fault):
         with self.acting(job, fault):
-            self.reaper.reap_records(self.config)
-            self.reaper.reap_strays(self.config, ())
+            self.clean_up()
 
     @rule(job=st.sampled_from(JOBS), fault=st.none() | st.tuples(st.just("timeout"), st.integers(0, 2)))
     def end_job(self, job, fault):
@@ -232,11 +262,11 @@ class Machine(RuleBasedStateMachine):
 
     @invariant()
     def no_task_is_killed_and_no_files_are_lost(self):
-        assert self.protected <= self.tasks and self.files <= self.docker
+        assert self.protected <= self.tasks and all(map(self.has_files, self.files | self.protected))
 
     @invariant()
     def every_container_that_took_a_task_has_a_record(self):
-        assert self.docker & self.ran <= {*self.daemon.records.names()}
+        assert {name for name in self.ran if self.sandboxes[name] in self.docker} <= {*self.daemon.records.names()}
 
     @invariant()
     def no_ended_container_has_a_task(self):
@@ -251,9 +281,8 @@ class Machine(RuleBasedStateMachine):
             self.tasks.clear()
             self.start_daemon()
             for _ in range(3):
-                self.reaper.reap_records(self.config)
-                self.reaper.reap_strays(self.config, ())
-            assert (self.docker, self.shims) == (set(), set())
+                self.clean_up()
+            assert (self.docker, self.shims) == (set(), set()) and not any(map(self.has_files, self.made))
             assert [names for _, _, names in os.walk(self.top) if {*names} - {"audit"}] == []
             with open(f"{self.top}/audit", "a+") as file:
                 file.seek(0)

@@ -139,7 +139,6 @@ def test_the_workdir_is_created_unless_that_is_declined():
         ({"outside_commands": ("srun",), "network": "none"}, "only on the host's network"),
         ({"outside_commands": ("srun",), "detach": True}, "detached"),
         ({"privileges": ("--privileged",), "policy": '[privileges]\nflags = "refuse"'}, "refuses --privileged"),
-        ({"image": replace(IMAGE, volumes=("/dev/shm",))}, "declares a volume"),
     ],
 )
 def test_refusals(fields, words):

@@ -55,7 +55,7 @@ def test_a_truncated_request_is_never_taken(request, data):
 
 @given(
     st.binary(max_size=60)
-    | st.sampled_from([b"[" * 50_000, b"null", b'{"version":1}', b'{"version":3,"kind":"run","body":0}'])
+    | st.sampled_from([b"[" * 50_000, b"null", b'{"version":1}', b'{"version":99,"kind":"run","body":0}'])
 )
 def test_other_bytes_are_refused(text):
     with pytest.raises(SdockerError):

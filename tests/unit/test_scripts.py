@@ -1,8 +1,6 @@
 """The parsers behind Docker's other commands."""
 
 import contextlib
-import io
-import tarfile
 
 import pytest
 from hypothesis import example, given
@@ -10,11 +8,9 @@ from hypothesis import strategies as st
 
 from slurm_docker.cli import narrowing
 from slurm_docker.cli.managing import output, template
-from slurm_docker.client.files import squashfs
-from slurm_docker.common import streams
 from slurm_docker.common.errors import SdockerError
 from slurm_docker.images import loads
-from slurm_docker.plan import dockerfile, references
+from slurm_docker.plan import dockerfile, enroot, references
 from slurm_docker.wire.values import Image, Port
 
 DATA = {"Id": "abc", "State": {"Running": True}, "Tags": ["a", "b"], "Ports": {"80/tcp": [{"HostPort": "8080"}]}}
@@ -162,18 +158,6 @@ WORDS = st.lists(st.text("a '\"$\n@", min_size=1), max_size=3).map(tuple)
 
 @given(st.dictionaries(st.sampled_from("AB"), st.text("a ='\"#")), WORDS, WORDS, st.sampled_from(["/", "/a b"]))
 def test_an_images_settings_survive_a_sqsh(env, entrypoint, command, workdir):
-    files = squashfs.settings_files(Image("", "", env, entrypoint, command, workdir))
-    assert squashfs.settings(files["etc/environment"], files["etc/rc"]) == {
-        "Env": [f"{name}={value}" for name, value in env.items()],
-        "WorkingDir": workdir,
-        "Entrypoint": [*entrypoint],
-        "Cmd": [*command],
-    }
-
-
-@given(st.dictionaries(st.text("aé\udcff", min_size=1, max_size=120), st.binary(max_size=1200), max_size=4))
-def test_archives_made_on_the_fly_can_be_read(files):
-    chunks = [chunk for name, data in files.items() for chunk in streams.file_entry(name, data)] + [streams.TAR_END]
-    assert {info.name: b"".join(content) for info, content in streams.entries(chunks)} == files
-    with tarfile.open(fileobj=io.BytesIO(b"".join(chunks))) as archive:
-        assert archive.getnames() == [*files]
+    image = Image("", "", env, entrypoint, command, workdir)
+    files = enroot.settings_files(image)
+    assert enroot.settings(files["etc/environment"], files["etc/rc"]) == image

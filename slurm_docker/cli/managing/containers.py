@@ -240,7 +240,7 @@ def save_container(container: str, path: str) -> None:
     from ...client.files import squashfs
 
     try:
-        image = find(container).plan.image
-        squashfs.write(path, Site().download(op.ExportContainer(container)), image)
+        plan = find(container).plan
+        squashfs.write(path, Site().download(op.ExportContainer(container)), plan)
     except (SdockerError, OSError, EOFError) as error:
         raise SdockerError(f"can't save {path}: {error}", getattr(error, "hint", "") or "nothing was saved") from None

@@ -98,13 +98,17 @@ def ls(
     click.echo(output.table(rows, output.chosen_form(form, usual, quiet), TITLES), nl=False)
 
 
+def describe(name: str) -> object:
+    image = files.resolve(name)
+    return image_keeper(User(image.upload, quiet=True)).ask(op.InspectImage(image.name))
+
+
 @click.command("inspect", cls=Command)
 @click.option("--format", "-f", "form", metavar="TEMPLATE", help="A Go template, or `json`.")
 @several
 def inspect(images: tuple[str, ...], form: str | None) -> None:
     """Describe images."""
-    node = image_keeper()
-    output.inspected(images, form, lambda name: node.ask(op.InspectImage(files.resolve(name)[0])))
+    output.inspected(images, form, describe)
 
 
 @click.command(cls=Command)
@@ -117,7 +121,8 @@ def rmi(images: tuple[str, ...], force: bool) -> None:
     def remove(name: str) -> None:
         with contextlib.suppress(*[NotFound] * force):
             click.echo(
-                "".join(f"{line}\n" for line in node.ask(op.RemoveImage(files.resolve(name)[0], force=force))), nl=False
+                "".join(f"{line}\n" for line in node.ask(op.RemoveImage(files.resolve(name).name, force=force))),
+                nl=False,
             )
 
     sys.exit(not output.for_each(images, remove))
@@ -128,7 +133,8 @@ def rmi(images: tuple[str, ...], force: bool) -> None:
 @click.argument("target")
 def tag(source: str, target: str) -> None:
     """Give an image a name that only you see."""
-    image_keeper().ask(op.TagImage(files.resolve(source)[0], target))
+    image = files.resolve(source)
+    image_keeper(User(image.upload)).ask(op.TagImage(image.name, target))
 
 
 @click.command(cls=Command)

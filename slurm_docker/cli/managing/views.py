@@ -115,7 +115,7 @@ def _state(container: ContainerInfo) -> dict[str, Any]:
 def _config(container: ContainerInfo) -> dict[str, Any]:
     plan, metadata = container.plan, container.metadata
     return {
-        "User": "0:0" if plan.root else f"{plan.identity.uid}:{plan.identity.gid}",
+        "User": "0:0" if plan.root else f"{(plan.account or plan.identity).uid}:{(plan.account or plan.identity).gid}",
         "Image": _image(plan.image.name),
         "Hostname": plan.hostname or os.uname().nodename,
         "Cmd": metadata.arguments or (plan.image.command if metadata.entrypoint is None else None),

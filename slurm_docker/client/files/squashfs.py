@@ -6,28 +6,25 @@ import hashlib
 import json
 import os
 import re
-import shlex
 import subprocess
 import tarfile
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 from ...common import streams
 from ...common.errors import SdockerError
 from ...common.units import architecture, is_within
+from ...plan import enroot
 from ...plan.model import INSIDE, OUTSIDE_COMMANDS, SLURM_COMMANDS
+from ...wire.run import Description
 from ...wire.values import Image
 from . import programs
 from .packed import Layer, Packed
 
-# Docker leaves an empty file wherever it has mounted one, and a loader or a shell would take that for the real thing.
+# An empty file is left wherever one was mounted, and a loader or a shell would take that for the real thing.
 STUBS = re.compile(
     rf"\.dockerenv|{OUTSIDE_COMMANDS[1:]}/({'|'.join(SLURM_COMMANDS)})"
     r"|(usr|etc|lib\w*)/.*/(lib(cuda|nv)[^/]*\.so[.0-9]*|lib\w+_nvidia\.so[.0-9]*|nvidia-[a-z-]+|\w*nvidia[\w.]*\.json)"
 )
-
-
-QUOTED = re.compile(r"""(["']).*\1""")
 
 
 def is_one(path: str) -> bool:
@@ -40,21 +37,6 @@ def _text(path: str, name: str) -> str:
     return "" if done.returncode else done.stdout.decode(errors="replace").replace("\0", "")
 
 
-def settings(environment: str, rc: str) -> dict[str, Any]:
-    """In Docker's terms. A script that isn't in enroot's own form is run as the entrypoint that it is there."""
-    variables = re.findall(r"^[ \t]*(?:export )?([^\s=#]+)=(.*?)\r?$", environment, re.MULTILINE)
-    unquoted = [(name, value[1:-1] if QUOTED.fullmatch(value) else value) for name, value in variables]
-    found: dict[str, Any] = {"Env": [f"{name}={value}" for name, value in unquoted]}
-    if directory := re.search(r'^cd "(/[^"]*)" && unset OLDPWD', rc, re.MULTILINE):
-        found["WorkingDir"] = directory[1]
-    usual = re.search(r'^\s*exec (.*?)"\$@"\nelse\n\s*exec (.*)\nfi\s*\Z', rc, re.MULTILINE | re.DOTALL)
-    with contextlib.suppress(ValueError):
-        if usual:
-            entrypoint, whole = map(shlex.split, usual.groups())
-            return found | {"Entrypoint": entrypoint, "Cmd": whole[len(entrypoint) :]}
-    return found | ({"Entrypoint": ["/bin/sh", "/etc/rc"]} if directory else {"Cmd": ["/bin/sh"]})
-
-
 def read(path: str) -> Packed:
     def files() -> Iterator[bytes]:
         return programs.output(["sqfs2tar", "--no-xattr", path], f"is {path} whole? Copy or make it again")
@@ -63,30 +45,16 @@ def read(path: str) -> Packed:
     for chunk in files():
         digest.update(chunk)
         size += len(chunk)
+    image = enroot.settings(_text(path, "etc/environment"), _text(path, "etc/rc"))
+    variables = [f"{name}={value}" for name, value in image.env.items()]
     config = {
         "architecture": architecture(),
         "os": "linux",
         "created": datetime.datetime.fromtimestamp(os.path.getmtime(path), datetime.timezone.utc).isoformat(),
-        "config": settings(_text(path, "etc/environment"), _text(path, "etc/rc")),
+        "config": {"Env": variables, "WorkingDir": image.workdir, "Entrypoint": image.entrypoint, "Cmd": image.command},
         "rootfs": {"type": "layers", "diff_ids": [f"sha256:{digest.hexdigest()}"]},
     }
     return Packed(json.dumps(config).encode(), [Layer(files, size)])
-
-
-def settings_files(image: Image) -> dict[str, str]:
-    directory = re.sub(r'(["$`\\])', r"\\\1", image.workdir or "/")
-    rc = [
-        f'cd "{directory}" && unset OLDPWD || exit 1',
-        "if [ $# -gt 0 ]; then",
-        f'    exec {shlex.join(image.entrypoint)} "$@"',
-        "else",
-        f"    exec {shlex.join([*image.entrypoint, *image.command])}",
-        "fi",
-    ]
-    # Reading takes one pair of quotes off.
-    values = {name: f'"{value}"' if QUOTED.fullmatch(value) else value for name, value in image.env.items()}
-    lines = [f"{name}={value}" for name, value in values.items() if "\n" not in value]
-    return {"etc/environment": "".join(f"{line}\n" for line in lines), "etc/rc": "".join(f"{line}\n" for line in rc)}
 
 
 def _is_left_by_mounts(info: tarfile.TarInfo) -> bool:
@@ -95,7 +63,7 @@ def _is_left_by_mounts(info: tarfile.TarInfo) -> bool:
 
 
 def _for_saving(archive: Iterable[bytes], image: Image, owner: int | None) -> Iterator[bytes]:
-    files = settings_files(image)
+    files = enroot.settings_files(image)
     for info, content in streams.entries(archive):
         if info.name in files:
             # What was added to the container's own files wins over the image's settings.
@@ -123,13 +91,13 @@ def check_destination(path: str) -> None:
         raise SdockerError(f"can't save to {path}: you can't write to {directory}", "create it, or choose another")
 
 
-def write(path: str, archive: Iterable[bytes], image: Image) -> None:
+def write(path: str, archive: Iterable[bytes], plan: Description) -> None:
     """Whole or not at all. Several nodes may write the same path."""
     partial = f"{os.path.dirname(path)}/.{os.path.basename(path)[:150]}.{os.uname().nodename}.{os.getpid()}"
     argv = ["tar2sqfs", "--quiet", "--force", "--no-xattr", "--compressor=zstd", "--comp-extra=level=3"]
     argv += [f"--num-jobs={len(os.sched_getaffinity(0))}", partial]
     try:
-        files = streams.gathered(_for_saving(archive, image, os.getuid() if image.owner else None))
+        files = streams.gathered(_for_saving(archive, plan.image, None if plan.has_range else os.getuid()))
         for _ in programs.output(argv, f"nothing was saved; is there room for {path}?", files):
             pass
         os.rename(partial, path)

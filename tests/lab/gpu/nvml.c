@@ -36,6 +36,7 @@ int nvmlShutdown(void) { return OK; }
 const char *nvmlErrorString(int code) { return code == NO_DRIVER ? "Driver Not Loaded" : "Not Supported"; }
 int nvmlSystemGetDriverVersion(char *text, unsigned size) { return snprintf(text, size, DRIVER), OK; }
 int nvmlSystemGetNVMLVersion(char *text, unsigned size) { return snprintf(text, size, "12." DRIVER), OK; }
+int nvmlSystemGetCudaDriverVersion(int *version) { return *version = 12080, OK; }
 int nvmlDeviceGetCount_v2(unsigned *result) { return *result = count, OK; }
 
 int nvmlDeviceGetHandleByIndex_v2(unsigned index, const struct gpu **gpu)

@@ -1,4 +1,4 @@
-"""The files that sdocker fits into an image: its accounts with the caller's, and the driver with the loader's cache.
+"""The files that direct mode has Docker mount over an image's: its accounts, the driver, and the loader's cache.
 
 A bare container reads what the image has of these, once for each image.
 """
@@ -7,21 +7,21 @@ import itertools
 import os
 import socket
 import stat
+from collections.abc import Callable
 
-from ..common.frozen import replace
-from ..common.units import clean_path, is_within
-from ..plan import accounts, libraries
-from ..plan.model import DRIVER_LIBRARIES, INSIDE, Driver, Plan
-from ..runtime import sandbox
-from ..runtime.statedir import StateDirectory
-from ..wire import schema, shim_protocol
-from ..wire.config import Config
-from ..wire.files import ProbedImage, read
-from ..wire.values import Mount
+from ...common.frozen import replace
+from ...common.units import clean_path, is_within
+from ...plan import accounts, libraries
+from ...plan.model import DRIVER_LIBRARIES, INSIDE, Driver, Plan
+from ...runtime import sandbox
+from ...runtime.statedir import StateDirectory
+from ...wire import schema, shim_protocol
+from ...wire.files import ProbedImage, read
+from ...wire.values import Mount
 
 MAX_FILE = 1024 * 1024
-# In the order in which the shim opens them.
-COMPATIBILITY = ("/usr/local/cuda/compat", "/usr/local/cuda/compat/lib.real")
+# Starts a container with this plan and these mounts, and returns the connection to its shim.
+Start = Callable[[Plan, list[Mount]], socket.socket]
 
 
 def _next_file(control: socket.socket) -> tuple[bytes, list[str]]:
@@ -42,45 +42,49 @@ def _next_file(control: socket.socket) -> tuple[bytes, list[str]]:
     return b"", []
 
 
-def _probe(config: Config, state: StateDirectory, plan: Plan, name: str, starter: sandbox.Starter) -> bytes:
+def _probe(plan: Plan, start: Start) -> bytes:
     env = dict.fromkeys(plan.engine_env, "") | {"NVIDIA_VISIBLE_DEVICES": "void"}
     bare = replace(plan, gpus=(), driver=Driver(), devices=(), engine_env=env, network="none", host_ipc=False)
-    bare = replace(bare, host_pid=False, log_driver="none", outside_commands=(), root=False, extra_hosts=())
+    bare = replace(bare, host_pid=False, log_driver="none", outside_commands=(), account=None, extra_hosts=())
     # A volume that is a symlink could put the image's files over the shim. An empty tmpfs shows that harmlessly.
     covers = [Mount("tmpfs", clean_path(volume), no_exec=True) for volume in plan.image.volumes]
-    with sandbox.start(config, state, bare, f"{name}{sandbox.PROBE}", covers, starter) as control:
+    with start(bare, covers) as control:
         control.send(shim_protocol.WORD.pack(shim_protocol.PROBE, 0))
         passwd, group = (os.fsdecode(_next_file(control)[0].replace(b"\0", b"")) for _ in range(2))
         cached = libraries.parse_cache(_next_file(control)[0])
-        newer = [f"{place}/{each}" for place in COMPATIBILITY for each in _next_file(control)[1] if ".so" in each]
+        # The shim opens them in this order.
+        newer = [
+            f"{place}/{each}" for place in libraries.COMPATIBILITY for each in _next_file(control)[1] if ".so" in each
+        ]
     return schema.encode(ProbedImage(passwd, group, tuple(cached), tuple(newer)))
 
 
-def _driver_mounts(state: StateDirectory, plan: Plan, image: libraries.Libraries) -> list[Mount]:
-    files, mounts = plan.driver.files, []
-    if plan.driver.route == "binds":
-        key = state.name_for(repr((plan.image.files, plan.driver)))
-        files = libraries.kept_files(plan.driver, image)
-        cache = state.cached(key, lambda: libraries.cache(plan.driver, image, os.uname().machine))
+def _driver_mounts(state: StateDirectory, plan: Plan, image: ProbedImage) -> list[Mount]:
+    driver = plan.driver
+    files, mounts = driver.files, []
+    if driver.route == "binds":
+        # Their notes can't be read from here, so they are judged by their names.
+        newer = libraries.compatibility(image.cuda_compatibility, driver.version, lambda _: ())
+        replaced = libraries.replaced_by(newer, driver.edits.libraries)
+        added = [*newer, *(path for path in driver.edits.libraries if path not in replaced)]
+        files = tuple(pair for pair in files if pair[1] not in replaced)
+        key = state.name_for(repr((plan.image.files, driver)))
+        cache = state.cached(key, lambda: libraries.cache(added, image.libraries, os.uname().machine))
         # Where ldconfig can be run, it must be able to replace the cache. There the shim makes a copy.
         files += ((cache, f"{INSIDE}/ld.so.cache" if plan.image.owner else "/etc/ld.so.cache"),)
         if plan.image.owner:
-            files += (
-                (state.file_with(libraries.search_path(plan.driver, image)), "/etc/ld.so.conf.d/00-sdocker.conf"),
-            )
+            files += ((state.file_with(libraries.search_path(added)), "/etc/ld.so.conf.d/00-sdocker.conf"),)
         # Or a saved container would keep an empty file for each library.
         mounts.append(Mount("tmpfs", DRIVER_LIBRARIES, mode=0o755))
     return mounts + [Mount("bind", target, source, read_only=True) for source, target in files]
 
 
-def mounts(
-    config: Config, state: StateDirectory, plan: Plan, name: str, starter: sandbox.Starter
-) -> tuple[list[Mount], tuple[str, ...]]:
+def mounts(state: StateDirectory, plan: Plan, start: Start) -> tuple[list[Mount], tuple[str, ...]]:
     """The mounts for Docker to make, and warnings."""
     entry = f"probe-v{ProbedImage.version}-{plan.image.files.rpartition(':')[2]}"
 
     def probed() -> str:
-        return state.cached(entry, lambda: _probe(config, state, plan, name, starter))
+        return state.cached(entry, lambda: _probe(plan, start))
 
     if not state.has(entry):
         state.once(entry, probed, lambda: None, share_failure=False)
@@ -97,5 +101,5 @@ def mounts(
         for path, text in files.items()
         if not is_within(path, *covered)
     ]
-    image = libraries.Libraries(found.libraries, found.cuda_compatibility)
-    return own + _driver_mounts(state, plan, image), libraries.warnings(plan.driver, image, plan.image.name)
+    warnings = libraries.graphics_warnings(found.libraries, plan.image.name) if plan.driver.graphics else ()
+    return own + _driver_mounts(state, plan, found), warnings

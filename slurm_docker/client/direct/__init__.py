@@ -4,34 +4,34 @@ import contextlib
 import os
 import random
 import socket
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
 
-from ..common import mountinfo
-from ..common.errors import OutsideJob, SdockerError, tell
-from ..common.frozen import replace
-from ..common.units import is_within
-from ..containers import planning
-from ..daemon import callers
-from ..devices import inventory
-from ..images.cache import ImageCache
-from ..images.store import ImageStore
-from ..plan import references
-from ..plan.container import Caller
-from ..plan.model import Plan
-from ..plan.mounts import source_refusal
-from ..privileged.process import Process
-from ..rootfs import overrides
-from ..runtime import pipeline, sandbox
-from ..runtime.api import Engine
-from ..runtime.statedir import StateDirectory
-from ..slurm import cgroups
-from ..wire import config, schema
-from ..wire.run import Description, RunRequest, Started, TaskView
-from ..wire.values import Allocation, Mount, Selection
-from .callbacks import User
-from .site import needs_daemon
-from .sources import Source, make_directories
+from ...common import mountinfo
+from ...common.errors import OutsideJob, SdockerError, tell
+from ...common.frozen import replace
+from ...common.units import clean_path, is_within
+from ...containers import planning
+from ...daemon import callers
+from ...devices import inventory
+from ...images import sources as image_sources
+from ...images.cache import ImageCache
+from ...images.store import ImageStore
+from ...plan import accounts, ids, references
+from ...plan.container import Caller
+from ...plan.model import OUTSIDE_COMMANDS, Plan
+from ...plan.mounts import is_reserved, source_refusal
+from ...privileged.process import Process
+from ...runtime import pipeline, sandbox
+from ...runtime.api import Engine
+from ...runtime.statedir import StateDirectory
+from ...slurm import cgroups
+from ...wire import config, schema
+from ...wire.run import Description, RunRequest, Started, TaskView
+from ...wire.values import Account, Allocation, IdMaps, Image, Mount, Selection
+from ..callbacks import User
+from ..site import needs_daemon
+from ..sources import Source, make_directories
+from . import configuration, copy, overrides
 
 
 def _allocation(process: Process) -> Allocation:
@@ -107,6 +107,31 @@ def _make_mount_points(mounts: list[Mount]) -> None:
                 raise SdockerError(f"can't create {mount.target} in the container: {error.strerror}", hint) from None
 
 
+def _check_volumes(image: Image) -> None:
+    """Docker would mount one over the shim."""
+    for volume in image.volumes:
+        if not volume.startswith("/") or is_reserved(clean_path(volume)) or is_within(clean_path(volume), "/dev"):
+            raise SdockerError(f"{image.name} declares a volume at {volume}", "rebuild the image without that VOLUME")
+
+
+class Images:
+    """Docker has them, and nothing can be read of their files before a container runs."""
+
+    def __init__(self, store: ImageStore, caller: Caller) -> None:
+        self.store, self.caller = store, caller
+
+    def image(self, request: RunRequest) -> Image:
+        return image_sources.obtain_for_ranks(self.store, request, self.caller.allocation)
+
+    def account(self, image: Image, user: str) -> Account:
+        if user not in accounts.ROOT_NAMES:
+            raise needs_daemon(f"--user {user}")
+        return accounts.ROOT
+
+    def maps(self, account: Account, image: Image) -> IdMaps:
+        return ids.maps(account.uid, account.gid, self.caller.identity)
+
+
 class Direct:
     mode = "direct"
 
@@ -138,22 +163,31 @@ class Direct:
             )
         self.state.tidy()
         store = ImageStore(self.config, self.engine, self.state, ImageCache(), os.getuid(), self.user)
-        self.planned = planning.Planner(store, inventory.Cache(), caller, direct=True).plan(request)
-        return self.planned.describe()
+        plan = planning.Planner(store, Images(store, caller), inventory.Cache(), caller, direct=True).plan(request)
+        _check_volumes(plan.image)
+        if (plan.root or request.writable) and not request.dry_run:
+            plan = replace(plan, image=copy.owned(store, plan.image, plan.identity, caller.allocation.job))
+        self.planned = plan
+        return plan.describe()
 
-    def _start(self, name: str, configuration: dict[str, Any], listener: socket.socket) -> socket.socket:
-        configuration["HostConfig"] |= {"AutoRemove": True, "ReadonlyRootfs": self.planned.read_only}
-        if not name.endswith(sandbox.PROBE):
-            configuration["WorkingDir"] = self.docker_workdir
-        pipeline.start(self.engine, name, configuration)
-        return sandbox.accept(listener)
+    def _start(self, plan: Plan, name: str, mounts: Sequence[Mount], workdir: str = "/") -> socket.socket:
+        shim = self.state.shim()
+        commands = [Mount("bind", f"{OUTSIDE_COMMANDS}/{each}", shim, read_only=True) for each in plan.outside_commands]
+
+        def starter(entrypoint: list[str], own: list[Mount], listener: socket.socket) -> socket.socket:
+            settings = configuration.make(self.config, plan, entrypoint, [*own, *commands, *mounts])
+            settings["HostConfig"]["ReadonlyRootfs"] = plan.read_only
+            pipeline.start(self.engine, name, settings | {"WorkingDir": workdir})
+            return sandbox.accept(listener)
+
+        return sandbox.start(self.state, starter)
 
     def start(self, sources: Mapping[Mount, Source | None]) -> tuple[int, Started]:
         plan = self.planned
         # No container knows of the others here, so chance has to spread them.
         cpus = sorted(os.sched_getaffinity(0))
         started = Started(sandbox.new_id(), tuple(random.sample(cpus, min(self.request.cpus, len(cpus)))))
-        name = sandbox.docker_name("sdocker-direct", plan, started.id)
+        name = "-".join(filter(None, ["sdocker-direct", str(plan.allocation.job), plan.name[:24], started.id[:12]]))
         for mount, source in sources.items():
             if source and (refusal := source_refusal(source.path, mount.origin, self.config)):
                 raise refusal
@@ -161,9 +195,7 @@ class Direct:
         _make_mount_points(mounts)
         # Docker creates its working directory, but runc can't enter one on a root-squashed mount.
         binds = [mount.target for mount in mounts if mount.kind == "bind"]
-        self.docker_workdir = next(
-            (m.target for m in mounts if m.kind == "directory" and not is_within(m.target, *binds)), "/"
-        )
-        files, warnings = overrides.mounts(self.config, self.state, plan, name, self._start)
-        with sandbox.start(self.config, self.state, plan, name, mounts + files, self._start) as control:
+        workdir = next((m.target for m in mounts if m.kind == "directory" and not is_within(m.target, *binds)), "/")
+        files, warnings = overrides.mounts(self.state, plan, lambda bare, own: self._start(bare, f"{name}.probe", own))
+        with self._start(plan, name, mounts + files, workdir) as control:
             return sandbox.hold_task(control, plan.hard_limits)[0].detach(), replace(started, warnings=warnings)

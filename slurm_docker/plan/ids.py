@@ -1,0 +1,67 @@
+"""Ranges of subordinate ids, and the user namespaces that are made of them."""
+
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from ..wire.config import Ranges
+from ..wire.values import Identity, IdMaps
+
+
+class IdRange(NamedTuple):
+    uids: range
+    gids: range
+
+
+def parse(text: str) -> Iterator[tuple[str, range]]:
+    """/etc/subuid or /etc/subgid: each owner's name or uid, with the ids."""
+    for owner, start, count in re.findall(r"(?m)^([^:#\s]+):([0-9]{1,10}):([0-9]{1,10})[ \t\r]*$", text):
+        if int(start) and int(count) and int(start) + int(count) < 2**32:
+            yield owner, range(int(start), int(start) + int(count))
+
+
+def overlap(one: range, other: range) -> bool:
+    return max(one.start, other.start) < min(one.stop, other.stop)
+
+
+def block(uid: int, ranges: Ranges) -> range:
+    """It follows from the uid alone, so it is the same on every node. It is empty if the pool has none for the uid."""
+    start = (uid - ranges.pool_first_uid) * ranges.pool_block
+    return ranges.pool[start : start + ranges.pool_block] if start >= 0 else range(0)
+
+
+def owner_of_block(uid: int, ranges: Ranges) -> int | None:
+    return ranges.pool_first_uid + (uid - ranges.pool_start) // ranges.pool_block if uid in ranges.pool else None
+
+
+def _lines(inside: int, own: int, others: range) -> tuple[tuple[int, int, int], ...]:
+    """As in rootless Docker, id N is the range's Nth. Root takes the place of the id that is the caller."""
+    if not others:
+        return ((inside, own, 1),)
+    if inside == 0:
+        return (0, own, 1), (1, others.start, len(others))
+    place = min(inside, len(others))
+    lines = [
+        (0, others[place - 1], 1),
+        (1, others.start, place - 1),
+        (inside, own, 1),
+        (place + 1, others.start + place, len(others) - place),
+    ]
+    return tuple(line for line in lines if line[2])
+
+
+def maps(uid: int, gid: int, caller: Identity, others: IdRange | None = None) -> IdMaps:
+    """For a namespace in which `uid` and `gid` are the caller's."""
+    uids, gids = others or (range(0), range(0))
+    return IdMaps(_lines(uid, caller.uid, uids), _lines(gid, caller.gid, gids))
+
+
+def _swapped(one: int, other: int) -> tuple[tuple[int, int, int], ...]:
+    low, high = sorted((one, other))
+    lines = [(0, 0, low), (low + 1, low + 1, high - low - 1), (high + 1, high + 1, 2**32 - 2 - high)]
+    return tuple({(one, other, 1), (other, one, 1), *(line for line in lines if line[2] > 0)})
+
+
+def swapped(uid: int, gid: int, caller: Identity) -> IdMaps:
+    """For layers under one that gives every file this owner. Overlayfs can't read a file whose own is unmapped."""
+    return IdMaps(_swapped(uid, caller.uid), _swapped(gid, caller.gid))

@@ -1,0 +1,177 @@
+"""What sdocker adds to an image's files: the caller's account, a home, the mounts, and the driver.
+
+It runs as the user, with the container's root for its own. So whatever an image's links and files say, they can make
+it do only what the container's command could.
+"""
+
+import contextlib
+import glob
+import os
+import socket
+import stat
+from collections.abc import Iterator, Sequence
+from typing import IO
+
+from ..common.errors import SdockerError
+from ..common.units import is_within
+from ..plan import accounts, enroot, libraries
+from ..plan.model import GENERATED, NETWORK_FILES, SYSTEM_MOUNTS
+from ..plan.mounts import home_inside
+from ..privileged.children import doing
+from ..wire.helpers import Assemble, Attachment, ImageFacts
+from .targets import Targets, is_reserved
+
+MAX_FILE = 1024 * 1024
+STEPPING_DOWN = ("/usr/local/bin/gosu", "/usr/sbin/gosu", "/usr/local/bin/su-exec", "/sbin/su-exec")
+HINT = "check the mounts' targets; one inside another mount must exist or be yours to create"
+
+
+def _regular(path: str) -> IO[bytes]:
+    """An image can have a link to a device, or a FIFO, under any name."""
+    if not stat.S_ISREG(os.stat(path).st_mode):
+        raise FileNotFoundError
+    return open(path, "rb")
+
+
+def _content(path: str) -> bytes:
+    with contextlib.suppress(OSError), _regular(path) as file:
+        return file.read(MAX_FILE)
+    return b""
+
+
+def _text(path: str) -> str:
+    return os.fsdecode(_content(path).replace(b"\0", b""))
+
+
+def _notes(path: str) -> Iterator[bytes]:
+    with contextlib.suppress(OSError), _regular(path) as file:
+        yield from libraries.notes(file)
+
+
+def read_facts(user: str) -> ImageFacts:
+    with doing("read its files", "is the file whole? Copy or make it again"):
+        os.listdir("/")
+    image = enroot.settings(_text("/etc/environment"), _text("/etc/rc"))
+    return ImageFacts(image, accounts.find(user, _text("/etc/passwd"), _text("/etc/group")) if user else None)
+
+
+class Fitting:
+    def __init__(self, job: Assemble, targets: Targets) -> None:
+        self.job, self.targets, self.user = job, targets, job.caller.identity
+        self.is_callers = job.user_namespace is None
+        # Read before anything is mounted over them.
+        self.passwd, self.group = _text("/etc/passwd"), _text("/etc/group")
+
+    def _write(self, path: str, content: bytes) -> None:
+        """Among the container's changes. Other containers may be reading them."""
+        if _content(path) != content:
+            partial = self.targets.beside(f"{path}.{os.urandom(6).hex()}")
+            with open(partial, "xb") as file:
+                file.write(content)
+            os.rename(partial, path)
+
+    def _link(self, path: str, text: str) -> None:
+        if not os.path.islink(path) or os.readlink(path) != text:
+            os.symlink(text, partial := self.targets.beside(f"{path}.{os.urandom(6).hex()}"))
+            os.rename(partial, path)
+
+    def _cover(self, path: str, text: str | None = None) -> None:
+        """With a file that is no part of the container's changes. Without a text, that file is there already."""
+        source = f"{GENERATED}/{os.path.basename(path)}"
+        with doing(f"provide {path} in the container", "rebuild the image with a plain file there"):
+            if text is not None:
+                with open(source, "xb") as file:
+                    file.write(os.fsencode(text))
+            if os.path.lexists(path) and (is_reserved(os.path.realpath(path)) or not os.path.isfile(path)):
+                os.unlink(self.targets.beside(path))
+            self.targets.bind(source, self.targets.create(path, as_file=True))
+
+    def system(self) -> None:
+        for path in SYSTEM_MOUNTS:
+            with doing(f"mount {path} in the container", "rebuild the image with a directory there"):
+                if os.path.islink(path) or os.path.isfile(path):
+                    os.unlink(path)
+                os.makedirs(path, exist_ok=True)
+                self.targets.attach(path, path)
+        for path in NETWORK_FILES:
+            self._cover(path)
+
+    def users(self) -> tuple[str, ...]:
+        """Root inside needs no entry for the caller, and must be able to add others."""
+        if self.is_callers:
+            self._cover("/etc/passwd", accounts.passwd(self.passwd, self.user))
+            self._cover("/etc/group", accounts.group(self.group, self.user))
+        elif not self.job.has_range and os.getuid() == 0:
+            if os.path.isdir(os.path.dirname(accounts.APT_FILE)):
+                self._write(accounts.APT_FILE, accounts.APT_SETTING)
+            if self.job.image.entrypoint and any(map(os.path.exists, STEPPING_DOWN)):
+                return ("you have no range of ids here, so an entrypoint can't leave root; if it hangs, leave out -u",)
+        return ()
+
+    def _loader(self) -> tuple[set[str], tuple[str, ...]]:
+        """Returns the paths of the driver's libraries that the image's newer ones replace, and warnings."""
+        driver = self.job.driver
+        cached = libraries.parse_cache(_content("/etc/ld.so.cache"))
+        found = sorted(path for place in libraries.COMPATIBILITY for path in glob.glob(f"{place}/*.so*")[:100])
+        newer = libraries.compatibility(found, driver.version, _notes) if driver.version else []
+        replaced = libraries.replaced_by(newer, driver.libraries)
+        added = [*newer, *(path for path in driver.libraries if path not in replaced)]
+        self._write("/etc/ld.so.cache", libraries.cache(added, cached, os.uname().machine))
+        self._write("/etc/ld.so.conf.d/00-sdocker.conf", os.fsencode(libraries.search_path(added)))
+        return replaced, libraries.graphics_warnings(cached, self.job.image.name) if driver.graphics else ()
+
+    def driver(self) -> tuple[str, ...]:
+        """Returns warnings."""
+        driver = self.job.driver
+        with doing("fit the driver into the image", "is Docker's disk full? Does the image have a link in its way?"):
+            replaced, warnings = self._loader() if driver.libraries else (set(), ())
+            self.mounts([each for each in driver.attachments if each.mount.target not in replaced])
+            for path, text in driver.links:
+                if path not in replaced and not is_reserved(path):
+                    self._link(path, text)
+        for path, text in driver.files.items():
+            self._cover(path, text)
+        return warnings
+
+    def _home_of_images_user(self) -> str:
+        """What is to show at the caller's HOME, or "" if that stays a directory of its own."""
+        home = self.job.image.env.get("HOME", "")
+        with contextlib.suppress(SdockerError):
+            home = home or accounts.find(self.job.image.user or "0", self.passwd, self.group).home
+        home, own = os.path.realpath(home or "/"), self.user.home
+        is_apart = home == home_inside("", home) and not is_within(home, own) and not is_within(own, home)
+        # A container that release 0.1 saved has its files there.
+        is_unused = not (os.path.isdir(own) and os.listdir(own))
+        return home if self.is_callers and is_apart and is_unused and os.path.isdir(home) else ""
+
+    def _mount(self, attachment: Attachment) -> None:
+        mount = attachment.mount
+        if mount.kind == "directory":
+            # The shim reports a directory that it can't enter.
+            with contextlib.suppress(OSError):
+                self.targets.create(mount.target)
+            return
+        with doing(f"mount at {mount.target} in the container", HINT):
+            shown = self._home_of_images_user() if (mount.kind, mount.target) == ("scratch", self.user.home) else ""
+            target = self.targets.create(mount.target, attachment.is_file)
+            if mount.kind == "scratch":
+                # A mount of its own stays writable under --read-only.
+                self.targets.open_up(shown or target)
+                self.targets.bind(shown or target, target)
+            else:
+                self.targets.attach(mount.target, target)
+
+    def mounts(self, attachments: Sequence[Attachment]) -> None:
+        """HOME comes last, so that it shows what is mounted in the home of the image's user too."""
+        has_own_home = any((each.mount.kind, each.mount.target) == ("scratch", self.user.home) for each in attachments)
+        for each in sorted(attachments, key=lambda each: has_own_home and is_within(each.mount.target, self.user.home)):
+            self._mount(each)
+
+
+def fit(job: Assemble, channel: socket.socket) -> tuple[str, ...]:
+    """Returns warnings."""
+    fitting = Fitting(job, Targets(channel))
+    fitting.system()
+    warnings = fitting.users() + fitting.driver()
+    fitting.mounts(job.attachments)
+    return warnings

@@ -1,0 +1,223 @@
+"""A container's root file system in site mode, from the image that a request names to the sandbox that has it."""
+
+import contextlib
+import hashlib
+import os
+import select
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from ..common import mountinfo
+from ..common.errors import SdockerError
+from ..common.frozen import replace
+from ..common.streams import CHUNK
+from ..common.units import clean_path, is_within
+from ..images import sources
+from ..plan import accounts, ids, references
+from ..plan.model import DRIVER_LIBRARIES, OUTSIDE_COMMANDS, Plan
+from ..plan.mounts import is_reserved
+from ..wire import helpers as jobs
+from ..wire import protocol, schema
+from ..wire.run import Description, RunRequest
+from ..wire.values import Account, IdMaps, Image, Mount
+from . import files, layers, ranges
+from .files import FileMounts
+from .layers import DockerLayers
+from .requester import Requester
+
+PROFILE = "/etc/nvidia/nvidia-application-profiles-rc.d/10-container.conf"
+PROFILE_TEXT = (
+    '{{"profiles": [{{"name": "_container_", "settings": ["EGLVisibleDGPUDevices", {:#x}]}}],'
+    ' "rules": [{{"pattern": [], "profile": "_container_"}}]}}\n'
+)
+
+
+def _proc_options() -> str:
+    """A fresh /proc would show the processes that the host's hides."""
+    options = [entry.options for entry in mountinfo.read(kind="proc") if entry.point == "/proc"][-1]
+    return ",".join(option for option in options if option.startswith(("hidepid=", "gid=")))
+
+
+def _site_file(mount: Mount) -> jobs.Attachment:
+    return jobs.Attachment(mount, is_file=mount.kind == "bind" and not os.path.isdir(mount.source))
+
+
+def _driver_setup(plan: Plan, shim: str) -> jobs.DriverSetup:
+    """With the other files that are the site's and not the user's."""
+    driver, edits = plan.driver, [plan.driver.edits, *(device.edits for device in plan.devices)]
+    # A library's other names become links, which cost less than mounts.
+    names = {target: os.path.basename(source) for source, target in driver.files}
+    aliases = {path: name for path, name in names.items() if f"{DRIVER_LIBRARIES}/{name}" in names.keys() - {path}}
+    sources = [(source, target) for source, target in driver.files if target not in aliases]
+    sources += [(shim, f"{OUTSIDE_COMMANDS}/{name}") for name in plan.outside_commands]
+    # Or a saved container would keep an empty file for each library.
+    mounts = [Mount("tmpfs", DRIVER_LIBRARIES, mode=0o755)] * (driver.route == "binds")
+    mounts += [mount for each in edits for mount in each.mounts]
+    mounts += [Mount("bind", target, source, read_only=True) for source, target in sources]
+    taken = {mount.target for mount in plan.mounts}
+    by_target = {mount.target: mount for mount in mounts if mount.target not in taken}
+    profile = PROFILE_TEXT.format(sum({1 << gpu.minor for gpu in plan.gpus}))
+    return jobs.DriverSetup(
+        version=driver.version,
+        attachments=tuple(map(_site_file, by_target.values())),
+        libraries=tuple(path for each in edits for path in each.libraries),
+        links=tuple((aliases | dict(link for each in edits for link in each.links)).items()),
+        files={PROFILE: profile} if "update-application-profile" in driver.edits.hooks else {},
+        graphics=driver.graphics,
+    )
+
+
+def _volumes(plan: Plan) -> list[jobs.Attachment]:
+    """As in Docker, an image's volumes stay writable when the rest is not."""
+    paths = {*map(clean_path, plan.image.volumes)} if plan.read_only else set()
+    covered = [mount.target for mount in plan.mounts if mount.kind != "directory"]
+    free = sorted(path for path in paths if not is_reserved(path) and not is_within(path, *covered))
+    return [jobs.Attachment(Mount("scratch", path)) for path in free[:64]]
+
+
+@dataclass(frozen=True)
+class Parts:
+    """What a container's root is put together from, apart from its plan. The numbers are descriptors."""
+
+    lower: jobs.Lower
+    attachments: Sequence[jobs.Attachment]
+    user_namespace: int | None
+
+
+class Root:
+    """For one request. The planner asks it about the image, and the container then has it make the root."""
+
+    def __init__(self, task: Requester, docker: DockerLayers, mounts: FileMounts) -> None:
+        self.task, self.docker, self.mounts = task, docker, mounts
+
+    def _open_parts(self, image: Image) -> list[int]:
+        with contextlib.ExitStack() as on_failure:
+            handles = []
+            for part in image.parts:
+                name, handle = self.task.open_file(part)
+                on_failure.callback(os.close, handle)
+                handles.append(handle)
+                if name != part:
+                    raise SdockerError(f"{image.name} has changed since its container was started", "start it afresh")
+            on_failure.pop_all()
+        return handles
+
+    def _files(self, image: Image, maps: IdMaps | None) -> contextlib.AbstractContextManager[tuple[jobs.Lower, Image]]:
+        def open_files() -> list[int]:
+            return self._open_parts(image) or [os.open(layers.as_file(self.task, image), os.O_PATH)]
+
+        return self.mounts.opened(self.task, image, maps, open_files)
+
+    @contextlib.contextmanager
+    def _lower(self, image: Image, maps: IdMaps | None) -> Iterator[jobs.Lower]:
+        maps = maps if maps and maps.has_range else None
+        if not image.parts and (view := self.docker.view(self.task, image, maps)):
+            yield jobs.Lower(view)
+        else:
+            with self._files(image, maps) as (lower, _):
+                yield lower
+
+    def maps(self, account: Account, image: Image | None = None) -> IdMaps:
+        # A copy that release 0.1 made has only the user's own files.
+        others = None if image and image.copy else ranges.of_user(self.task.identity, self.task.store.config.ranges)
+        return ids.maps(account.uid, account.gid, self.task.identity, others)
+
+    def image(self, request: RunRequest) -> Image:
+        store = self.task.store
+        if not (request.is_squashfs and store.file_tag(request.image)):
+            return sources.obtain_for_ranks(store, request, self.task.allocation)
+        references.check_files_allowed(store.config)
+        digest = hashlib.sha256(os.fsencode(request.image)).hexdigest()
+        image = Image(request.image.split(":", 2)[2], f"sha256:{digest}", parts=(request.image,))
+        # Through the view that the container will have, where that is known already.
+        maps = self.maps(accounts.ROOT) if request.user in accounts.ROOT_NAMES else None
+        with self._files(image, maps if maps and maps.has_range else None) as (_, settings):
+            return replace(settings, name=image.name, id=image.id, parts=image.parts)
+
+    def account(self, image: Image, user: str) -> Account:
+        if user in accounts.ROOT_NAMES or not image.id:
+            return accounts.ROOT
+        directories = None if image.parts else self.docker.directories(self.task.store.engine, image)
+        raw = contextlib.nullcontext(jobs.Lower(jobs.Layers(directories or ())))
+        with self._lower(image, None) if directories is None else raw as lower:
+            return files.read_image(self.task, lower, user).account or accounts.ROOT
+
+    def account_in(self, container: int, user: str) -> Account:
+        """`container` is a running one's mount namespace."""
+        if user in accounts.ROOT_NAMES:
+            return accounts.ROOT
+        answer = self.task.call(lambda caller: jobs.ReadImage(caller, user, container=container), [container])
+        return schema.load(jobs.ImageFacts, answer.result).account or accounts.ROOT
+
+    @contextlib.contextmanager
+    def user_namespace(self, maps: IdMaps | None) -> Iterator[int | None]:
+        job = maps and jobs.MakeUserNamespace(self.task.identity, maps)
+        fds = [*self.task.helpers.call(job, (), self.task.waiting).fds] if job else []
+        try:
+            yield fds[0] if fds else None
+        finally:
+            protocol.close_all(fds)
+
+    @contextlib.contextmanager
+    def parts(self, plan: Plan, attachments: Sequence[jobs.Attachment]) -> Iterator[Parts]:
+        with self.user_namespace(plan.ids) as users, self._lower(plan.image, plan.ids) as lower:
+            yield Parts(lower, [*_volumes(plan), *attachments], users)
+
+    def assemble(self, plan: Plan, parts: Parts, sandbox: int, directory: str, sibling: int | None) -> tuple[str, ...]:
+        """`sandbox` and `sibling` are mount namespaces. Returns warnings."""
+
+        def job(caller: jobs.Caller) -> jobs.Assemble:
+            return jobs.Assemble(
+                caller=jobs.Caller(plan.identity, caller.mount_namespace, caller.hard_limits),
+                sandbox=sandbox,
+                lower=parts.lower,
+                directory=directory,
+                sibling=sibling,
+                image=plan.image,
+                user_namespace=parts.user_namespace,
+                has_range=plan.has_range,
+                attachments=tuple(parts.attachments),
+                devices=plan.device_files,
+                driver=_driver_setup(plan, self.task.store.state.shim()),
+                shm_size=plan.shm_size,
+                read_only=plan.read_only,
+                proc_options=_proc_options() if plan.host_pid else "",
+            )
+
+        handles = [sandbox, sibling, parts.user_namespace, *parts.lower.handles]
+        answer = self.task.call(job, [*handles, *(each.handle for each in parts.attachments)])
+        return schema.load(tuple[str, ...], answer.result)
+
+    def archive(self, plan: Description, directory: str, sibling: int | None) -> Iterator[bytes]:
+        """A container's own files, as tar writes them with the user's rights."""
+        with contextlib.ExitStack() as stack:
+            view = self.maps(plan.account) if plan.account and plan.has_range else None
+            lower = stack.enter_context(self._lower(plan.image, view)) if sibling is None else jobs.Lower()
+            users = None
+            # Without one, a file that is closed even to its owner can't be read.
+            with contextlib.suppress(SdockerError):
+                users = stack.enter_context(self.user_namespace(view or self.maps(accounts.ROOT)))
+            reader, writer = os.pipe()
+            stack.callback(os.close, reader)
+            with open(writer, "wb"):
+                started = self.task.started(
+                    lambda caller: jobs.WriteArchive(caller, lower, directory, sibling, users, writer),
+                    [sibling, users, writer, *lower.handles],
+                    self.task.cgroups,
+                )
+                helper = stack.enter_context(started)
+            yield from self._output(reader)
+            status, complaint = schema.load(tuple[int, str], helper.answer(self.task.waiting).result)
+        # With 1, tar says that a file changed meanwhile.
+        if status not in (0, 1):
+            raise SdockerError(f"can't read the container's files: {complaint or status}", "nothing was saved")
+
+    def _output(self, pipe: int) -> Iterator[bytes]:
+        poller = select.poll()
+        poller.register(pipe, select.POLLIN)
+        while True:
+            while not poller.poll(500):
+                self.task.waiting()
+            if not (chunk := os.read(pipe, CHUNK)):
+                return
+            yield chunk

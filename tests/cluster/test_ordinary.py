@@ -1,0 +1,149 @@
+"""Images as people publish them: built as root, and counting on owning their files."""
+
+import pytest
+from lab import build, driving, nodes
+from lab.settings import IN_VM
+
+HOMES = """
+mkdir -p /root/conda/bin /app /data /home/app/.local/bin; chmod 700 /root /home/app
+for path in /root/conda/bin/tool /home/app/.local/bin/own; do
+    printf '#!/bin/sh\\necho ran\\n' > $path; chmod 700 $path
+done
+echo app:x:999:999::/home/app:/bin/sh >> /etc/passwd; echo app:x:999: >> /etc/group; chown -R 999:999 /home/app /data
+"""
+STEP_DOWN = """
+cat > /entrypoint <<'END'
+#!/bin/sh -e
+if [ "$(id -u)" = 0 ]; then %s "$0" "$@"; fi
+%s
+exec "$@"
+END
+chmod 755 /entrypoint
+"""
+# The script that prepares each, its settings, a request, and a word of the answer.
+SERVERS = {
+    "postgres": (
+        "ln -s /usr/lib/postgresql/*/bin /pg; install -d -o postgres -m 1777 /data /run/postgresql"
+        + STEP_DOWN % ("chown -R postgres /data; exec gosu postgres", "/pg/initdb -N -A trust -U postgres"),
+        ["ENV PGDATA=/data", 'CMD ["/pg/postgres"]'],
+        "psql -h localhost -U postgres -tc \"select 'served'\"",
+        "served",
+    ),
+    "redis": (
+        "install -d -o redis /data"
+        + STEP_DOWN % ("chown -R redis .; exec setpriv --reuid redis --regid redis --clear-groups", ""),
+        ["WORKDIR /data", 'CMD ["redis-server"]'],
+        "redis-cli save",
+        "OK",
+    ),
+    "nginx": (
+        "ln -sf /dev/stdout /var/log/nginx/access.log; ln -sf /dev/stderr /var/log/nginx/error.log"
+        + "; printf '#!/bin/sh\\nexec \"$@\"\\n' > /entrypoint; chmod 755 /entrypoint",
+        ['CMD ["nginx", "-g", "daemon off;"]'],
+        "curl -fsS localhost",
+        "Welcome",
+    ),
+}
+
+
+@pytest.fixture(scope="module")
+def servers():
+    if IN_VM:
+        pytest.skip("the virtual machine has only the small images")
+    with open(build.servers(), "rb") as archive:
+        nodes.admin("node1", "docker", "import", f"--change={build.PATH}", "-", "test/servers", stdin=archive)
+    yield "test/servers"
+    nodes.admin("node1", "docker", "rmi", "test/servers")
+
+
+@pytest.mark.parametrize("name", SERVERS)
+def test_a_server_answers_as_the_caller_and_as_root(user, servers, name):
+    script, changes, request, answer = SERVERS[name]
+    with driving.image(f"test/{name}", script, ['ENTRYPOINT ["/entrypoint"]', "VOLUME /data", *changes], servers):
+        lines = user.job(f"""
+        for flags in "" "-u 0"; do
+            sdocker run -d --name server --network none $flags test/{name} > id
+            until sdocker exec server {request} > answer 2>&1; do
+                [ -n "$(sdocker ps -q)" ] || {{ sdocker logs server >&2; exit 1; }}
+            done
+            grep -om1 {answer} answer
+            sdocker exec server sh -c 'stat -c %U /proc/[0-9]*' | sort -u | xargs
+            sdocker rm -f server > id
+        done
+        """)
+    steps_down_to = "www-data" if name == "nginx" else name
+    assert (
+        lines[::2] == [answer] * 2
+        and "user1" in lines[1]
+        and steps_down_to not in lines[1]
+        and steps_down_to in lines[3]
+    )
+
+
+@pytest.mark.parametrize("caller", ["user1", "user2"])
+def test_the_images_files_are_the_callers(users, docker, caller):
+    user = users(caller)
+    script = "sh -ec '/root/conda/bin/tool; /home/app/.local/bin/own; touch made /data/made; rm /bin/wc; id -u'"
+    with driving.image("test/homes", HOMES, ["WORKDIR /app", "VOLUME /data"]):
+        assert user.out(f"srun sdocker run test/homes {script}").split() == ["ran", "ran", str(user.uid)]
+        assert user.out("srun sdocker run test/homes ls /app /bin/wc").split() == ["/bin/wc", "/app:"]
+        assert "denied" in docker.run(f"docker run --rm -u {user.uid} test/homes {script}").stderr
+        only = "sh -c 'for path in /app /bin /data ~; do touch $path/made 2> /dev/null && echo $path; done'"
+        assert user.out(f"srun sdocker run --read-only test/homes {only}").split() == ["/data", f"/home/{caller}"]
+
+
+def test_home_shows_the_images_users_home_and_the_mounts(user):
+    user.write("here", "current\n")
+    relative = user.directory.rpartition("/")[2]
+    with driving.image("test/root", HOMES), driving.image("test/app", HOMES, ["USER app"]):
+        script = f"sh -ec 'echo $HOME; ~/.local/bin/own; cat ~/{relative}/here'"
+        assert user.out(f"srun sdocker run test/app {script}").split() == ["/home/user1", "ran", "current"]
+        user.out("srun sdocker run -v ./cache:/root/.cache test/root sh -ec '~/conda/bin/tool; echo kept > ~/.cache/f'")
+        assert user.read("cache/f") == "kept\n"
+        whole = user.out(f"srun sdocker run -v $HOME:$HOME test/root sh -c 'ls -d ~/conda ~/{relative}; true'")
+        assert whole == user.directory
+
+
+def test_a_named_user_is_the_caller_and_the_others_are_the_ranges(user, other):
+    script = "sh -ec 'id -u; echo $HOME $USER; ~/.local/bin/own; touch made; stat -c %u /bin/busybox'"
+    with driving.image("test/homes", HOMES):
+        assert user.out(f"srun sdocker run -u app test/homes {script}").split() == [
+            "999",
+            "/home/app",
+            "app",
+            "ran",
+            "0",
+        ]
+        assert other.out(f"srun sdocker run -u app test/homes {script}").split()[::4] == ["999", "999"]
+        assert (user.files / "made").stat().st_uid == user.uid
+        user.refused("srun sdocker run -u nemo test/homes true", "no user nemo")
+        joined = (
+            "sdocker run -d --name c -u app test/homes sleep 600 > id; sdocker exec -u 0 c sh -ec 'id -u; touch /bin/x'"
+        )
+        assert user.job(joined) == ["0"]
+
+
+def test_no_filter_unless_the_site_asks(user):
+    show = "sh -c 'grep ^Seccomp: /proc/self/status; setarch -R true 2> /dev/null; echo $?"
+    show += "; grep -c /proc/ /proc/mounts; true'"
+    native = user.out(f"srun {show}").split()
+    assert user.out(f"srun sdocker run lab/debian {show}").split()[:3] == native[:3]
+    assert user.run("srun sdocker run --security-opt seccomp=unconfined lab/debian true").stderr == ""
+    with driving.policy('[privileges]\nfilter = "docker"'):
+        _, mode, status, masked = user.out(f"srun sdocker run lab/debian {show}").split()
+        assert (mode, status) == ("2", "1") and int(masked)
+        assert user.out("srun sdocker run -u 0 lab/debian id -u") == "0"
+
+
+def test_a_node_without_user_namespaces(user):
+    user.program("no_userns.c")
+    unit, wrapped = "/etc/systemd/system/sdockerd.service", f"ExecStart={user.directory}/no_userns "
+    with (
+        driving.image("test/homes", HOMES),
+        driving.reconfigured(unit, lambda text: text.replace("ExecStart=", wrapped), "sdockerd"),
+    ):
+        script = "sh -ec '/home/app/.local/bin/own; echo saved > /data/f'"
+        assert user.out(f"srun --container-image=test/homes --container-save=./a.sqsh {script}") == "ran"
+        unpacked = user.run("srun sdocker run ./a.sqsh cat /data/f")
+        assert unpacked.stdout == "saved\n" and "unpacking" in unpacked.stderr
+        user.refused("srun sdocker run -u 0 test/homes true", "user namespace")
