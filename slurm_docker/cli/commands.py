@@ -16,7 +16,7 @@ from ..wire import protocol
 from ..wire.operations import ReadVersion
 from . import admin, flags, is_docker, shell, submit
 from .dry_run import describe_gpu
-from .managing import containers, general, images, logins, requests
+from .managing import building, containers, general, images, logins, requests, transfer
 from .options import Flag
 
 # Docker's commands that sdocker lacks, with what to do instead.
@@ -26,16 +26,9 @@ ABSENT = {
     "start": "use `sdocker run -d`; srun --container-name keeps a container's files between steps",
     "restart": "use `sdocker rm -f`, and `sdocker run -d` again",
     "attach": "use `sdocker logs -f`, or `sdocker exec -it`",
-    "cp": "mount a directory with -v, or pipe tar through `sdocker exec -i`",
-    "commit": "use srun --container-save",
-    "push": "write the image to a file with `sdocker save`",
     "volume": "mount a directory with -v",
     "network": "the site sets up the networks; containers share the node's by default",
-    "system": "`sdocker container prune` and `sdocker image prune` remove what is yours",
     "top": "use `sdocker exec NAME ps`",
-    "history": "`sdocker inspect` lists an image's layers",
-    "import": "make a .sqsh of the files with mksquashfs, and run that",
-    "export": "use srun --container-save",
     "buildx": "use `sdocker build`",
 }
 
@@ -76,9 +69,10 @@ ON_CONTAINERS = [
     _like_docker_run("run", flags.RUN, "Run a command in a container, as this task."),
     _like_docker_run("exec", flags.EXEC, "Run a command in a running container, as this task."),
     *(containers.ps, containers.logs, containers.wait, containers.stop, containers.kill, containers.rm),
-    *(containers.stats, containers.port),
+    *(containers.stats, containers.port, transfer.cp, transfer.commit, transfer.export),
 ]
-ON_IMAGES = [images.pull, images.rmi, images.tag, images.load, images.save, images.build]
+ON_IMAGES = [images.pull, images.rmi, images.tag, images.history, building.build]
+ON_IMAGES += [transfer.load, transfer.save, transfer.push, transfer.import_files]
 container = Group(
     "container", [*ON_CONTAINERS, containers.inspect, containers.prune], help="The commands on containers."
 )
@@ -89,6 +83,7 @@ for group, listing, removing in ((container, containers.ps, containers.rm), (ima
 for command in (
     *ON_CONTAINERS,
     *ON_IMAGES,
+    Group("system", [images.df], help="The space that your images take."),
     *(container, image, images.ls, containers.save_container, logins.login, logins.logout),
     *(general.inspect, general.version, general.info, shell.as_docker, shell.completion),
     _like_docker_run(

@@ -1,12 +1,27 @@
 """What the node may ask of the user's process while it plans."""
 
+import contextlib
 import os
 from collections.abc import Callable, Iterator, Sequence
 
 from ..common.errors import SdockerError, tell
+from ..store import pins
+from ..store.index import Stored, Stores
+from ..wire.run import FILE_IMAGE
+from ..wire.store import AgreeOnVersion, FindImage, FoundImage, Version
 from ..wire.values import Login
 
 Upload = Callable[[], Iterator[bytes]]
+
+
+def _note_use(stores: Stores, stored: Stored) -> None:
+    if stored.store is stores.own:
+        pins.pin(stores.own, stored.entry.id)
+    elif stored.store is stores.cache and stored.name:
+        # By these the least recently used are evicted.
+        for path in (stored.store.name_path(stored.name.name), f"{stored.store.path}/names"):
+            with contextlib.suppress(OSError):
+                os.utime(path)
 
 
 class User:
@@ -16,6 +31,35 @@ class User:
     def progress(self, line: str) -> None:
         if not self._quiet:
             tell(line)
+
+    def warn(self, text: str) -> None:
+        tell(f"warning: {text}")
+
+    def find_image(self, question: FindImage) -> FoundImage:
+        stores, name, version = Stores(question.places), question.name, ""
+        if name.startswith(FILE_IMAGE):
+            _, version, path = name.split(":", 2)
+            name = FILE_IMAGE + path
+        stored = stores.find(name)
+        is_current = stored is not None and (not version or (stored.name and stored.name.digest == version))
+        if question.fetch == "always" or (question.fetch == "missing" and not is_current):
+            from . import fetching
+
+            stored = fetching.Fetch(stores, self, name, version).run(stored, question)
+        elif not is_current:
+            stored = None
+        if stored and question.pins:
+            _note_use(stores, stored)
+        return stored.found(name) if stored else FoundImage()
+
+    def agree(self, question: AgreeOnVersion) -> Version:
+        store = Stores(question.places).own
+        try:
+            return pins.agree(store, question.name, question.offer)
+        except OSError as error:
+            if os.environ.get("SLURM_PROCID") == "0":
+                self.warn(f"can't make sure that all ranks run one version of {question.name}: {error}")
+            return question.offer
 
     def login(self, registry: str) -> Login | None:
         if not os.path.exists(os.environ.get("DOCKER_CONFIG") or os.path.expanduser("~/.docker")):
@@ -38,7 +82,11 @@ class User:
 
         return files.handle(name)
 
-    def upload(self) -> Iterator[bytes]:
+    def upload(self, image: str = "") -> Iterator[bytes]:
+        if image:
+            from .library import Library
+
+            return Library().upload(image)
         if self._upload is None:
             raise SdockerError("the node asked for a file that was not offered", "name the file by its path")
         return self._upload()

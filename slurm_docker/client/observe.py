@@ -16,6 +16,7 @@ SENT = (
     "SLURM_JOB_ID",
     "SLURM_STEP_ID",
     "SLURM_STEP_GPUS",
+    "SLURM_STEP_NUM_NODES",
     "SLURM_JOB_GPUS",
     "SLURM_GPUS_ON_NODE",
 )

@@ -9,9 +9,10 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, TypeVar
 
-from ..common.errors import SdockerError
+from ..common.errors import SdockerError, tell
 from ..wire import protocol, schema
 from ..wire.run import Description, Handles, RunRequest, Started, TaskView
+from ..wire.store import AgreeOnVersion, FindImage
 from ..wire.values import Finding, Mount, Selection
 from .callbacks import User
 from .sources import Source
@@ -74,10 +75,12 @@ class Site:
     def _serve(self, frame: protocol.Frame) -> bool:
         """Does what sdockerd asks for on the way to its answer. Returns whether this was such a message."""
         if frame.holds(protocol.Progress):
-            self.user.progress(schema.load(protocol.Progress, frame.body).line)
-        elif frame.holds(protocol.AskLogin):
-            registry = schema.load(protocol.AskLogin, frame.body).registry
-            protocol.send(self.connection, protocol.GiveLogin(self.user.login(registry)))
+            progress = schema.load(protocol.Progress, frame.body)
+            (tell if progress.is_warning else self.user.progress)(progress.line)
+        elif frame.holds(FindImage):
+            protocol.send(self.connection, self.user.find_image(schema.load(FindImage, frame.body)))
+        elif frame.holds(AgreeOnVersion):
+            protocol.send(self.connection, self.user.agree(schema.load(AgreeOnVersion, frame.body)))
         elif frame.holds(protocol.UsableDevices):
             paths = schema.load(protocol.UsableDevices, frame.body).paths
             protocol.send(self.connection, protocol.UsableDevices(tuple(self.user.usable(paths))))
@@ -90,7 +93,9 @@ class Site:
         elif frame.holds(protocol.AskUpload):
             # A refusal may be waiting to be read.
             with contextlib.suppress(protocol.Hangup):
-                protocol.send_upload(self.connection, self.user.upload())
+                protocol.send_upload(
+                    self.connection, self.user.upload(schema.load(protocol.AskUpload, frame.body).image)
+                )
         else:
             return False
         return True

@@ -59,7 +59,8 @@ def file_entry(name: str, content: bytes, uid: int = 0, gid: int = 0) -> Iterato
 
 def entries(chunks: Iterable[bytes]) -> Iterator[tuple[tarfile.TarInfo, Iterable[bytes]]]:
     """Each entry by its relative name, with its content, which can be read only until the next is asked for."""
-    with tarfile.open(fileobj=as_file(chunks), mode="r|", bufsize=64 * 1024) as archive:
+    file = as_file(chunks)
+    with tarfile.open(fileobj=file, mode="r|", bufsize=64 * 1024) as archive:
         for info in archive:
             # Or it would keep every header of the archive.
             archive.members.clear()  # type: ignore[attr-defined]
@@ -69,6 +70,15 @@ def entries(chunks: Iterable[bytes]) -> Iterator[tuple[tarfile.TarInfo, Iterable
                 info.pax_headers.pop(key, None)  # type: ignore[attr-defined]
             content = archive.extractfile(info) if info.isreg() else None
             yield info, chunks_of(content) if content else ()
+    # The chunks' source may check a digest or a status at its end.
+    for _ in chunks_of(file):
+        pass
+
+
+def archive(members: Iterable[tuple[tarfile.TarInfo, Iterable[bytes]]]) -> Iterator[bytes]:
+    for info, content in members:
+        yield from entry(info, content)
+    yield TAR_END
 
 
 def gathered(chunks: Iterable[bytes]) -> Iterator[bytes]:

@@ -14,6 +14,9 @@ from .records import Records
 from .states import WITH_FILES
 from .supervisor import Supervisor
 
+# Scripts leave out --rm for thousands of containers, whose files would fill the disk.
+UNNAMED_KEPT = 4
+
 
 def directory_of(record: Record, config: Config, engine: Engine) -> str:
     return f"{workdir.of(config, engine)}/containers/{record.directory}"
@@ -55,6 +58,21 @@ class Files:
         needed = {record.directory for record in in_use}
         doubtful = {str(record.job) for record in in_use if record.state == "unknown"}
         self.mounts.release(directory, {(record.job, record.lower) for record in in_use}, runs_here)
-        for path in changes:
+        ended = [path for path in changes if os.path.basename(path) not in needed]
+        needed |= self._of_ended(ended)
+        for path in ended:
             if (name := os.path.basename(path)) not in needed and name.partition("-")[0] not in doubtful:
                 workdir.remove(path)
+
+    def _of_ended(self, paths: list[str]) -> set[str]:
+        """Those that stay for `cp` and `commit`: of containers that were given a name, and of a job's latest others."""
+        kept: set[str] = set()
+        for job in {os.path.basename(path).partition("-")[0] for path in paths}:
+            # In this order, as a record moves from the first list to the second.
+            names = {
+                name[-12:]: name for name in (*self.records.names(int(job)), *self.records.removed_names(int(job)))
+            }
+            own = [path for path in paths if os.path.basename(path).startswith(f"{job}-") and path[-12:] in names]
+            unnamed = sorted((path for path in own if names[path[-12:]].count("-") == 2), key=os.path.getmtime)
+            kept.update(map(os.path.basename, {*own} - {*unnamed[:-UNNAMED_KEPT]}))
+        return kept

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import itertools
 import os
 import threading
 from collections.abc import Iterator, Sequence
@@ -10,7 +11,9 @@ from ..common.errors import SdockerError
 from ..common.frozen import replace
 from ..plan.model import Plan
 from ..wire.config import Config
+from ..wire.container_record import Record
 from .container import Container, Services, Task
+from .states import WITH_FILES
 
 # Docker slows down for everyone under many starts at once, so each user's queue up.
 STARTS_PER_USER = 4
@@ -86,6 +89,13 @@ class Pool:
                 "wait for some to end, or remove ended ones: sdocker container prune",
             )
 
+    def _kept(self, plan: Plan) -> Iterator[Record]:
+        records = self.lifecycle.records
+        for record in filter(None, map(records.get, records.names(plan.allocation.job))):
+            is_same = (record.uid, record.name, record.lower) == (plan.identity.uid, plan.name, plan.image.files)
+            if is_same and record.keep == "files" and record.state in WITH_FILES:
+                yield record
+
     def _choose(self, config: Config, plan: Plan, task: Task, sources: object, directory: str) -> Container:
         request = task.request
         key = (request.task.launch, request.metadata, replace(plan, warnings=()), sources)
@@ -96,8 +106,12 @@ class Pool:
             _check_name(plan, task, own)
         self._check_count(config, plan.allocation.job, own)
         files_key = _files_key(plan, task)
-        siblings = (each for each in own if files_key and each.files_key == files_key and each.tasks)
-        directory = directory or next((each.record.directory for each in siblings), "")
+        siblings: Iterator[Record] = (
+            each.record for each in own if files_key and each.files_key == files_key and each.tasks
+        )
+        # Another rank's container may have started and ended since this one's request was decided.
+        siblings = itertools.chain(siblings, self._kept(plan) if request.reuse != "never" else ())
+        directory = directory or next((record.directory for record in siblings), "")
         container = Container(config, self.services, plan, task, directory)
         container.key, container.files_key = key, files_key
         self._containers[container.name] = container

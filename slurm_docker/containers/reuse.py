@@ -25,6 +25,8 @@ class Start(NamedTuple):
     replaces: Sequence[Record] = ()
     # The changes that it goes on with.
     directory: str = ""
+    # An ended container in which ids of the user's range have made changes that this one could not use.
+    takes_over: Record | None = None
 
 
 class Join(NamedTuple):
@@ -74,7 +76,10 @@ def _start_again(job: Job, planner: Planner, request: RunRequest, named: Sequenc
     if ended := [record for record in named if record.keep == "files"]:
         # Under release 0.1 the containers of a launch had files of their own, and the first one's went on.
         source = [each for each in ended if each is ended[0] or (each.launch and each.launch == ended[0].launch)][-1]
-        return Start(planner.plan(request, _kept_image(planner, request, source)), named, source.directory)
+        plan = planner.plan(request, _kept_image(planner, request, source))
+        return Start(
+            plan, named, source.directory, source if source.details().plan.has_range > plan.has_range else None
+        )
     if not request.image:
         raise _missing(job, request, "container")
     return Start(planner.plan(request))

@@ -1,4 +1,4 @@
 """sdockerd: the socket, the check of each caller, and one handler for each request.
 
-May import: containers, rootfs, images, runtime, privileged, devices, slurm, plan, wire, common.
+May import: containers, rootfs, images, runtime, privileged, devices, slurm, store, plan, wire, common.
 """

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from ..common.errors import NotFound, OutsideJob, SdockerError
 from ..wire import protocol
 from ..wire.run import MAX_HANDLES, Handles
-from ..wire.values import Login
+from ..wire.store import AgreeOnVersion, FindImage, FoundImage, Version
 
 
 def refuse(client: socket.socket, error: SdockerError) -> None:
@@ -49,16 +49,26 @@ class Connection:
         if line and events and not self.quiet:
             self.send(protocol.Progress(line))
 
-    def login(self, registry: str) -> Login | None:
-        self.send(protocol.AskLogin(registry))
-        return protocol.receive(self.socket, protocol.MAX_REQUEST).request(protocol.GiveLogin).login
+    def warn(self, text: str) -> None:
+        self.send(protocol.Progress(f"warning: {text}", is_warning=True))
+
+    def login(self, registry: str) -> None:
+        """Root never has a user's."""
+
+    def find_image(self, question: FindImage) -> FoundImage:
+        self.send(question)
+        return protocol.receive(self.socket, protocol.MAX_REQUEST).request(FoundImage)
+
+    def agree(self, question: AgreeOnVersion) -> Version:
+        self.send(question)
+        return protocol.receive(self.socket, protocol.MAX_REQUEST).request(Version)
 
     def usable(self, devices: Sequence[str]) -> Sequence[str]:
         self.send(protocol.UsableDevices(tuple(devices)))
         return protocol.receive(self.socket, protocol.MAX_REQUEST).request(protocol.UsableDevices).paths
 
-    def upload(self) -> Iterator[bytes]:
-        self.send(protocol.AskUpload())
+    def upload(self, image: str = "") -> Iterator[bytes]:
+        self.send(protocol.AskUpload(image))
         return protocol.receive_upload(self.socket)
 
     def image_file(self, name: str) -> tuple[str, int]:

@@ -15,6 +15,7 @@ from ..containers.records import STATE, Records
 from ..containers.sandboxes import Sandboxes
 from ..containers.supervisor import Supervisor
 from ..devices import inventory
+from ..images import user_caches
 from ..images.cache import ImageCache
 from ..images.store import ImageStore
 from ..plan.container import Caller, identity_for
@@ -24,7 +25,9 @@ from ..rootfs.root import Root
 from ..runtime.api import Engine, EngineMemory
 from ..runtime.statedir import StateDirectory
 from ..slurm import cgroups
+from ..store import places
 from ..wire.config import Config
+from ..wire.store import Places
 from . import callers
 from .connection import Connection
 
@@ -63,7 +66,10 @@ class Context:
         """`cleanup` is closed after the client has its answer or its refusal."""
         self.node, self.config, self.connection, self.peer, self.cleanup = node, config, connection, peer, cleanup
         self.engine = node.engine(config)
-        self.store = ImageStore(config, self.engine, node.state, node.images, peer.uid, connection)
+        self.store = ImageStore(config, self.engine, node.state, node.images, peer.uid, connection, self.places)
+
+    def places(self) -> Places:
+        return places.of_node(self.config, self.engine.info(), user_caches.provide(self.config, self.peer.uid))
 
     @functools.cached_property
     def membership(self) -> list[cgroups.Cgroup]:

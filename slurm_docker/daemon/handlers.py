@@ -3,20 +3,22 @@
 import contextlib
 import functools
 import os
-from collections.abc import Callable, Generator
+from collections.abc import Callable
 from typing import Any
 
+from ..common import streams
 from ..common.errors import SdockerError
 from ..containers import files, logs, planning, usage
-from ..containers.states import WITH_FILES
-from ..images import builds, copies, loads, pulls, sources
-from ..plan import ids, references
+from ..images import builds, copies, sources
+from ..plan import accounts, ids
+from ..privileged import changes
 from ..rootfs import ranges
 from ..runtime import images
 from ..wire import operations as op
 from ..wire import protocol
 from ..wire.container_record import Record
 from ..wire.helpers import MakeUserNamespace
+from ..wire.store import Places
 from ..wire.values import Finding, Selection
 from . import callers, health
 from .context import Context
@@ -100,25 +102,70 @@ def read_stats(context: Context, request: op.ReadStats) -> tuple[op.Usage, ...]:
     return tuple(op.Usage(_info(record), *usage.measure(record)) for record in wanted)
 
 
-def _archive(context: Context, record: Record) -> Generator[bytes, None, None]:
-    lifecycle, plan = context.node.lifecycle, record.details().plan
-    with contextlib.ExitStack() as stack:
-        if record.directory and record.state in WITH_FILES:
-            directory = files.directory_of(record, context.config, context.engine)
-            sibling = files.sibling_of(record, lifecycle.records, stack)
-            yield from context.root(context.caller()).archive(plan, directory, sibling)
-        elif not record.directory and (record.state == "kept" or lifecycle.supervisor(record).seal()):
-            yield from stack.enter_context(copies.files_of_container(context.store, record.container, record.job))
-        else:
-            raise SdockerError(f"the files of {record.name} were not kept", "nothing was saved")
-
-
 def export_container(context: Context, request: op.ExportContainer) -> None:
     job = context.job()
     job.await_idle(record := job.find(request.name))
-    with contextlib.closing(_archive(context, record)) as archive:
+    if record.directory or not (record.state == "kept" or job.lifecycle.supervisor(record).seal()):
+        raise SdockerError(f"the files of {record.name} were not kept", "nothing was saved")
+    with copies.files_of_container(context.store, record.container, record.job) as archive:
         for chunk in archive:
             context.connection.data(chunk)
+
+
+def _changes_of(context: Context, record: Record) -> str:
+    if not record.directory:
+        raise SdockerError(f"{record.name} was started by release 0.1 of sdocker", "start it again")
+    if not os.path.isdir(directory := files.directory_of(record, context.config, context.engine)):
+        hint = f"give it a --name: of a job's unnamed containers, only the last {files.UNNAMED_KEPT} keep theirs"
+        raise SdockerError(f"the files of {record.name} have been removed", hint)
+    return directory
+
+
+def _root_with_mounts(context: Context, record: Record, stack: contextlib.ExitStack) -> int | None:
+    with context.node.lifecycle.supervisor(record).process() as shim, contextlib.suppress(OSError):
+        if shim and record.state == "running":
+            stack.callback(os.close, handle := os.open(f"/proc/{shim.pid}/root", os.O_PATH))
+            shim.confirm()
+            return handle
+    return None
+
+
+def open_files(context: Context, request: op.OpenFiles) -> bool:
+    """The user's own programs then read and write them, with no more rights than the container has."""
+    job, root = context.job(), context.root(context.caller())
+    record = job.find(request.name)
+    if request.purpose == "save" and not record.directory:
+        return False
+    if request.purpose == "save":
+        job.await_idle(record)
+    directory, plan, is_copy = _changes_of(context, record), record.details().plan, request.purpose == "copy"
+    # An archive of all its files has the image's own ids, though the container may have shown them as the caller's.
+    acting = None if plan.account or request.purpose in ("copy", "commit") else root.images_user(plan.image)
+    with contextlib.ExitStack() as stack:
+        handle = _root_with_mounts(context, record, stack) if is_copy else None
+        if handle is None:
+            sibling = None if acting else files.sibling_of(record, job.records, stack)
+            handle = stack.enter_context(root.tree(plan.image, acting or plan.account, directory, sibling))
+        context.connection.send(protocol.Handle(), [handle])
+        account = acting or (plan.account if plan.has_range and not is_copy else None) or accounts.ROOT
+        # Without a namespace, a file that is closed to its owner stays so.
+        with contextlib.suppress(SdockerError), root.user_namespace(root.maps(account)) as users:
+            context.connection.send(protocol.Handle(), [*filter(None, [users])])
+    return True
+
+
+def list_changes(context: Context, request: op.ListChanges) -> None:
+    for chunk in streams.gathered(changes.of_directory(_changes_of(context, context.job().find(request.name)))):
+        context.connection.data(chunk)
+
+
+def read_places(context: Context, _: op.ReadPlaces) -> Places:
+    return context.places()
+
+
+def locate_image(context: Context, request: op.LocateImage) -> op.NodeImage:
+    found = context.store.get(request.name)
+    return op.NodeImage(found.image.id, found.is_own)
 
 
 def open_range(context: Context, _: op.OpenRange) -> None:
@@ -135,34 +182,24 @@ def list_images(context: Context, _: op.ListImages) -> tuple[op.ImageInfo, ...]:
     return context.store.listing()
 
 
-def inspect_image(context: Context, request: op.InspectImage) -> object:
-    sources.import_if_file(context.store, request.name)
+def inspect_image(context: Context, request: op.InspectImage) -> dict[str, object]:
     return context.store.inspect(request.name)
 
 
+def read_history(context: Context, request: op.ReadHistory) -> tuple[dict[str, object], ...]:
+    return images.history(context.engine, context.store.get(request.name).image.id)
+
+
 def pull_image(context: Context, request: op.PullImage) -> op.Pulled:
-    name, before = context.store.allowed(request.name), context.store.find(request.name)
-    stored = pulls.pull(context.store, name, always=True).stored
-    is_new = before is None or before.stored.image.id != stored.image.id
-    return op.Pulled(name.digest or images.digest_among(stored.digests, name), is_new)
-
-
-def tag_image(context: Context, request: op.TagImage) -> None:
-    sources.import_if_file(context.store, request.source)
-    context.store.tag(request.source, request.target)
+    finder, name = sources.Finder(context.store), context.store.allowed(request.name)
+    # Not held, as the pull may need its room.
+    before = finder.in_stores(str(name)) or context.store.find(request.name)
+    found = finder.pulled(name, "always")
+    return op.Pulled(found.digest, not (before and before.image and found.image and before.image.id == found.image.id))
 
 
 def remove_image(context: Context, request: op.RemoveImage) -> tuple[str, ...]:
     return tuple(context.store.remove(request.name, request.force))
-
-
-def load_image(context: Context, request: op.LoadImage) -> str:
-    store = context.store
-    names = [store.allowed(text) for text in request.names] or [references.parse(request.placeholder)]
-    stored = loads.load(store, references.private_tag(store.uid, names[0]))
-    for name in names[1:]:
-        store.name(stored.image.id, name)
-    return stored.image.id
 
 
 def save_images(context: Context, request: op.SaveImages) -> None:
@@ -175,11 +212,6 @@ def save_images(context: Context, request: op.SaveImages) -> None:
 def build_image(context: Context, request: op.BuildImage) -> str:
     connection = context.connection
     return builds.build(context.store, request, context.caller().allocation, connection.data, connection.on_hangup)
-
-
-def check_login(context: Context, request: op.CheckLogin) -> str:
-    references.check_registry(request.login.registry, context.config)
-    return images.check_login(context.engine, request.login)
 
 
 HANDLERS: dict[type, Callable[[Context, Any], object]] = {
@@ -195,14 +227,16 @@ HANDLERS: dict[type, Callable[[Context, Any], object]] = {
     op.ReadLogs: read_logs,
     op.ReadStats: read_stats,
     op.ExportContainer: export_container,
+    op.OpenFiles: open_files,
+    op.ListChanges: list_changes,
     op.OpenRange: open_range,
+    op.ReadPlaces: read_places,
     op.ListImages: list_images,
     op.InspectImage: inspect_image,
+    op.ReadHistory: read_history,
     op.PullImage: pull_image,
-    op.TagImage: tag_image,
+    op.LocateImage: locate_image,
     op.RemoveImage: remove_image,
-    op.LoadImage: load_image,
     op.SaveImages: save_images,
     op.BuildImage: build_image,
-    op.CheckLogin: check_login,
 }

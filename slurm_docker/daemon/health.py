@@ -129,6 +129,9 @@ def _root_file_systems(config: Config) -> Iterator[Finding]:
         yield Finding("squashfs", "warn", "each job has to unpack a .sqsh file, as it can't be mounted here", fix)
     else:
         yield Finding("squashfs", "ok", ".sqsh files are mounted with squashfuse_ll")
+    if missing := [name for name in ("skopeo", "tar2sqfs") if not shutil.which(name, path=driver.SYSTEM_PATH)]:
+        detail = f"without {' and '.join(missing)}, users can't fetch, load or commit images of their own"
+        yield Finding("stores", "warn", detail, "install skopeo and squashfs-tools-ng")
     try:
         ranges.check_apart(config.ranges.pool)
     except SdockerError as error:

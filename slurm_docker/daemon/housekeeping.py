@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 from ..containers import extern
 from ..containers.reaper import Reaper, impatient
+from ..images import user_caches
 from ..rootfs import workdir
 from ..runtime import shapes
 from ..slurm.jobs import JobWatch
@@ -64,6 +65,7 @@ class Housekeeping:
         self.is_eviction_due |= thorough
         if self.is_eviction_due and (config := self.policy.for_evicting()):
             self.node.images.make_room(self.node.engine(config), config)
+            user_caches.evict(config)
             self.is_eviction_due = False
 
     def _refill(self, _: bool) -> None:

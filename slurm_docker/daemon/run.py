@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Sequence
 
 from ..common.errors import SdockerError
-from ..containers import handles, reuse
+from ..containers import files, handles, reuse
 from ..containers.container import Task
 from ..containers.planning import Planner
 from ..rootfs.root import Root
@@ -38,6 +38,8 @@ def _join(context: Context, record: Record, task: Task, hard_limits: Sequence[in
 
 def _start(context: Context, root: Root, start: reuse.Start, task: Task, offer: Handles, fds: Sequence[int]) -> None:
     pool, attachments = context.node.pool, handles.check(start.plan, offer, fds, context.config)
+    if start.takes_over:
+        root.take_over(files.directory_of(start.takes_over, context.config, context.engine))
     container = context.cleanup.enter_context(
         pool.container_for(context.config, start.plan, task, handles.identities(attachments), start.directory)
     )

@@ -1,4 +1,4 @@
 """The node's images as each user sees them: names, pulls, loads, builds and eviction.
 
-May import: runtime, privileged, plan, wire, common.
+May import: runtime, privileged, store, plan, wire, common.
 """

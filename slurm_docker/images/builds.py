@@ -12,7 +12,7 @@ from ..runtime import builds, images
 from ..runtime.api import Refused, Watch
 from ..wire.operations import BuildImage
 from ..wire.values import Allocation
-from . import sources
+from . import loads, sources
 from .store import ImageStore
 
 
@@ -36,7 +36,14 @@ def _check(store: ImageStore, wanted: BuildImage) -> None:
 
 
 def _base(store: ImageStore, text: str, pull: bool) -> str:
-    stored = sources.by_name(store, text, "always" if pull else "missing")
+    image = sources.Finder(store).by_name(text, "always" if pull else "missing").image
+    assert image
+    if image.parts:
+        # This builder needs it in Docker.
+        tag = f"{references.PRIVATE}/{store.uid}/base:{image.id[-64:]}"
+        stored = store.take(lambda: images.find(store.engine, tag)) or loads.load(store, tag, image.id)
+    else:
+        stored = store.get(image.id).stored
     if (stored.details.get("Config") or {}).get("OnBuild"):
         raise SdockerError(f"{text} has ONBUILD instructions, which are not supported", "use another base image")
     store.hold(stored.image.id)

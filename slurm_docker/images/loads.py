@@ -1,4 +1,4 @@
-"""Takes one image from a user, and gives Docker an archive of our own making.
+"""Takes one image from a user, for direct mode or the classic builder, and gives Docker an archive of our making.
 
 `docker load` would obey an archive's tags, and would skip a layer whose claimed digest it knows, so that a claim
 alone would get a user another's layer. Here the tag is ours, and each layer must have the digest that it claims.
@@ -82,11 +82,11 @@ def _archive(store: ImageStore, upload: IO[bytes], config: bytes, tag: str) -> I
     yield streams.TAR_END
 
 
-def load(store: ImageStore, tag: str) -> Stored:
-    references.check_files_allowed(store.config)
+def load(store: ImageStore, tag: str, image: str = "") -> Stored:
+    """`image` names one in the user's stores. Without it, the user has offered a file."""
     try:
         with store.cache.load_queues.setdefault(store.uid, threading.Semaphore(LOADS_PER_USER)):
-            upload = streams.as_file(store.peer.upload())
+            upload = streams.as_file(store.peer.upload(image))
             if (size := _size(upload)) > MAX_CONFIG:
                 raise SdockerError("the image's config is larger than 4 MiB", REMAKE)
             config = b"".join(streams.chunks_of(upload, size))

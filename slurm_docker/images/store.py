@@ -1,7 +1,6 @@
-"""Which images a user sees: the node's public ones, under that user's own."""
+"""The images in the node's Docker that a user sees: the public ones, and those that release 0.1 kept for that user."""
 
 import contextlib
-import hashlib
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -17,6 +16,7 @@ from ..runtime.statedir import StateDirectory
 from ..wire.config import Config
 from ..wire.operations import ImageInfo
 from ..wire.run import FILE_IMAGE
+from ..wire.store import AgreeOnVersion, FindImage, FoundImage, Places, Version
 from ..wire.values import Image, Login
 from . import holds
 from .cache import ImageCache
@@ -31,8 +31,15 @@ class Peer(Protocol):
     def progress(self, line: str) -> None:
         """With "", this only learns whether the user is still there."""
 
+    def warn(self, text: str) -> None:
+        """Also if the user has asked for no progress."""
+
     def login(self, registry: str) -> Login | None: ...
-    def upload(self) -> Iterator[bytes]: ...
+    def upload(self, image: str = "") -> Iterator[bytes]: ...
+
+    def find_image(self, question: FindImage) -> FoundImage: ...
+
+    def agree(self, question: AgreeOnVersion) -> Version: ...
     def usable(self, devices: Sequence[str]) -> Sequence[str]: ...
 
 
@@ -57,8 +64,17 @@ def _is_private(tag: str) -> bool:
 
 class ImageStore:
     def __init__(
-        self, config: Config, engine: Engine, state: StateDirectory, cache: ImageCache, uid: int, peer: Peer
+        self,
+        config: Config,
+        engine: Engine,
+        state: StateDirectory,
+        cache: ImageCache,
+        uid: int,
+        peer: Peer,
+        places: Callable[[], Places] | None = None,
     ) -> None:
+        """Direct mode has no `places`, and so no stores."""
+        self.places = places
         self.config, self.state, self.cache, self.uid, self.peer = config, state, cache, uid, peer
         self.engine = engine
         self.held = contextlib.ExitStack()
@@ -95,10 +111,6 @@ class ImageStore:
             raise refusal
         return name
 
-    def secret_mark(self, name: Reference) -> str:
-        """This file exists while a pull with someone's login may have left the digest as a name in Docker."""
-        return f"{self.state.directory}/secret-{hashlib.sha256(name.digest.encode()).hexdigest()}"
-
     def own(self, name: Reference) -> Found | None:
         try:
             tag = references.private_tag(self.uid, name)
@@ -109,7 +121,7 @@ class ImageStore:
 
     def public(self, name: Reference) -> Found | None:
         stored = images.find(self.engine, str(name))
-        if stored is None or (name.digest and os.path.exists(self.secret_mark(name))):
+        if stored is None:
             return None
         # Docker also takes a name for the start of an ID, and a digest for an ID.
         if not any(str(references.parse(known)) == str(name) for known in (*stored.tags, *stored.digests)):
@@ -147,17 +159,11 @@ class ImageStore:
             return found
         raise NotFound(
             f"No such image: {text.split(':', 2)[2] if self.file_tag(text) else text}",
-            f"each node has its own; `sdocker images` lists {os.uname().nodename}'s",
+            f"`sdocker images` lists those that you can run on {os.uname().nodename}",
         )
 
     def name(self, image_id: str, name: Reference) -> None:
         images.tag(self.engine, image_id, references.private_tag(self.uid, name))
-
-    def tag(self, source: str, target: str) -> None:
-        name = self.allowed(target)
-        if name.digest or references.is_id(target):
-            raise SdockerError(f"{target} can't be a tag", "write NAME or NAME:TAG")
-        self.name(self.get(source).stored.image.id, name)
 
     def _own_names(self, found: Found) -> dict[str, Reference]:
         """The one that it was found by, or if that was its ID, all of them."""
@@ -167,8 +173,6 @@ class ImageStore:
 
     def remove(self, text: str, force: bool) -> list[str]:
         """Returns the lines to print. A public name stays, as it is the other users' too."""
-        if self.file_tag(text) and not self.find(text):
-            return []  # The node has no copy of that file.
         found = self.get(text)
         own, is_used = self._own_names(found), found.image.id in self.cache.in_use()
         in_use = SdockerError(f"a container uses the image {text}", "remove that first, or add --force")

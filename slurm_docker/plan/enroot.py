@@ -15,7 +15,9 @@ def settings(environment: str, rc: str) -> Image:
     variables = re.findall(r"^[ \t]*(?:export )?([^\s=#]+)=(.*?)\r?$", environment, re.MULTILINE)
     directory = re.search(r'^cd "(/[^"]*)" && unset OLDPWD', rc, re.MULTILINE)
     env = {name: value[1:-1] if QUOTED.fullmatch(value) else value for name, value in variables}
-    image = Image("", "", env, workdir=directory[1] if directory else "")
+    # enroot has no such setting, so it is a comment of ours.
+    user = re.search(r"^# user: (\S+)$", rc, re.MULTILINE)
+    image = Image("", "", env, workdir=directory[1] if directory else "", user=user[1] if user else "")
     usual = re.search(r'^\s*exec (.*?)"\$@"\nelse\n\s*exec (.*)\nfi\s*\Z', rc, re.MULTILINE | re.DOTALL)
     with contextlib.suppress(ValueError):
         if usual:
@@ -27,6 +29,7 @@ def settings(environment: str, rc: str) -> Image:
 def settings_files(image: Image) -> dict[str, str]:
     directory = re.sub(r'(["$`\\])', r"\\\1", image.workdir or "/")
     rc = [
+        *[f"# user: {image.user}"] * bool(re.fullmatch(r"\S+", image.user)),
         f'cd "{directory}" && unset OLDPWD || exit 1',
         "if [ $# -gt 0 ]; then",
         f'    exec {shlex.join(image.entrypoint)} "$@"',

@@ -16,6 +16,14 @@ NAME = re.compile(
     rf"(?P<path>{COMPONENT}(?:/{COMPONENT})*)(?::(?P<tag>\w[\w.-]{{0,127}}))?(?:@(?P<digest>sha256:[0-9a-f]{{64}}))?",
     re.ASCII,
 )
+PULL_HINTS = {
+    r"too ?many ?requests|\b429\b": "the registry limits pulls; try `sdocker login`, or ask the admins for a mirror",
+    r"no space left": "tell the admins, who can remove unused images",
+    r"denied|unauthorized|authentication|no basic auth": "check the name; a private image needs `sdocker login`",
+    r"not found|manifest unknown": "check the name and the tag",
+    r"no image found": "the image has no build for this node's architecture",
+    r"": "check the name, and that this node can reach the registry",
+}
 
 
 @dataclass(frozen=True)
@@ -61,6 +69,15 @@ def canonical_registry(host: str) -> str:
     """One spelling for each registry, so that another can't get round a rule."""
     host = re.sub(r":0*(?=[0-9]+$)", ":", host.lower()).removesuffix(":443")
     return HUB if host in ("index.docker.io", "registry-1.docker.io", "registry.hub.docker.com") else host
+
+
+def host_of(registry: str) -> str:
+    return re.sub(r":[0-9]+$", "", registry).strip("[]")
+
+
+def pull_failure(image: Reference, cause: str) -> SdockerError:
+    hint = next(hint for pattern, hint in PULL_HINTS.items() if re.search(pattern, cause, re.IGNORECASE))
+    return SdockerError(f"can't pull {image}: {cause[-400:]}", hint)
 
 
 def parse(text: str) -> Reference:
@@ -140,7 +157,9 @@ def refusal(image: Reference, config: Config) -> SdockerError | None:
     registry = canonical_registry(image.registry)
     if registry == PRIVATE:
         return SdockerError(f"the names below {PRIVATE} are sdocker's own", "`sdocker images` lists yours")
-    allow, deny = ({canonical_registry(rule) for rule in rules} for rules in vars(config.registries).values())
+    allow, deny = (
+        {canonical_registry(rule) for rule in rules} for rules in (config.registries.allow, config.registries.deny)
+    )
     if deny & {registry, "*"} or not allow & {registry, "*"}:
         what, allowed = f"the registry {image.registry}", config.registries.allow
     elif not _allows_image(image, config.images):

@@ -16,7 +16,7 @@ from ..common.errors import SdockerError
 from ..common.units import is_within
 from ..plan.model import GENERATED, NETWORK_FILES, SYSTEM_MOUNTS
 from ..wire import protocol, schema
-from ..wire.helpers import Assemble, Attach, Attachment
+from ..wire.helpers import SYSTEM, Assemble, Attach, Attachment
 from ..wire.values import Identity, Mount
 from . import children, overlay, syscalls
 from .children import Answer, doing
@@ -96,9 +96,9 @@ def _fill_dev(job: Assemble, devices: Mapping[str, int]) -> None:
 
 
 def _swap_root(root: int) -> dict[str, int]:
-    """Returns the trees that Docker made, by their targets."""
+    """Returns the trees that Docker made, by their names."""
     syscalls.set_flags(os.open("/", os.O_PATH), propagation=syscalls.PRIVATE)
-    trees = {path: syscalls.clone_tree(os.open(path, os.O_PATH)) for path in SYSTEM_MOUNTS}
+    trees = {SYSTEM + path: syscalls.clone_tree(os.open(path, os.O_PATH)) for path in SYSTEM_MOUNTS}
     syscalls.attach(root, os.open("/dev", os.O_PATH))
     os.fchdir(root)
     syscalls.pivot_here()
@@ -144,7 +144,7 @@ def assemble(job: Assemble, fit: Callable[[Assemble, socket.socket], object]) ->
 
     with children.forked(as_user, job.user_namespace) as child:
         result = _attach_on_request(child.channel, trees)
-    if trees.keys() & SYSTEM_MOUNTS:
+    if any(name.startswith(SYSTEM) for name in trees):
         raise SdockerError("the container lacks /dev, /proc or /sys", "try again")
     if job.read_only:
         with doing("make the container read-only"):

@@ -28,7 +28,7 @@ def _clone(path: str) -> int:
     return syscalls.clone_tree(os.open(path, os.O_PATH | os.O_DIRECTORY), recursive=False)
 
 
-def _private_clone(path: str) -> int:
+def private_clone(path: str) -> int:
     syscalls.set_flags(tree := _clone(path), propagation=syscalls.PRIVATE)
     return tree
 
@@ -60,7 +60,7 @@ def _prepared_changes(directory: str, uid: int, gid: int) -> tuple[int, str]:
             os.mkdir(f"{directory}/{name}")
             os.chown(f"{directory}/{name}", uid, gid)
     # These files don't outlast a crash of the node, so no fsync and no unmount needs to wait for the disk.
-    return _private_clone(directory), f",upperdir=changes/upper,workdir=changes/{work},index=off,volatile"
+    return private_clone(directory), f",upperdir=changes/upper,workdir=changes/{work},index=off,volatile"
 
 
 def _mounted(count: int, options: str) -> int:
@@ -70,7 +70,7 @@ def _mounted(count: int, options: str) -> int:
 
 
 def _on_layers(layers: Layers, changes: int | None, options: str) -> int:
-    trees = [*map(_private_clone, layers.directories)]
+    trees = [*map(private_clone, layers.directories)]
     if layers.ids:
         namespace = children.user_namespace(layers.ids)
         for tree in trees:
@@ -119,7 +119,7 @@ def of_container(mount_namespace: int) -> int:
     """A running container's own files, without what is mounted on them. Leaves us in that container."""
     with children.doing("reach the container's files", "try again"):
         syscalls.enter_namespace(mount_namespace)
-        syscalls.set_flags(tree := _private_clone("/"), remove=syscalls.READ_ONLY)
+        syscalls.set_flags(tree := private_clone("/"), remove=syscalls.READ_ONLY)
     return tree
 
 

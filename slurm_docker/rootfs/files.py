@@ -1,8 +1,8 @@
 """Images in squashfs files as lower parts of overlays. Each is mounted once for a job's ranks and steps."""
 
 import contextlib
+import hashlib
 import os
-import secrets
 import select
 import threading
 import time
@@ -15,6 +15,7 @@ from ..wire import helpers as jobs
 from ..wire import protocol, schema
 from ..wire.values import IdMaps, Image
 from . import workdir
+from .helpers import TooSlow
 from .requester import Requester
 
 # For the next step. After a longer pause, the time that a mount takes no longer matters.
@@ -42,12 +43,12 @@ class Entry:
         poller = select.poll()
         for server in self.lower.files.servers if self.lower and self.lower.files else ():
             poller.register(server, select.POLLIN)
-        return self.lower is not None and not poller.poll(0)
+        return self.lower is not None and self.settings is not None and not poller.poll(0)
 
     def unmount(self) -> None:
         """The servers end when the last container on them has."""
         protocol.close_all([*self.lower.handles] if self.lower else [])
-        self.lower = None
+        self.lower = self.settings = None
 
 
 def read_image(task: Requester, lower: jobs.Lower, user: str = "") -> jobs.ImageFacts:
@@ -61,15 +62,18 @@ def _mount(task: Requester, files: Sequence[int], maps: IdMaps | None) -> jobs.L
     return jobs.Lower(files=jobs.MountedFiles(mounts, users, tuple(servers)))
 
 
-def _unpack(task: Requester, file: int) -> str:
+def _unpack(task: Requester, files: Sequence[int], key: str) -> jobs.Lower:
+    """Once for the job, whichever step and view ask for it."""
     store = task.store
-    store.make_room(os.fstat(file).st_size)
-    directory = f"{workdir.of(store.config, store.engine)}/unpacked/{task.allocation.job}-{secrets.token_hex(6)}"
-    answer = task.call(lambda caller: jobs.UnpackFile(caller, file, directory), [file], task.cgroups, seconds=None)
-    status, complaint = schema.load(tuple[int, str], answer.result)
-    if status:
-        raise SdockerError(complaint or f"rdsquashfs ended with status {status}", "is it whole? Copy or make it again")
-    return directory
+    name = f"{task.allocation.job}-{hashlib.sha256(os.fsencode(f'{task.identity.uid} {key}')).hexdigest()[:16]}"
+    path = f"{workdir.of(store.config, store.engine)}/unpacked/{name}"
+
+    def make(partial: str) -> None:
+        store.make_room()
+        task.call(lambda caller: jobs.UnpackFiles(caller, tuple(files), partial), files, task.cgroups, seconds=None)
+
+    store.state.once(path, lambda: workdir.make_once(path, make), task.waiting, share_failure=False)
+    return jobs.Lower(jobs.Layers((path,)))
 
 
 def _provide(task: Requester, image: Image, maps: IdMaps | None, entry: Entry) -> None:
@@ -78,15 +82,14 @@ def _provide(task: Requester, image: Image, maps: IdMaps | None, entry: Entry) -
         entry.lower = _mount(task, entry.files, maps)
         entry.settings = read_image(task, entry.lower).image
         return
-    except protocol.Hangup:
-        entry.unmount()
+    except (protocol.Hangup, TooSlow):
         raise
     except SdockerError as error:
         entry.unmount()
         task.store.peer.progress(f"unpacking {image.name}, as it can't be mounted: {error.message}")
     try:
-        lower = jobs.Lower(jobs.Layers(tuple(_unpack(task, file) for file in entry.files)))
-        entry.lower, entry.settings = lower, read_image(task, lower).image
+        entry.lower = _unpack(task, entry.files, image.files)
+        entry.settings = read_image(task, entry.lower).image
     except SdockerError as error:
         raise SdockerError(f"can't use the image {image.name}: {error.message}", error.hint) from None
 

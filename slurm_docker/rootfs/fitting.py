@@ -7,6 +7,7 @@ it do only what the container's command could.
 import contextlib
 import glob
 import os
+import re
 import socket
 import stat
 from collections.abc import Iterator, Sequence
@@ -18,11 +19,11 @@ from ..plan import accounts, enroot, libraries
 from ..plan.model import GENERATED, NETWORK_FILES, SYSTEM_MOUNTS
 from ..plan.mounts import home_inside
 from ..privileged.children import doing
-from ..wire.helpers import Assemble, Attachment, ImageFacts
+from ..wire.helpers import SYSTEM, Assemble, Attachment, ImageFacts
 from .targets import Targets, is_reserved
 
 MAX_FILE = 1024 * 1024
-STEPPING_DOWN = ("/usr/local/bin/gosu", "/usr/sbin/gosu", "/usr/local/bin/su-exec", "/sbin/su-exec")
+STEPPING_DOWN = re.compile(rb"\b(gosu|su-exec|setpriv)\b")
 HINT = "check the mounts' targets; one inside another mount must exist or be yours to create"
 
 
@@ -92,7 +93,7 @@ class Fitting:
                 if os.path.islink(path) or os.path.isfile(path):
                     os.unlink(path)
                 os.makedirs(path, exist_ok=True)
-                self.targets.attach(path, path)
+                self.targets.attach(SYSTEM + path, path)
         for path in NETWORK_FILES:
             self._cover(path)
 
@@ -104,7 +105,8 @@ class Fitting:
         elif not self.job.has_range and os.getuid() == 0:
             if os.path.isdir(os.path.dirname(accounts.APT_FILE)):
                 self._write(accounts.APT_FILE, accounts.APT_SETTING)
-            if self.job.image.entrypoint and any(map(os.path.exists, STEPPING_DOWN)):
+            scripts = (os.path.join("/usr/local/bin", word) for word in self.job.image.entrypoint[:4])
+            if any(STEPPING_DOWN.search(_content(path)) for path in scripts):
                 return ("you have no range of ids here, so an entrypoint can't leave root; if it hangs, leave out -u",)
         return ()
 

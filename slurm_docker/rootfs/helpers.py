@@ -23,6 +23,10 @@ SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 SECONDS = 60
 
 
+class TooSlow(SdockerError):
+    """A file system hangs."""
+
+
 class Helper:
     """A process that does one job."""
 
@@ -47,7 +51,7 @@ class Helper:
         while not poller.poll(500):
             waiting()
             if seconds and time.monotonic() > started + seconds:
-                raise SdockerError(f"mounting took more than {seconds} s", "does one of the file systems hang?")
+                raise TooSlow(f"mounting took more than {seconds} s", "does one of the file systems hang?")
         frame = children.receive(self._channel)
         self.is_done = True
         return children.Answer(schema.load(protocol.Done, frame.body).result, frame.fds)

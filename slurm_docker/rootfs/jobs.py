@@ -5,17 +5,16 @@ It imports all that it needs first, as later the files that it sees are the user
 
 import fcntl
 import os
-import shutil
 import signal
 import socket
-import subprocess
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ..common.errors import SdockerError
+from ..common import programs, streams
 from ..plan import ids
 from ..privileged import children, mounter, overlay, syscalls
 from ..privileged.children import Answer, doing
+from ..store import layering
 from ..wire import helpers as jobs
 from ..wire import protocol, schema
 from . import fitting
@@ -24,33 +23,13 @@ from . import fitting
 ONE_OWNER = 1
 
 
-def _program(name: str, package: str) -> str:
-    if program := shutil.which(name):
-        return program
-    raise SdockerError(f"{name} is not installed on {os.uname().nodename}", f"ask the admins for the package {package}")
-
-
-def _run_as_user(caller: jobs.Caller, directory: int, argv: Sequence[str], **options: Any) -> Answer:
-    """Its result is the program's status and last complaint. `users` is a user namespace to run it in."""
-    users, handles = options.pop("users", None), (*options.get("pass_fds", ()), options.get("stdout"))
-
-    def run() -> Answer:
-        syscalls.enter_namespace(caller.mount_namespace)
-        os.fchdir(directory)
-        children.become(caller.identity, users, caller.hard_limits)
-        done = subprocess.run(argv, stderr=subprocess.PIPE, check=False, **options)
-        return Answer((done.returncode, done.stderr.decode(errors="replace").strip().rpartition("\n")[2][:400]))
-
-    return children.call(run, caller.mount_namespace, directory, users, *handles)
-
-
 def _serve_file(caller: jobs.Caller, users: int, file: int, options: Sequence[str]) -> tuple[int, int]:
     """Returns the mount, and its server's pidfd."""
 
     def serve(channel: socket.socket) -> Answer:
         syscalls.enter_namespace(caller.mount_namespace)
         children.become(caller.identity, users, caller.hard_limits)
-        program = _program("squashfuse_ll", "squashfuse")
+        program = programs.require("squashfuse_ll")
         with doing("use FUSE"):
             syscalls.unshare(syscalls.MOUNT_NAMESPACE)
             device = os.open("/dev/fuse", os.O_RDWR)
@@ -81,12 +60,27 @@ def _mount_files(job: jobs.MountFiles) -> Answer:
         return Answer(fds=[overlay.stage_files(trees), users, *servers])
 
 
-def _unpack_file(job: jobs.UnpackFile) -> Answer:
-    os.makedirs(job.directory)
-    os.chown(job.directory, job.caller.identity.uid, job.caller.identity.gid)
-    argv = [_program("rdsquashfs", "squashfs-tools-ng"), "--quiet", "--chmod", "--set-times", "--no-dev", "--no-sock"]
-    argv += ["--unpack-path=/", f"/proc/self/fd/{job.file}"]
-    return _run_as_user(job.caller, os.open(job.directory, os.O_PATH), argv, pass_fds=[job.file])
+def _unpack_files(job: jobs.UnpackFiles) -> Answer:
+    caller = job.caller
+    os.makedirs(os.path.dirname(job.directory), 0o700, exist_ok=True)
+    os.mkdir(job.directory)
+    os.chown(job.directory, caller.identity.uid, caller.identity.gid)
+    # The user can reach tar's directory through /proc. From the top of a clone, `..` leads nowhere.
+    directory = overlay.private_clone(job.directory)
+
+    def unpack() -> Answer:
+        syscalls.enter_namespace(caller.mount_namespace)
+        os.fchdir(directory)
+        children.become(caller.identity, None, caller.hard_limits)
+        layers = [layering.of_file(f"/proc/self/fd/{file}", [file]) for file in reversed(job.files)]
+        archive = layering.Merge(layers, True, layering.UNLIMITED).archive(lambda info: not info.isdev())
+        argv = ["tar", "--extract", "--preserve-permissions", "--no-same-owner"]
+        for _ in programs.output(argv, "is the node's disk full?", streams.gathered(archive)):
+            pass
+        return Answer()
+
+    mounter.forbid_imports()
+    return children.call(unpack, caller.mount_namespace, directory, *job.files)
 
 
 def _read_image(job: jobs.ReadImage) -> Answer:
@@ -105,12 +99,22 @@ def _read_image(job: jobs.ReadImage) -> Answer:
     return children.call(read, tree)
 
 
-def _write_archive(job: jobs.WriteArchive) -> Answer:
-    argv = [_program("tar", "tar"), "--create", "--numeric-owner", "--format=pax", "--warning=none", "."]
-    node = os.open("/proc/self/ns/mnt", os.O_RDONLY)
-    tree = overlay.with_changes(job.lower, job.caller.identity, job.directory, job.sibling)
-    syscalls.enter_namespace(node)
-    return _run_as_user(job.caller, tree, argv, users=job.user_namespace, stdout=job.output)
+def _take_over(job: jobs.TakeOver) -> Answer:
+    changes = overlay.private_clone(f"{job.directory}/upper")
+
+    def chown() -> Answer:
+        os.fchdir(changes)
+        children.become(job.caller.identity, job.user_namespace)
+        argv = ["find", ".", "!", "-uid", "0", "-execdir", "chown", "--no-dereference", "+0:+0", "{}", "+"]
+        for _ in programs.output(argv, "run this step as root inside"):
+            pass
+        return Answer()
+
+    return children.call(chown, changes, job.user_namespace)
+
+
+def _open_tree(job: jobs.OpenTree) -> Answer:
+    return Answer(fds=[overlay.with_changes(job.lower, job.caller.identity, job.directory, job.sibling)])
 
 
 HANDLERS: dict[type, Callable[[Any], Answer | None]] = {
@@ -118,10 +122,11 @@ HANDLERS: dict[type, Callable[[Any], Answer | None]] = {
     jobs.TryIdMapping: lambda job: Answer(overlay.can_map_ids(job.directory)),
     jobs.MakeOwnerLayer: overlay.make_owner_layer,
     jobs.MountFiles: _mount_files,
-    jobs.UnpackFile: _unpack_file,
+    jobs.UnpackFiles: _unpack_files,
     jobs.ReadImage: _read_image,
     jobs.Assemble: lambda job: mounter.assemble(job, fitting.fit),
-    jobs.WriteArchive: _write_archive,
+    jobs.TakeOver: _take_over,
+    jobs.OpenTree: _open_tree,
 }
 
 

@@ -102,11 +102,18 @@ class DockerLayers:
         return Layers((top, *directories), ids.swapped(status.st_uid, status.st_gid, user) if maps_ids else None)
 
     def hold(self, engine: Engine, in_use: Set[str], shim: str) -> None:
+        failure = None
         for image_id in in_use:
             self._last_use[image_id] = time.monotonic()
             held = self._held.get(image_id)
             if image_id not in self._held or (held and not held.is_intact()):
-                self._held[image_id] = holds.take(engine, image_id, shim)
+                try:
+                    self._held[image_id] = holds.take(engine, image_id, shim)
+                except SdockerError as error:
+                    # One that has gone must not leave the others unheld.
+                    failure = error
+        if failure:
+            raise failure
 
     def holds_any(self) -> bool:
         return bool(self._last_use)

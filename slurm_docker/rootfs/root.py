@@ -3,14 +3,12 @@
 import contextlib
 import hashlib
 import os
-import select
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from ..common import mountinfo
 from ..common.errors import SdockerError
 from ..common.frozen import replace
-from ..common.streams import CHUNK
 from ..common.units import clean_path, is_within
 from ..images import sources
 from ..plan import accounts, ids, references
@@ -18,7 +16,7 @@ from ..plan.model import DRIVER_LIBRARIES, OUTSIDE_COMMANDS, Plan
 from ..plan.mounts import is_reserved
 from ..wire import helpers as jobs
 from ..wire import protocol, schema
-from ..wire.run import Description, RunRequest
+from ..wire.run import RunRequest
 from ..wire.values import Account, IdMaps, Image, Mount
 from . import files, layers, ranges
 from .files import FileMounts
@@ -68,11 +66,11 @@ def _driver_setup(plan: Plan, shim: str) -> jobs.DriverSetup:
 
 
 def _volumes(plan: Plan) -> list[jobs.Attachment]:
-    """As in Docker, an image's volumes stay writable when the rest is not."""
-    paths = {*map(clean_path, plan.image.volumes)} if plan.read_only else set()
+    """As in Docker, an image's volumes exist, and stay writable when the rest is not."""
+    paths = {*map(clean_path, plan.image.volumes)}
     covered = [mount.target for mount in plan.mounts if mount.kind != "directory"]
     free = sorted(path for path in paths if not is_reserved(path) and not is_within(path, *covered))
-    return [jobs.Attachment(Mount("scratch", path)) for path in free[:64]]
+    return [jobs.Attachment(Mount("scratch" if plan.read_only else "directory", path)) for path in free[:64]]
 
 
 @dataclass(frozen=True)
@@ -142,6 +140,20 @@ class Root:
         with self._lower(image, None) if directories is None else raw as lower:
             return files.read_image(self.task, lower, user).account or accounts.ROOT
 
+    def images_user(self, image: Image) -> Account | None:
+        """None if the caller has no range, or can't use it here."""
+        with contextlib.suppress(SdockerError):
+            account = self.account(image, image.user or "0")
+            if (maps := self.maps(account, image)).has_range:
+                with self.user_namespace(maps):
+                    return account
+        return None
+
+    def take_over(self, directory: str) -> None:
+        """Gives the caller the changes that ids of their range own."""
+        with self.user_namespace(self.maps(accounts.ROOT)) as users:
+            self.task.call(lambda caller: jobs.TakeOver(caller, directory, users), [users], self.task.cgroups, None)
+
     def account_in(self, container: int, user: str) -> Account:
         """`container` is a running one's mount namespace."""
         if user in accounts.ROOT_NAMES:
@@ -188,36 +200,15 @@ class Root:
         answer = self.task.call(job, [*handles, *(each.handle for each in parts.attachments)])
         return schema.load(tuple[str, ...], answer.result)
 
-    def archive(self, plan: Description, directory: str, sibling: int | None) -> Iterator[bytes]:
-        """A container's own files, as tar writes them with the user's rights."""
-        with contextlib.ExitStack() as stack:
-            view = self.maps(plan.account) if plan.account and plan.has_range else None
-            lower = stack.enter_context(self._lower(plan.image, view)) if sibling is None else jobs.Lower()
-            users = None
-            # Without one, a file that is closed even to its owner can't be read.
-            with contextlib.suppress(SdockerError):
-                users = stack.enter_context(self.user_namespace(view or self.maps(accounts.ROOT)))
-            reader, writer = os.pipe()
-            stack.callback(os.close, reader)
-            with open(writer, "wb"):
-                started = self.task.started(
-                    lambda caller: jobs.WriteArchive(caller, lower, directory, sibling, users, writer),
-                    [sibling, users, writer, *lower.handles],
-                    self.task.cgroups,
-                )
-                helper = stack.enter_context(started)
-            yield from self._output(reader)
-            status, complaint = schema.load(tuple[int, str], helper.answer(self.task.waiting).result)
-        # With 1, tar says that a file changed meanwhile.
-        if status not in (0, 1):
-            raise SdockerError(f"can't read the container's files: {complaint or status}", "nothing was saved")
-
-    def _output(self, pipe: int) -> Iterator[bytes]:
-        poller = select.poll()
-        poller.register(pipe, select.POLLIN)
-        while True:
-            while not poller.poll(500):
-                self.task.waiting()
-            if not (chunk := os.read(pipe, CHUNK)):
-                return
-            yield chunk
+    @contextlib.contextmanager
+    def tree(self, image: Image, account: Account | None, directory: str, sibling: int | None) -> Iterator[int]:
+        """A handle on a container's own files."""
+        view = self.maps(account, image) if account else None
+        with self._lower(image, view) if sibling is None else contextlib.nullcontext(jobs.Lower()) as lower:
+            answer = self.task.call(
+                lambda caller: jobs.OpenTree(caller, lower, directory, sibling), [sibling, *lower.handles]
+            )
+        try:
+            yield answer.fds[0]
+        finally:
+            os.close(answer.fds[0])

@@ -2,7 +2,7 @@
 
 containers/JOB-ID     The changes of a container, or of all that share a name.
 images/ID/            For an image in Docker: its owner layers, or its files as a squashfs file.
-unpacked/JOB-RANDOM   A squashfs file that could not be mounted.
+unpacked/JOB-KEY      A squashfs file that could not be mounted.
 """
 
 import contextlib
@@ -43,7 +43,7 @@ def remove(path: str) -> None:
 def make_once(path: str, make: Callable[[str], object]) -> None:
     """Whole or not at all. The caller makes sure that it is alone."""
     partial = f"{path}.partial"
-    os.makedirs(os.path.dirname(path), exist_ok=True)
+    os.makedirs(os.path.dirname(path), 0o700, exist_ok=True)
     if not os.path.exists(path):
         remove(partial)
         try:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from ..common.errors import SdockerError
 from ..common.streams import CHUNK
+from ..plan import settings
 from ..plan.model import EMPTY_IMAGE
 from ..plan.references import HUB, Reference
 from ..wire.values import Image, Login
@@ -42,20 +43,6 @@ def _tags(entry: dict[str, Any]) -> list[str]:
     return [name for name in entry.get("RepoTags") or [] if "@" not in name]
 
 
-def _image(name: str, image_id: str, config: dict[str, Any]) -> Image:
-    return Image(
-        name=name,
-        id=image_id,
-        env=dict(entry.split("=", 1) for entry in config.get("Env") or [] if "=" in entry[1:]),
-        entrypoint=tuple(filter(None, config.get("Entrypoint") or [])),
-        command=tuple(config.get("Cmd") or []),
-        workdir=config.get("WorkingDir") or "",
-        volumes=tuple(config.get("Volumes") or []),
-        stop_signal=config.get("StopSignal") or "",
-        user=config.get("User") or "",
-    )
-
-
 def find(engine: Engine, name: str) -> Stored | None:
     try:
         with engine.quick_call() as client:
@@ -65,7 +52,10 @@ def find(engine: Engine, name: str) -> Stored | None:
             return None
         raise
     return Stored(
-        _image(name, found["Id"], found.get("Config") or {}), _tags(found), found.get("RepoDigests") or [], found
+        settings.of_config(name, found["Id"], found.get("Config") or {}),
+        _tags(found),
+        found.get("RepoDigests") or [],
+        found,
     )
 
 
@@ -135,10 +125,18 @@ def digest_in_registry(engine: Engine, image: Reference, stall_seconds: int, log
         return str(response.json()["Descriptor"]["digest"])
 
 
-def check_login(engine: Engine, login: Login) -> str:
-    """Returns a token to keep in place of the password, if the registry gives one."""
-    with engine.stream("POST", "/auth", engine.config.timeout_seconds, json=_credentials(login)) as response:
-        return str(response.json().get("IdentityToken") or "")
+def history(engine: Engine, image_id: str) -> tuple[dict[str, object], ...]:
+    with engine.call() as client:
+        steps = client.history(image_id)
+    return tuple(
+        {
+            "created": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(max(step["Created"], 0))),
+            "created_by": step["CreatedBy"],
+            "comment": step["Comment"],
+            "size": step["Size"],
+        }
+        for step in reversed(steps)
+    )
 
 
 def listing(engine: Engine) -> list[dict[str, Any]]:

@@ -115,6 +115,8 @@ static _Noreturn void refuse(const char *path)
     errno = cause;
     if (cause == ENOENT || cause == ENOTDIR)
         fail(EXIT_NOT_FOUND, "the path must be in the image, or in a mount", "%s: %m", path);
+    if (cause == EIO)
+        fail(EXIT_NOT_EXECUTABLE, "if the image is a file, it may be damaged", "can't execute %s: %m", path);
     fail(EXIT_NOT_EXECUTABLE, cause == ENOEXEC ? "a script needs a #! line" : "it must be a file that you may execute",
          "can't execute %s: %m", path);
 }
@@ -129,7 +131,7 @@ void exec_command(const struct spec *spec)
             fail(EXIT_SDOCKER, NULL, "can't write %s: %m", file[0]);
     }
     if (chdir(spec->directory))
-        fail(EXIT_SDOCKER, "choose one that is in the image or mounted", "can't enter the working directory %s: %m", spec->directory);
+        fail(EXIT_SDOCKER, "name another with -w; it must be in the image or mounted", "can't enter the working directory %s: %m", spec->directory);
     if (strchr(name, '/')) {
         execve(name, spec->argv, spec->envp);
         refuse(name);

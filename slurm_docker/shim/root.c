@@ -152,6 +152,9 @@ void root_enter(const struct disguise *disguise)
     for (int i = 0; i < NAMESPACES; i++)
         failed = failed || (disguise->namespaces[i] >= 0 && setns(disguise->namespaces[i], 0));
     struct ids ids = disguise->ids;
+    /* Another user of the image's must not have root's group, which is the caller's. */
+    if (disguise->changes_ids && ids.uid && ids.uid != getuid())
+        failed = failed || setgroups(0, NULL);
     if (disguise->changes_ids)
         failed = failed || setresgid(ids.gid, ids.gid, ids.gid) || setresuid(ids.uid, ids.uid, ids.uid);
     if (failed || (!(disguise->flags & USERS_HAVE_RANGE) && getuid() == 0 && pretend()))

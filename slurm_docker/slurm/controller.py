@@ -1,7 +1,9 @@
 """Asks the Slurm controller for a job's GRES on one node, through pyslurm or `scontrol`, and if it has ended."""
 
+import contextlib
 import functools
 import importlib.util
+import os
 import re
 import subprocess
 import sys
@@ -126,3 +128,15 @@ def has_ended(job: int) -> bool:
     return not re.search(
         rf"^{job} (RUNNING|SUSPENDED|STOPPED|CONFIGURING|RESIZING|SIGNALING)$", done.stdout, re.MULTILINE
     )
+
+
+def current_jobs() -> set[str] | None:
+    """The numbers of the cluster's jobs that have not ended, or None if Slurm doesn't say."""
+    # squeue takes filters from variables such as SQUEUE_PARTITION.
+    env = {name: value for name, value in os.environ.items() if not name.startswith("SQUEUE_")}
+    argv = ["squeue", "--all", "--noheader", "--states=RUNNING,SUSPENDED,COMPLETING,STOPPED,CONFIGURING", "--format=%A"]
+    with contextlib.suppress(OSError, subprocess.SubprocessError):
+        return {
+            *subprocess.run(argv, capture_output=True, text=True, env=env, timeout=SECONDS, check=True).stdout.split()
+        }
+    return None

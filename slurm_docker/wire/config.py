@@ -27,6 +27,7 @@ class Docker:
 class Registries:
     allow: tuple[str, ...] = ("*",)
     deny: tuple[str, ...] = ()
+    shared: tuple[str, ...] = ("docker.io", "nvcr.io", "ghcr.io", "quay.io", "gcr.io", "public.ecr.aws")
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,16 @@ class Images:
     from_files: Literal["auto", "allow", "deny"] = "auto"
     build: bool = False
     work_directory: str = ""
+
+
+@dataclass(frozen=True)
+class Stores:
+    user: str = ""
+    site: tuple[str, ...] = ()
+    cache_directory: str = "/var/cache/sdocker"
+    cache_per_user: str = "50g"
+    max_image_size: str = "200g"
+    max_image_files: int = 5000000
 
 
 @dataclass(frozen=True)
@@ -109,6 +120,7 @@ class Config:
     docker: Docker = Docker()
     registries: Registries = Registries()
     images: Images = Images()
+    stores: Stores = Stores()
     mounts: Mounts = Mounts()
     environment: dict[str, str] = field(default_factory=dict)
     networks: Networks = Networks()
@@ -154,6 +166,8 @@ def _parse(data: bytes) -> Config:
 def _check_numbers(config: Config) -> None:
     parse_size(config.images.min_free_space, "images.min_free_space")
     parse_size(config.images.evict_below, "images.evict_below")
+    parse_size(config.stores.cache_per_user, "stores.cache_per_user")
+    parse_size(config.stores.max_image_size, "stores.max_image_size")
     for section in ("docker", "images", "limits", "gpus"):
         for key, value in vars(getattr(config, section)).items():
             if type(value) is int and not 1 <= value <= 1_000_000:
@@ -182,6 +196,9 @@ def _check_paths(config: Config) -> None:
         "docker.socket": [config.docker.socket],
         "audit.file": [config.audit.file],
         "images.work_directory": [config.images.work_directory or "/"],
+        "stores.user": [config.stores.user.replace("{home}", "/") or "/"],
+        "stores.site": config.stores.site,
+        "stores.cache_directory": [config.stores.cache_directory],
         "mounts.roots": config.mounts.roots,
         "mounts.site": [path for mount in config.mounts.site for path in (mount.source, mount.target or "/")],
     }
@@ -195,6 +212,8 @@ def _check_paths(config: Config) -> None:
 
 
 def _check_names(config: Config) -> None:
+    if unknown := re.search(r"\{(?!(user|uid|home)\})[^/]*", config.stores.user):
+        raise SdockerError(f"stores.user: {unknown[0]} is unknown", "use {user}, {uid} or {home}")
     for kind in config.devices.cdi_kinds:
         if kind.count("/") != 1 or "=" in kind or kind == "nvidia.com/gpu":
             raise SdockerError(f"devices.cdi_kinds: {kind!r} can't be one", "write VENDOR/CLASS; GPUs come anyway")

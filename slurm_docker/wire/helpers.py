@@ -8,6 +8,9 @@ from dataclasses import dataclass, field
 
 from .values import Account, Gpu, Identity, IdMaps, Image, Mount
 
+# In an Attach, it stands before the targets of the sandbox's own mounts, which a user's may cover.
+SYSTEM = "system:"
+
 
 @dataclass(frozen=True)
 class Inventory:
@@ -110,9 +113,11 @@ class MountFiles:
 
 
 @dataclass(frozen=True)
-class UnpackFile:
+class UnpackFiles:
+    """The top one first."""
+
     caller: Caller
-    file: int
+    files: tuple[int, ...]
     directory: str
 
 
@@ -179,13 +184,20 @@ class Attach:
 
 
 @dataclass(frozen=True)
-class WriteArchive:
-    """Writes a tar archive of a container's own files to `output`."""
+class TakeOver:
+    """As root of this user namespace, makes all of a container's changes root's."""
+
+    caller: Caller
+    directory: str
+    user_namespace: int | None
+
+
+@dataclass(frozen=True)
+class OpenTree:
+    """Answered with a handle on a container's own files, without what is mounted on them."""
 
     caller: Caller
     lower: Lower
     directory: str
     # The mount namespace of a running container that has that directory mounted already.
     sibling: int | None
-    user_namespace: int | None
-    output: int

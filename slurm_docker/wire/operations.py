@@ -2,14 +2,17 @@
 
 import typing
 from dataclasses import dataclass
-from typing import Annotated, Any, Generic, TypeVar
+from typing import Annotated, Any, Generic, Literal, TypeVar
 
 from .run import Description, TaskView
-from .values import Finding, Login, Metadata, Selection
+from .store import Places
+from .values import Finding, Metadata, Selection
 
 Result = TypeVar("Result")
 Names = Annotated[tuple[str, ...], 1000]
 Table = Annotated[dict[str, str], 1000]
+# A file or directory; one that was deleted; and a directory that is new with all that is in it.
+CHANGED, DELETED, REPLACED = b"C", b"D", b"R"
 
 
 class Operation(Generic[Result]):
@@ -137,7 +140,45 @@ class ReadStats(Operation[tuple[Usage, ...]]):
 
 @dataclass(frozen=True)
 class ExportContainer(Operation[None]):
-    """A tar archive of its files comes as Data, once no task runs in it."""
+    """For one that release 0.1 started: a tar archive of its files comes as Data, once no task runs in it."""
+
+    name: str
+
+
+@dataclass(frozen=True)
+class OpenFiles(Operation[bool]):
+    """A Handle on its root comes first, and then one on a user namespace to read it in, if the node allows that.
+
+    For a `copy` the root of a running container has its mounts. `save` waits until no task runs in it. The result is
+    false for a container of release 0.1, which has only ExportContainer.
+    """
+
+    name: str
+    purpose: Literal["copy", "commit", "export", "save"]
+
+
+@dataclass(frozen=True)
+class ListChanges(Operation[None]):
+    """They come as Data: each a letter from above, a path, and a NUL."""
+
+    name: str
+
+
+@dataclass(frozen=True)
+class ReadPlaces(Operation[Places]):
+    pass
+
+
+@dataclass(frozen=True)
+class NodeImage:
+    id: str
+    # Its name is one of the user's own, as release 0.1 and the classic builder keep those in Docker.
+    is_own: bool
+
+
+@dataclass(frozen=True)
+class LocateImage(Operation[NodeImage]):
+    """In the node's Docker."""
 
     name: str
 
@@ -153,8 +194,15 @@ class ListImages(Operation[tuple[ImageInfo, ...]]):
 
 
 @dataclass(frozen=True)
-class InspectImage(Operation[object]):
+class InspectImage(Operation[dict[str, object]]):
     """The result is in the form of Docker's own `inspect`."""
+
+    name: str
+
+
+@dataclass(frozen=True)
+class ReadHistory(Operation[tuple[dict[str, object], ...]]):
+    """The result is in the form of OCI's config."""
 
     name: str
 
@@ -165,25 +213,11 @@ class PullImage(Operation[Pulled]):
 
 
 @dataclass(frozen=True)
-class TagImage(Operation[None]):
-    source: str
-    target: str
-
-
-@dataclass(frozen=True)
 class RemoveImage(Operation[tuple[str, ...]]):
     """The result is the lines to print."""
 
     name: str
     force: bool
-
-
-@dataclass(frozen=True)
-class LoadImage(Operation[str]):
-    """sdockerd asks for the upload. With no names the image gets `placeholder`, or its user could not see it."""
-
-    names: Names
-    placeholder: str
 
 
 @dataclass(frozen=True)
@@ -204,10 +238,3 @@ class BuildImage(Operation[str]):
     target: str
     network: str
     pull: bool
-
-
-@dataclass(frozen=True)
-class CheckLogin(Operation[str]):
-    """The result is a token to keep in place of the password, if the registry gives one."""
-
-    login: Login

@@ -17,7 +17,6 @@ from .. import __version__
 from ..common.errors import NotFound, OutsideJob, SdockerError
 from ..common.frozen import dataclass
 from . import schema
-from .values import Login
 
 T = TypeVar("T")
 SOCKET = "/run/sdocker/socket"
@@ -56,6 +55,7 @@ class Failure:
 @dataclass(frozen=True)
 class Progress:
     line: str
+    is_warning: bool = False
 
 
 @dataclass(frozen=True)
@@ -68,17 +68,9 @@ class Data:
 
 @dataclass(frozen=True)
 class AskUpload:
-    """Answered with any number of Data, and then Done."""
+    """Answered with any number of Data, and then Done. It is a build's context, or else this image of a store's."""
 
-
-@dataclass(frozen=True)
-class AskLogin:
-    registry: str
-
-
-@dataclass(frozen=True)
-class GiveLogin:
-    login: Login | None
+    image: str = ""
 
 
 @dataclass(frozen=True)

@@ -81,15 +81,15 @@ class Selection:
 class Image:
     name: str
     id: str
-    env: dict[str, str] = field(default_factory=dict)
-    entrypoint: tuple[str, ...] = ()
-    command: tuple[str, ...] = ()
+    env: Annotated[dict[str, str], 10000] = field(default_factory=dict)
+    entrypoint: Annotated[tuple[str, ...], 10000] = ()
+    command: Annotated[tuple[str, ...], 10000] = ()
     workdir: str = ""
-    volumes: tuple[str, ...] = ()
+    volumes: Annotated[tuple[str, ...], 1000] = ()
     stop_signal: str = ""
     user: str = ""
     # For an image in squashfs files: each by its name in a request, the top one first.
-    parts: tuple[str, ...] = ()
+    parts: Annotated[tuple[str, ...], 16] = ()
     # Docker's ID for a copy whose files stand in for the image's, and the UID:GID that owns all of them, if one does.
     # Direct mode makes such copies, and release 0.1 did.
     copy: str = ""

@@ -33,6 +33,9 @@ def users():
             process.kill()
             process.wait()
         shutil.rmtree(user.files)
+        shutil.rmtree(user.files.parent / ".local/share/sdocker", ignore_errors=True)
+        for node in ("node1", "node2"):
+            shutil.rmtree(nodes.path(node, f"/var/cache/sdocker/{user.uid}"), ignore_errors=True)
     try:
         driving.settle()
     except AssertionError:

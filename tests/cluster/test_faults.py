@@ -85,30 +85,39 @@ def registry(user, fault, megabytes=4):
     server = user.start(f"python3 bad_registry.py {fault}")
     port = server.expect(r"port (\d+)\.")[1]
     try:
-        yield f"127.0.0.1:{port}/{path}", server
+        yield f"node1:{port}/{path}", server
     finally:
         server.finish()
 
 
+def sharing(name):
+    """The part of a policy by which the node's Docker pulls it."""
+    return f'\n[registries]\nshared = ["{name.partition("/")[0]}", "node1:5000"]'
+
+
+@pytest.mark.parametrize("is_shared", [True, False], ids=["docker", "skopeo"])
 @pytest.mark.parametrize(
     ("fault", "words"),
     [("stall", "nothing arrived for 2 s"), ("corrupt", "verification failed"), ("429", "limits pulls")],
 )
-def test_a_bad_registry(user, fault, words):
+def test_a_bad_registry(user, fault, words, is_shared):
     if fault == "corrupt" and driving.has_containerd_store():
         words = "unexpected commit digest"
+    if fault == "corrupt" and not is_shared:
+        words = "damaged"
     # The corrupt registry pauses until the file `errors` shows that all ranks have come.
-    seconds = 30 if fault == "corrupt" else 2
-    with registry(user, fault) as (name, server), driving.policy(f"[images]\npull_stall_seconds = {seconds}"):
+    seconds = 2 if fault == "stall" else 30
+    policy = f"[images]\npull_stall_seconds = {seconds}"
+    with registry(user, fault) as (name, server), driving.policy(policy + sharing(name) * is_shared):
         errors = user.refused(f"set -o pipefail; srun -n4 sdocker run {name} true 2>&1 | tee errors >&2", words)
     assert errors.count("pulling") == 1 and errors.count("sdocker: error") == 4
     # Docker itself asks up to twice for each of our three tries.
     assert server.seen.count("GET /v2/test") <= 6
-    assert name not in nodes.admin("node1", "docker", "images")
+    assert name not in user.out("sdocker images") and user.out("find /var/cache/sdocker/$UID -name '*.sqsh'") == ""
 
 
 def test_a_slow_pull_shows_progress_and_can_be_cancelled(user, other):
-    with registry(user, "slow") as (name, _):
+    with registry(user, "slow") as (name, _), driving.policy(sharing(name)):
         first = user.start(f"srun --job-name=impatient sdocker run {name} true")
         first.expect("pulling")
         second = other.start(f"{RUN} {name} echo got it")
@@ -120,7 +129,7 @@ def test_a_slow_pull_shows_progress_and_can_be_cancelled(user, other):
 
 
 @contextlib.contextmanager
-def small_disk(root, size, floor):
+def small_disk(root, size, floor, more=""):
     """Docker on an empty disk, and test/small in the registry."""
 
     def edit(text):
@@ -132,7 +141,7 @@ def small_disk(root, size, floor):
         try:
             with (
                 driving.reconfigured("/etc/docker/daemon.json", edit, "dockerd"),
-                driving.policy(f'[images]\nmin_free_space = "{floor}"\n[docker]\nspare_containers = false'),
+                driving.policy(f'[images]\nmin_free_space = "{floor}"\n[docker]\nspare_containers = false{more}'),
             ):
                 yield
                 driving.until(lambda: not driving.containers() and not driving.standing(), "the containers to go")
@@ -148,7 +157,7 @@ def test_dockers_disk_is_full(user, root):
 
 def test_a_pull_that_is_stopped_at_the_floor_gives_its_space_back(user, root):
     driving.require_prunable_pulls()
-    with registry(user, "trickle", 50) as (large, _), small_disk(root, "60m", "50m"):
+    with registry(user, "trickle", 50) as (large, _), small_disk(root, "60m", "50m", sharing(large)):
         user.refused(f"{RUN} {large} true", "/small", "the site keeps")
         driving.until(lambda: user.run(f"{RUN} node1:5000/test/small echo next").stdout == "next\n", "room for a pull")
 
@@ -173,7 +182,7 @@ def ask_for_a_prune(user):
 
 def test_a_prune_waits_for_a_pull(user, other, root, leases):
     before = leases()
-    with registry(user, "stall") as (name, server):
+    with registry(user, "stall") as (name, server), driving.policy(sharing(name)):
         pulling = other.start(f"srun sdocker pull {name}")
         server.expect("GET .*/blobs/")
         (held,) = leases() - before

@@ -5,7 +5,6 @@ import json
 import re
 import secrets
 import tarfile
-import textwrap
 
 import pytest
 from lab import driving, nodes
@@ -40,8 +39,9 @@ def test_a_tag_is_its_users_alone(user, other):
     shell = "srun sdocker run lab/busybox readlink /bin/sh"
     assert (user.out(shell), other.out(shell)) == ("dash", "busybox")
     assert other.out("sdocker inspect -f '{{json .RepoTags}}' lab/debian") == '["lab/debian:latest"]'
-    other.refused(f"srun sdocker run {driving.private_tags()[0]} true", "sdocker's own")
-    assert user.out("sdocker rmi mine:1 lab/busybox") == "Untagged: mine:1\nUntagged: lab/busybox:latest"
+    other.refused("srun sdocker run sdocker.invalid/2001/tag/docker.io/library/mine:1 true", "sdocker's own")
+    removed = user.out("sdocker rmi mine:1 lab/busybox").split()
+    assert removed[:5] == ["Untagged:", "mine:1", "Untagged:", "lab/busybox:latest", "Deleted:"]
     assert "stays for the node's other users" in user.run("sdocker rmi lab/busybox").stderr
     assert user.out(shell) == "busybox" and user.run("sdocker rmi mine:1").returncode == 1
 
@@ -77,7 +77,7 @@ def test_an_archives_tags_replace_nobodys_image(user, other, docker):
         docker.out("docker rmi test/real")
 
 
-@pytest.mark.parametrize(("kind", "words"), [("claimed", "a layer is not the sha256:"), ("stacked", "too short")])
+@pytest.mark.parametrize(("kind", "words"), [("claimed", "a layer is not the sha256:"), ("stacked", "damaged")])
 def test_a_claimed_digest_gets_nobody_anothers_layer(user, other, docker, kind, words):
     if kind == "stacked" and not driving.has_containerd_store():
         pytest.skip("only the containerd store has this fault")
@@ -88,8 +88,10 @@ def test_a_claimed_digest_gets_nobody_anothers_layer(user, other, docker, kind, 
         who.write("claim.tar", (user.files / "claim.tar").read_bytes())
     assert words in other.run("sdocker load -i claim.tar").stderr
     other.refused("srun sdocker run ./claim.tar cat /version", words)
+    docker.write("image.tar", (user.files / "image.tar").read_bytes())
+    docker.out("docker load -i image.tar")
     stolen = docker.out(
-        "docker load -i claim.tar >&2; docker run --rm test/claim:1 cat /version; docker rmi test/claim:1"
+        "docker load -i claim.tar >&2; docker run --rm test/claim:1 cat /version; docker rmi test/claim:1 test/made:1"
     )
     assert stolen.startswith("secret\n")
 
@@ -105,21 +107,6 @@ def test_bad_files_and_the_policy(user):
         user.refused("srun sdocker run image.tar true", "policy does not allow images from files")
         assert "policy" in user.run("sdocker load -i image.tar").stderr
     assert not driving.private_tags()
-
-
-def test_an_image_that_cannot_fit_evicts_nothing(user, other):
-    archive(other, "kept")
-    other.out("sdocker load -i image.tar")
-    script = """
-    import json, struct
-    from slurm_docker.client import callbacks, site
-    from slurm_docker.wire.operations import LoadImage
-    config = json.dumps({"rootfs": {"diff_ids": ["sha256:0"]}}).encode()
-    upload = struct.pack("!Q", len(config)) + config + struct.pack("!Q", 2**50)
-    site.Site(callbacks.User(lambda: [upload])).ask(LoadImage((), "huge"))
-    """
-    assert "more are needed" in user.run("/opt/sdocker/bin/python", input=textwrap.dedent(script)).stderr
-    assert "test/made:1" in other.out(NAMES)
 
 
 def test_a_file_in_direct_mode(direct):
@@ -156,12 +143,7 @@ def test_a_login_pulls_for_its_user_alone(users, other, private_registry):
     for spelling in (name, f"{name[:-2]}@{digest}", image_id, image_id[7:19]):
         other.refused(f"srun sdocker run {spelling} cat /version")
     assert "private" not in other.out(NAMES)
-    # The control: Docker hands the image to anyone who knows its digest.
-    if driving.has_containerd_store():
-        assert nodes.admin("node1", "docker", "run", "--rm", digest, "cat", "/version") == f"{name}\n"
-    else:
-        assert nodes.admin("node1", "docker", "pull", "--quiet", f"{name[:-2]}@{digest}")
-        nodes.admin("node1", "docker", "rmi", f"{name[:-2]}@{digest}")
+    assert "private" not in nodes.admin("node1", "docker", "images", "--all")
     assert user.out("sdocker logout node1:5001; cat config/config.json").endswith('"auths": {}\n}')
 
 
@@ -189,8 +171,7 @@ def test_build_where_the_site_allows(user, other, docker):
         for text in (f"FROM {image_id}", f"FROM lab/busybox\nCOPY --from={image_id} /list /"):
             other.write("Dockerfile", text)
             assert "no image that you may run" in other.run("srun sdocker build .").stderr
-        docker.write("Dockerfile", f"FROM {image_id}\nRUN cat /list; false")
-        assert "shown" in docker.run("DOCKER_BUILDKIT=0 docker build --force-rm --network none .").stdout
+        assert image_id not in docker.out("docker images -aq")
         other.write("Dockerfile", "FROM lab/busybox\nRUN touch /a\nRUN false")
         assert "returned a non-zero code" in other.run("srun sdocker build .").stderr
         other.write("Dockerfile", "FROM lab/busybox\nRUN echo started; sleep 600")
@@ -198,6 +179,7 @@ def test_build_where_the_site_allows(user, other, docker):
         other.out("scancel --me --signal=KILL")
     driving.settle()
     user.out("sdocker rmi made")
+    docker.out("docker rmi $(docker images -q 'sdocker.invalid/2001/base')")
     assert docker.out(ALL_IMAGES) == before
 
 

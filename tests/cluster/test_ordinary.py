@@ -147,3 +147,15 @@ def test_a_node_without_user_namespaces(user):
         unpacked = user.run("srun sdocker run ./a.sqsh cat /data/f")
         assert unpacked.stdout == "saved\n" and "unpacking" in unpacked.stderr
         user.refused("srun sdocker run -u 0 test/homes true", "user namespace")
+
+
+def test_owners_and_the_home_outlast_steps_as_others_and_a_save(user):
+    script = """
+    srun --container-image=test/app --container-name=c --container-remap-root sh -c 'echo root > /home/app/r'
+    srun --container-name=c --container-save=./a.sqsh sh -ec 'cat ~/r; echo plain > ~/p; touch /never-made/f'
+    srun --container-image=./a.sqsh sh -c 'cat ~/p'
+    sdocker run -u app ./a.sqsh sh -ec '~/.local/bin/own; stat -c %u /data /home/app/p /bin/busybox'
+    sdocker run -d -u 0 --name d -v /sys:/sys:ro test/app sleep 600 > id; sdocker exec -u app -w / d id -G
+    """
+    with driving.image("test/app", HOMES, ["USER app", "VOLUME /never-made"]):
+        assert user.job(script) == ["root", "plain", "ran", "999", "999", "0", "999"]

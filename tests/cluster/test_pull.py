@@ -1,5 +1,7 @@
 """Pulls, from the lab's own docker-registry."""
 
+import itertools
+import re
 import secrets
 
 import pytest
@@ -61,6 +63,33 @@ def test_a_pull_never_replaces_an_admins_image(user, published, source):
     replacing = f"docker run --rm --pull=always {published} cat /version 2> /dev/null"
     assert nodes.admin("node1", "sh", "-c", replacing) == "first\n"
     nodes.admin("node1", "docker", "rmi", "--force", elsewhere)
+
+
+def test_a_pull_never_replaces_an_image_that_an_admin_pulled(user, other, published):
+    nodes.admin("node1", "docker", "pull", published)
+    nodes.admin("node1", "docker", "tag", published, "test/kept")
+    publish(published, "second")
+    nodes.admin("node1", "sh", "-ec", f"docker tag test/kept {published}; docker rmi test/kept")
+    if not driving.has_containerd_store():
+        assert user.out(f"srun sdocker run --pull always {published} cat /version") == "second"
+    assert other.out(f"srun sdocker run {published} cat /version") == "first"
+
+
+def test_root_connects_to_no_registry_that_the_site_does_not_share(user, other, published):
+    user.program("bad_registry.py")
+    server = user.start("python3 bad_registry.py trickle 127.0.0.1")
+    port = server.expect(r"port (\d+)\.")[1]
+    local = published.replace("node1:5000", f"localhost:{port}")
+    with driving.policy(f'[registries]\nshared = ["localhost:{port}"]'):
+        assert user.out(f"srun sdocker run {local} cat /version") == "first"
+        user.run(f"echo secret | sdocker login -u ada --password-stdin localhost:{port}; rm -r ~/.docker")
+        other.refused(f"srun sdocker run --pull never {local} true", "not on this node")
+    assert local in user.out("sdocker images") and local not in nodes.admin("node1", "docker", "images")
+    # The control: Docker gives its own name.
+    nodes.admin("node1", "sh", "-ec", f"docker pull {local}; docker rmi {local}")
+    server.finish()
+    agents = re.findall(r"(?m)^GET \S+ (\w+)", server.seen)
+    assert [agent for agent, _ in itertools.groupby(agents)] == ["skopeo", "docker"]
 
 
 def test_unknown_tag(user, published):

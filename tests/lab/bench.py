@@ -9,10 +9,27 @@ import statistics
 from . import build, driving, host, nodes
 from .settings import say
 
-PARTS = ("start", "ranks", "output", "cost", "growth", "mpi", "files")
+PARTS = ("start", "ranks", "output", "cost", "growth", "mpi", "files", "store")
 DOCKER = "docker run --rm --network host"
 # For what an earlier command left to finish, such as removing its container or starting the next sandbox.
 PAUSE = "sleep 0.5"
+MORE_NAMES = """
+import sys
+from slurm_docker.client.library import Library
+library = Library()
+with library.writing() as writer:
+    library.name(writer, library.find("changed"), [f"docker.io/more/name{n}:1" for n in range(int(sys.argv[1]))])
+"""
+PEAK_MEMORY = """
+import io, os, resource, subprocess, sys, tarfile
+with tarfile.open("random.tar", "w") as archive:
+    for number in range(int(sys.argv[1])):
+        info = tarfile.TarInfo(f"file{number}")
+        info.size = 10**6
+        archive.addfile(info, io.BytesIO(os.urandom(info.size)))
+subprocess.run(["sdocker", "import", "random.tar"], check=True, stdout=subprocess.DEVNULL)
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+"""
 
 
 class Bench:
@@ -202,6 +219,41 @@ class Bench:
         print("\nan image of 1 GB, ms:")
         for label, each in times.items():
             print(f"  {label:32}{statistics.median(each):8.0f}", flush=True)
+
+    def store(self):
+        name, times, user = "node1:5000/bench/large", collections.defaultdict(list), self.user
+        apptainer = self.ways["apptainer"] and self.ways["apptainer"].partition(" exec")[0]
+        with open(build.large_image(), "rb") as archive:
+            nodes.admin("node1", "docker", "import", f"--change={build.PATH}", "-", name, stdin=archive)
+        nodes.admin("node1", "sh", "-ec", f"docker push {name}; docker rmi {name}")
+
+        def measure(label, command, node="node1"):
+            done = user.out(f"export SDOCKER_STORE=$PWD/store; {PAUSE}; ./timer x {command}", node)
+            times[label].append(float(done.split()[1]))
+
+        for _ in range(min(self.rounds, 3)):
+            measure("Docker's pull", f"docker pull {name}", "node2")
+            measure("Docker's run", f"{DOCKER} {name} true", "node2")
+            user.out(f"docker rmi {name}; rm -rf store large.sif", "node2")
+            measure("a pull into a store", f"sdocker pull {name}")
+            if apptainer:
+                measure("Apptainer's pull", f"{apptainer} pull --disable-cache --no-https large.sif docker://{name}")
+            change = f"sdocker run --name c -u 0 {name} sh -c 'head -c 1M /dev/urandom > /new'"
+            script = f"./timer start sdocker run --rm {name} true; {change}; ./timer commit sdocker commit c changed"
+            start, commit = user.job(f"export SDOCKER_STORE=$PWD/store; {script}", "--nodelist=node2")
+            times["a first start from the store"].append(float(start.split()[1]))
+            times["a commit of 1 MB"].append(float(commit.split()[1]))
+        for count in (10, 1000):
+            user.out(f"SDOCKER_STORE=$PWD/store /opt/sdocker/bin/python - {count}", input=MORE_NAMES)
+            for _ in range(self.rounds):
+                measure(f"images, with {count}", "sdocker images")
+                measure(f"a lookup, with {count}", "sdocker inspect changed")
+        print("\nstores, with an image of 1 GB, ms:")
+        for label, each in times.items():
+            print(f"  {label:32}{statistics.median(each):8.0f}", flush=True)
+        for megabytes in (100, 1000):
+            peak = user.out(f"SDOCKER_STORE=$PWD/store python3 - {megabytes}", input=PEAK_MEMORY)
+            print(f"  converting {megabytes} MB: the largest process has {int(peak) / 1024:.0f} MiB")
 
     def mpi(self):
         self.user.program("world.c", "mpicc.openmpi", "app")

@@ -8,12 +8,13 @@ import os
 
 import pytest
 
-from slurm_docker.client.files import archives, squashfs
+from slurm_docker.client.files import squashfs
 from slurm_docker.common import streams
 from slurm_docker.common.errors import SdockerError
 from slurm_docker.common.units import architecture
 from slurm_docker.plan import references
 from slurm_docker.plan.model import INSIDE
+from slurm_docker.store import archives
 from slurm_docker.wire.values import Image
 
 NAME, TAG = archives.NAME_KEYS

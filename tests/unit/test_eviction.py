@@ -18,6 +18,7 @@ from slurm_docker.wire.values import Image
 class Seen:
     def __init__(self, image_id):
         self.id, self.image, self.stored = image_id, self, self
+        self.digests, self.details = [], {"RootFS": {}}
 
 
 @pytest.fixture
@@ -67,12 +68,13 @@ def test_other_images_evictions_cost_one_more_look(cache):
 
 
 def test_an_image_can_make_room_for_its_new_version(cache, monkeypatch):
-    store = ImageStore(Config(), None, None, cache, 1000, None)
-    monkeypatch.setattr(store, "find", lambda _: Seen("old"))
+    store = ImageStore(Config(), SimpleNamespace(info=dict), None, cache, 1000, None)
+    for name, found in (("find", Seen("old")), ("public", Seen("old")), ("own", None)):
+        monkeypatch.setattr(store, name, lambda _, found=found: found)
     monkeypatch.setattr(pulls, "pull", lambda *_: Seen("new"))
     with store.held:
-        assert sources.by_name(store, "debian", "always").id == "new" and evict(cache, "old")
-        assert sources.by_name(store, "debian", "missing").id == "old" and not evict(cache, "old")
+        assert sources.Finder(store).by_name("debian", "always").image.id == "new" and evict(cache, "old")
+        assert sources.Finder(store).by_name("debian", "missing").image.id == "old" and not evict(cache, "old")
 
 
 def test_each_holder_is_logged_once(cache, caplog):
@@ -86,8 +88,13 @@ def test_each_holder_is_logged_once(cache, caplog):
 @pytest.mark.parametrize(("evicted", "wanted"), [("first", "second"), ("another", "first")])
 def test_a_late_rank_looks_again_only_if_the_shared_image_has_gone(cache, monkeypatch, evicted, wanted):
     versions = iter(["first", "second"])
+
+    def obtain(store, *_):
+        store.hold(image_id := next(versions))
+        return Image("", image_id)
+
     monkeypatch.setattr(sources, "RANKS_SECONDS", 3600)
-    monkeypatch.setattr(sources, "by_name", lambda *_: SimpleNamespace(image=Image("", next(versions))))
+    monkeypatch.setattr(sources, "obtain", obtain)
     monkeypatch.setattr(images, "find", lambda _, image_id: None if image_id == evicted else Seen(image_id))
     request = SimpleNamespace(image="debian", pull="missing", dry_run=False, task=SimpleNamespace(launch="1"))
 

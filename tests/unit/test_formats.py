@@ -11,13 +11,21 @@ import pytest
 from slurm_docker.common.errors import SdockerError
 from slurm_docker.daemon.handlers import HANDLERS
 from slurm_docker.plan import references
-from slurm_docker.wire import config, container_record, files, helpers, operations, protocol, run, schema, values
+from slurm_docker.wire import config, container_record, files, helpers, operations, protocol, run, schema, store, values
 
 FIXTURES = Path(__file__).parent / "fixtures"
 V1 = FIXTURES / "v1"
-MODULES = (config, container_record, files, helpers, operations, protocol, run, values)
+MODULES = (config, container_record, files, helpers, operations, protocol, run, store, values)
 OPERATIONS = operations.Operation.__subclasses__()
-REQUESTS = [run.RunRequest, run.Handles, protocol.GiveLogin, protocol.UsableDevices, protocol.ImageFile, *OPERATIONS]
+REQUESTS = [
+    run.RunRequest,
+    run.Handles,
+    store.FoundImage,
+    store.Version,
+    protocol.UsableDevices,
+    protocol.ImageFile,
+    *OPERATIONS,
+]
 
 
 def with_later_key(name):
@@ -119,7 +127,7 @@ def unlimited(kind, where):
 def test_every_list_in_a_request_has_a_limit():
     assert [where for kind in REQUESTS for where in unlimited(kind, kind.__name__)] == []
     # The control: an answer has some without.
-    assert "answer.image.env" in unlimited(run.Description, "answer")
+    assert "answer.mounts" in unlimited(run.Description, "answer")
 
 
 def test_a_list_over_its_limit_is_refused_by_name():

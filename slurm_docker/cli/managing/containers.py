@@ -11,7 +11,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import click
 
-from ...client.site import Site
 from ...common.errors import NotFound, SdockerError
 from ...common.units import parse_signal
 from ...wire import operations as op
@@ -238,9 +237,10 @@ def inspect(containers: tuple[str, ...], form: str | None) -> None:
 def save_container(container: str, path: str) -> None:
     """Write a container's files to a .sqsh. --container-save calls this."""
     from ...client.files import squashfs
+    from ...client.files.container import ContainerFiles
 
     try:
         plan = find(container).plan
-        squashfs.write(path, Site().download(op.ExportContainer(container)), plan)
+        squashfs.write(path, ContainerFiles(container, "save").archive(), plan)
     except (SdockerError, OSError, EOFError) as error:
         raise SdockerError(f"can't save {path}: {error}", getattr(error, "hint", "") or "nothing was saved") from None

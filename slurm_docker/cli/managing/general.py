@@ -8,8 +8,8 @@ import click
 from ... import __version__
 from ...common.errors import NotFound, SdockerError
 from ...wire.operations import ReadVersion
-from . import containers, images, output, template, views
-from .requests import Command, image_keeper
+from . import containers, output, template, views
+from .requests import Command, image_keeper, library
 
 format_option = click.option("--format", "-f", "form", metavar="TEMPLATE", help="A Go template, or `json`.")
 
@@ -20,7 +20,7 @@ format_option = click.option("--format", "-f", "form", metavar="TEMPLATE", help=
 @click.argument("names", nargs=-1, required=True, metavar="NAME...")
 def inspect(names: tuple[str, ...], form: str | None, kind: str | None) -> None:
     """Describe containers or images."""
-    image_keeper()
+    known = library()
 
     def describe(name: str) -> object:
         if kind == "container":
@@ -30,7 +30,7 @@ def inspect(names: tuple[str, ...], form: str | None, kind: str | None) -> None:
             with contextlib.suppress(SdockerError):
                 return views.inspection(containers.find(name))
         try:
-            return images.describe(name)
+            return known.inspect(name)
         except NotFound as error:
             raise NotFound(f"No such {kind or 'object'}: {name}", error.hint) from None
 

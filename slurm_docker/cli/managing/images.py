@@ -1,21 +1,18 @@
-"""pull, images, rmi, tag, load, save and build."""
+"""pull, images, inspect, history, rmi, tag, prune and `system df`."""
 
 import contextlib
 import fnmatch
 import os
 import sys
-from typing import Any
 
 import click
 
-from ...client import files, observe
-from ...client.callbacks import User
-from ...common.errors import NotFound, SdockerError
+from ...common.errors import NotFound
 from ...plan import references
 from ...wire import operations as op
 from .. import values
 from . import output
-from .requests import Command, image_keeper, image_names
+from .requests import Command, image_names, library
 
 several = click.argument("images", nargs=-1, required=True, metavar="IMAGE...", shell_complete=image_names)
 platform_option = click.option(
@@ -34,7 +31,6 @@ TITLES = {
     "CreatedAt": "CREATED AT",
     "Size": "SIZE",
 }
-MAX_DOCKERFILE = 64 * 1024
 
 
 @click.command(cls=Command)
@@ -42,11 +38,11 @@ MAX_DOCKERFILE = 64 * 1024
 @platform_option
 @click.argument("image", shell_complete=image_names)
 def pull(image: str, quiet: bool) -> None:
-    """Fetch an image onto this node."""
-    node, name = image_keeper(User(quiet=quiet)), references.parse(image)
+    """Fetch an image."""
+    known, name = library(quiet), references.parse(image)
     if not (quiet or name.tag or name.digest):
         click.echo("Using default tag: latest")
-    answer = node.ask(op.PullImage(image))
+    answer = known.pull(image)
     if not quiet:
         click.echo(f"Digest: {answer.digest}\n" * bool(answer.digest), nl=False)
         click.echo(f"Status: {'Downloaded newer image' if answer.is_new else 'Image is up to date'} for {name.short}")
@@ -76,8 +72,8 @@ def _row(entry: op.ImageInfo, whole: bool) -> dict[str, str]:
 def ls(
     pattern: str | None, quiet: bool, digests: bool, no_trunc: bool, filters: tuple[str, ...], form: str | None
 ) -> None:
-    """List the images that you can run on this node."""
-    node, wanted = image_keeper(), output.parse_filters(filters, ("reference", "dangling"))
+    """List the images that you can run here."""
+    known, wanted = library(), output.parse_filters(filters, ("reference", "dangling"))
     patterns = [
         text.removeprefix("docker.io/").removeprefix("library/")
         for text in [pattern or "", *wanted.get("reference", ())]
@@ -93,14 +89,9 @@ def ls(
         named = not patterns or any(fnmatch.fnmatchcase(name, each) for name in names for each in patterns)
         return named and not {"true", "1"} & {*wanted.get("dangling", ())}
 
-    rows = [_row(entry, no_trunc) for entry in node.ask(op.ListImages()) if is_wanted(entry)]
+    rows = [_row(entry, no_trunc) for entry in known.listing() if is_wanted(entry)]
     usual = "table {{.Repository}}\t{{.Tag}}\t" + "{{.Digest}}\t" * digests + "{{.ID}}\t{{.CreatedSince}}\t{{.Size}}"
     click.echo(output.table(rows, output.chosen_form(form, usual, quiet), TITLES), nl=False)
-
-
-def describe(name: str) -> object:
-    image = files.resolve(name)
-    return image_keeper(User(image.upload, quiet=True)).ask(op.InspectImage(image.name))
 
 
 @click.command("inspect", cls=Command)
@@ -108,7 +99,7 @@ def describe(name: str) -> object:
 @several
 def inspect(images: tuple[str, ...], form: str | None) -> None:
     """Describe images."""
-    output.inspected(images, form, describe)
+    output.inspected(images, form, library().inspect)
 
 
 @click.command(cls=Command)
@@ -116,14 +107,11 @@ def inspect(images: tuple[str, ...], form: str | None) -> None:
 @several
 def rmi(images: tuple[str, ...], force: bool) -> None:
     """Remove your own names for images."""
-    node = image_keeper()
+    known = library()
 
     def remove(name: str) -> None:
         with contextlib.suppress(*[NotFound] * force):
-            click.echo(
-                "".join(f"{line}\n" for line in node.ask(op.RemoveImage(files.resolve(name).name, force=force))),
-                nl=False,
-            )
+            click.echo("".join(f"{line}\n" for line in known.remove(name, force)), nl=False)
 
     sys.exit(not output.for_each(images, remove))
 
@@ -132,111 +120,78 @@ def rmi(images: tuple[str, ...], force: bool) -> None:
 @click.argument("source", shell_complete=image_names)
 @click.argument("target")
 def tag(source: str, target: str) -> None:
-    """Give an image a name that only you see."""
-    image = files.resolve(source)
-    image_keeper(User(image.upload)).ask(op.TagImage(image.name, target))
+    """Give an image a name in your store."""
+    known = library()
+    name = known.new_name(target)
+    with known.writing() as writer:
+        known.name(writer, known.own_copy(writer, source), [name])
 
 
 @click.command(cls=Command)
-@click.option("--input", "-i", "path", default="", metavar="FILE", help="The archive; by default stdin.")
-@click.option("--quiet", "-q", is_flag=True, expose_value=False, help="It shows no progress anyway.")
-def load(path: str) -> None:
-    """Load a `docker save` or OCI archive, or a .sqsh."""
-    import hashlib
+@click.option("--quiet", "-q", is_flag=True, help="Only the IDs.")
+@click.option("--no-trunc", is_flag=True, help="Cut nothing short.")
+@output.format_option
+@click.argument("image", shell_complete=image_names)
+def history(image: str, quiet: bool, no_trunc: bool, form: str | None) -> None:
+    """Show the steps by which an image was made."""
+    from ...store.writing import created
 
-    image_keeper()
-    if not path and sys.stdin.isatty():
-        raise SdockerError("no archive was given", "name one with -i FILE, or pipe it in")
-    with files.opened(path) as found:
-        for image in found:
-            request = op.LoadImage(tuple(image.names), f"unnamed:{hashlib.sha256(image.config).hexdigest()[:12]}")
-            image_id = image_keeper(User(image.upload)).ask(request)
-            lines = [f"Loaded image: {references.parse(name).short}" for name in image.names]
-            click.echo("\n".join(lines or [f"Loaded image ID: {image_id}"]))
-
-
-@click.command(cls=Command)
-@click.option("--output", "-o", "path", metavar="FILE", help="The archive; by default stdout.")
-@several
-def save(images: tuple[str, ...], path: str | None) -> None:
-    """Write images to an archive."""
-    from ...client.files import archives
-
-    node = image_keeper()
-    if not path and sys.stdout.isatty():
-        raise SdockerError("an archive can't go to a terminal", "name a file with -o FILE, or pipe it")
-    archive = archives.with_users_names(node.download(op.SaveImages(images)))
-    if not path or (os.path.exists(path) and not os.path.isfile(path)):
-        with click.open_file(path or "-", "wb") as file:
-            file.writelines(archive)
-        return
-    partial = os.path.join(os.path.dirname(path), f".{os.path.basename(path)[:200]}.{os.getpid()}")
-    try:
-        with open(partial, "wb") as file:
-            file.writelines(archive)
-        os.rename(partial, path)
-    except OSError as error:
-        raise SdockerError(f"can't write {path}: {error.strerror}", "nothing was saved; choose another place") from None
-    finally:
-        with contextlib.suppress(OSError):
-            os.unlink(partial)
+    known = library()
+    rows: list[dict[str, object]] = []
+    image_id = str(known.inspect(image)["Id"])
+    for step in reversed(known.history(image)):
+        command, size = " ".join(str(step.get("created_by", "")).split()), step.get("size")
+        rows.append(
+            {
+                "ID": "<missing>" if rows else image_id if no_trunc else image_id[-64:][:12],
+                "CreatedSince": f"{output.since(created(step))} ago" if created(step) > 0 else "N/A",
+                "CreatedAt": output.date(max(created(step), 0)),
+                "CreatedBy": command if no_trunc or len(command) <= 45 else f"{command[:44]}…",
+                "Size": output.size(size) if isinstance(size, int) else "0B" if step.get("empty_layer") else "N/A",
+                "Comment": step.get("comment", ""),
+            }
+        )
+    usual = "table {{.ID}}\t{{.CreatedSince}}\t{{.CreatedBy}}\t{{.Size}}\t{{.Comment}}"
+    titles = TITLES | {"ID": "IMAGE", "CreatedBy": "CREATED BY", "Comment": "COMMENT"}
+    click.echo(output.table(rows, output.chosen_form(form, usual, quiet), titles), nl=False)
 
 
 @click.command(cls=Command)
+@click.option("--all", "-a", "cached_too", is_flag=True, help="Also all in your cache on this node.")
 @click.option("--force", "-f", is_flag=True, expose_value=False, help="It never asks.")
-def prune() -> None:
-    """Remove your images that have no name."""
-    unnamed = [f"unnamed:{row.tag}" for row in image_keeper().ask(op.ListImages()) if row.repository == "unnamed"]
-    click.get_current_context().invoke(rmi, images=tuple(unnamed), force=False)
+def prune(cached_too: bool) -> None:
+    """Remove your images that have no name, and free what no image needs."""
+    from ...store import cleaning
 
-
-def _dockerfile(path: str) -> str:
-    try:
-        with click.open_file(path, "rb") as file:
-            data = file.read(MAX_DOCKERFILE + 1)
-        if len(data) > MAX_DOCKERFILE:
-            raise SdockerError(f"{path} is larger than 64 KiB", "move its scripts into files of the context")
-        return str(data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"))
-    except OSError as error:
-        raise SdockerError(f"can't read {path}: {error.strerror}", "name the Dockerfile with -f") from None
-    except UnicodeDecodeError:
-        raise SdockerError(f"{path} is not UTF-8", "save it as UTF-8") from None
+    known = library()
+    stores = [store for store in known.stores.writable if os.path.isdir(store.path)]
+    before = sum(cleaning.usage(store).size for store in stores)
+    for name in known.stores.cache.names() if cached_too and known.stores.cache else ():
+        cleaning.unname(known.stores.writable[-1], name.name)
+    for row in known.listing():
+        for line in known.remove(f"unnamed:{row.tag}", force=False) if row.repository == "unnamed" else ():
+            click.echo(line)
+    for store in stores:
+        known.collect(store)
+        cleaning.remove_old_claims(store)
+    click.echo(
+        f"Total reclaimed space: {output.size(max(0, before - sum(cleaning.usage(each).size for each in stores)))}"
+    )
 
 
 @click.command(cls=Command)
-@click.option("--tag", "-t", "names", multiple=True, metavar="NAME", help="Its name, which only you see.")
-@click.option("--file", "-f", "path", metavar="FILE", help="The Dockerfile; by default the context's.")
-@click.option("--build-arg", "arguments", multiple=True, metavar="NAME[=VALUE]", help="A value for an ARG.")
-@click.option("--label", "labels", multiple=True, metavar="KEY=VALUE", help="A label for the image.")
-@click.option("--target", default="", metavar="STAGE", help="Stop after this stage.")
-@click.option("--network", default="host", metavar="NAME", help="For RUN; host by default.")
-@click.option("--pull", "fresh", is_flag=True, help="Fetch the base images again.")
-@click.option("--iidfile", type=click.File("w"), help="Write the image's ID to this file.")
-@click.option("--progress", metavar="TYPE", expose_value=False, help="It is always plain.")
-@click.option("--quiet", "-q", is_flag=True, help="Print only the image's ID.")
-@click.option("--no-cache", "--rm", "--force-rm", is_flag=True, expose_value=False, help="These always hold.")
-@platform_option
-@click.argument("context", type=click.Path(exists=True, file_okay=False))
-def build(context: str, names: tuple[str, ...], path: str | None, quiet: bool, fresh: bool, **more: Any) -> None:
-    """Build an image for yourself, where the site allows it."""
-    from ...client.files.context import archive
+@output.format_option
+def df(form: str | None) -> None:
+    """Show the space that your images take."""
+    from ...store import cleaning
 
-    node, host = image_keeper(User(lambda: archive(context), quiet)), observe.environment()
-    wanted = op.BuildImage(
-        _dockerfile(path or os.path.join(context, "Dockerfile")),
-        names,
-        {
-            name: value
-            for text in more["arguments"]
-            for name, value in values.variable(text, host, "--build-arg").items()
-        },
-        {text.partition("=")[0]: text.partition("=")[2] for text in more["labels"]},
-        more["target"],
-        more["network"].replace("default", "bridge"),
-        fresh,
-    )
-    image_id = node.ask(wanted, lambda *_: None) if quiet else node.ask(wanted)
-    if more["iidfile"]:
-        more["iidfile"].write(image_id)
-    for line in [image_id] if quiet else [f"Successfully tagged {references.parse(name).short}" for name in names]:
-        click.echo(line)
+    stores, rows = library().stores, []
+    for store, kind in zip(stores.writable, ("Images", "Node cache"), strict=False):
+        used = cleaning.usage(store)
+        sizes = {"Size": output.size(used.size), "Reclaimable": output.size(used.reclaimable)}
+        rows.append(
+            {"Type": kind, "TotalCount": str(used.images), "Active": str(used.in_use), **sizes, "Path": store.path}
+        )
+    titles = {key: key.removesuffix("Count").upper() for key in rows[0]}
+    usual = "table " + "\t".join(f"{{{{.{key}}}}}" for key in titles)
+    click.echo(output.table(rows, output.chosen_form(form, usual), titles), nl=False)

@@ -2,16 +2,17 @@
 
 import os
 import re
+import shutil
 import sys
+import tempfile
 
 import click
 
 from ...client.site import Site
 from ...common.errors import SdockerError, tell
-from ...common.frozen import replace
 from ...plan import references
-from ...wire import protocol
-from ...wire.operations import CheckLogin
+from ...wire import config, protocol
+from ...wire.operations import ReadPlaces
 from ...wire.values import Login
 from .requests import Command
 
@@ -29,13 +30,15 @@ def _asked_for(registry: str, username: str | None, password: str | None) -> Log
     return Login(registry, username or click.prompt("Username"), password or click.prompt("Password", hide_input=True))
 
 
-def _checked(given: Login) -> Login:
-    try:
-        return replace(given, token=Site().ask(CheckLogin(given)) or given.token)
-    except SdockerError as error:
-        raise SdockerError(
-            f"can't log in to {given.registry}: {error.message}", "check the name and password"
-        ) from None
+def _check(given: Login) -> None:
+    from ...store import places, registry
+
+    policy = config.read()
+    references.check_registry(given.registry, policy)
+    # It is in memory, as skopeo writes the password there.
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as scratch:
+        known = Site().ask(ReadPlaces()) if os.path.exists(protocol.SOCKET) else places.of_node(policy)
+        registry.check_login(given, known, scratch)
 
 
 @click.command(cls=Command)
@@ -51,10 +54,11 @@ def login(server: str, username: str | None, password: str | None, password_stdi
     if password_stdin:
         password = sys.stdin.read().rstrip("\r\n")
     given = (None if username or password else logins.find(registry)) or _asked_for(registry, username, password)
-    checked = os.path.exists(protocol.SOCKET)
-    if not logins.keep(_checked(given) if checked else given):
+    if checked := bool(shutil.which("skopeo") and given.password):
+        _check(given)
+    if not logins.keep(given):
         tell(f"warning: the password is in {logins.path()}, unencrypted; a credential helper would hide it")
-    click.echo("Login Succeeded" if checked else "Login saved; with no sdockerd here, the first pull will check it")
+    click.echo("Login Succeeded" if checked else "Login saved; the first pull will check it")
 
 
 @click.command(cls=Command)

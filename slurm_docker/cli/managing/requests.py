@@ -5,7 +5,7 @@ import os
 import shutil
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -14,8 +14,11 @@ from ...client.callbacks import User
 from ...client.run import backend
 from ...client.site import Site, needs_daemon
 from ...common.errors import SdockerError, report
-from ...wire import protocol
-from ...wire.operations import ListContainers, ListImages
+from ...wire import config, protocol
+from ...wire.operations import ListContainers
+
+if TYPE_CHECKING:
+    from ...client.library import Library
 
 
 class Command(click.Command):
@@ -33,6 +36,16 @@ def container_keeper() -> Site:
     if not isinstance(node := backend(), Site):
         raise needs_daemon("finding a container")
     return node
+
+
+def library(quiet: bool = False) -> "Library":
+    """Where there is no sdockerd, someone who may use Docker and has named no store means Docker's images."""
+    from ...client.library import Library
+
+    is_site = os.environ.get("SDOCKER_MODE") != "direct" and os.path.exists(protocol.SOCKET)
+    if not is_site and not os.environ.get("SDOCKER_STORE") and os.access(config.read().docker.socket, os.W_OK):
+        image_keeper()
+    return Library(quiet)
 
 
 def image_keeper(user: User | None = None) -> Site:
@@ -58,4 +71,4 @@ def completing(names: Callable[[Site], list[str]]) -> Callable[[click.Context, c
 
 
 container_names = completing(lambda node: [each.name for each in node.ask(ListContainers(ended_too=True))])
-image_names = completing(lambda node: [f"{row.repository}:{row.tag}" for row in node.ask(ListImages()) if row.tag])
+image_names = completing(lambda _: [f"{row.repository}:{row.tag}" for row in library().listing() if row.tag])

@@ -3,14 +3,17 @@
 import contextlib
 import os
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ...common.errors import SdockerError
 from ...wire.run import FILE_IMAGE
+from ...wire.store import LAYER
 from ..callbacks import Upload
 
 if TYPE_CHECKING:
-    from .packed import Packed
+    from ...store.index import Stored
+    from ...store.packed import Packed
+    from ...store.writing import Writer
 
 PREFIXES = ("docker-archive:", "oci-archive:")
 ENDINGS = (".sqsh", ".squashfs", ".sqfs", ".tar", ".tar.gz", ".tgz", ".tar.xz", ".tar.bz2", ".tar.zst", ".sif")
@@ -23,20 +26,59 @@ class ImageSource(NamedTuple):
     is_squashfs: bool = False
 
 
-def opened(path: str) -> "contextlib.AbstractContextManager[list[Packed]]":
-    """With no path, stdin."""
-
-    from . import archives, squashfs
-
-    is_squashfs = os.path.isfile(path) and squashfs.is_one(path)
-    return contextlib.nullcontext([squashfs.read(path)]) if is_squashfs else archives.opened(path)
+def is_file(text: str) -> bool:
+    return text.startswith((".", "/", *PREFIXES)) or (text.endswith(ENDINGS) and ":" not in text)
 
 
-def _upload(path: str) -> Iterator[bytes]:
-    with opened(path) as images:
+def path_of(text: str) -> str:
+    return os.path.realpath(text.removeprefix(next((prefix for prefix in PREFIXES if text.startswith(prefix)), "")))
+
+
+@contextlib.contextmanager
+def _only_image(text: str) -> "Iterator[Packed]":
+    from ...store import archives
+    from . import squashfs
+
+    path = path_of(text)
+    with (
+        contextlib.nullcontext([squashfs.read(path)]) if resolve(text).is_squashfs else archives.opened(path) as images
+    ):
         if len(images) > 1:
             raise SdockerError(f"{path} holds {len(images)} images", "`sdocker load` it, and run one by its name")
-        yield from images[0].upload()
+        yield images[0]
+
+
+def _upload(text: str) -> Iterator[bytes]:
+    with _only_image(text) as image:
+        yield from image.upload()
+
+
+def add_to(writer: "Writer", text: str) -> "Stored":
+    from . import squashfs
+
+    if resolve(text).is_squashfs:
+        return writer.add_squashfs(path_of(text), squashfs.settings(path_of(text)))
+    with _only_image(text) as image:
+        return writer.add_packed(image)
+
+
+def describe(text: str) -> tuple[str, dict[str, Any], int]:
+    """Its ID, its config and its size."""
+    import hashlib
+
+    from ...store import writing
+    from . import squashfs
+
+    source, path = resolve(text), path_of(text)
+    if source.is_squashfs:
+        known_by, config = (
+            os.fsencode(source.name),
+            writing.new_config(squashfs.settings(path), (), os.path.getmtime(path)),
+        )
+    else:
+        with _only_image(text) as image:
+            known_by, config = image.config, writing.checked_config(image.config)
+    return f"sha256:{hashlib.sha256(known_by).hexdigest()}", config, os.path.getsize(path)
 
 
 def _name(path: str, status: os.stat_result) -> str:
@@ -53,12 +95,12 @@ def _unreadable(text: str, error: OSError) -> SdockerError:
 
 def handle(name: str) -> tuple[str, int]:
     """The name that a file has now, and a handle on it."""
-    path = name.split(":", 2)[2]
+    path = name.removeprefix(LAYER) if name.startswith(LAYER) else name.split(":", 2)[2]
     try:
         fd = os.open(path, os.O_PATH)
     except OSError as error:
         raise _unreadable(path, error) from None
-    return _name(path, os.fstat(fd)), fd
+    return name if name.startswith(LAYER) else _name(path, os.fstat(fd)), fd
 
 
 def _is_squashfs(text: str, superblock: bytes, size: int) -> bool:
@@ -71,10 +113,9 @@ def _is_squashfs(text: str, superblock: bytes, size: int) -> bool:
 
 
 def resolve(text: str) -> ImageSource:
-    prefix = next((prefix for prefix in PREFIXES if text.startswith(prefix)), "")
-    if not (prefix or text.startswith((".", "/")) or (text.endswith(ENDINGS) and ":" not in text)):
+    if not is_file(text):
         return ImageSource(text)
-    path = os.path.realpath(text.removeprefix(prefix))
+    path = path_of(text)
     try:
         if os.path.exists(path) and not os.path.isfile(path):
             raise OSError(0, "it is not a regular file")
@@ -82,4 +123,4 @@ def resolve(text: str) -> ImageSource:
             status, superblock = os.fstat(file.fileno()), file.read(48)
     except OSError as error:
         raise _unreadable(text, error) from None
-    return ImageSource(_name(path, status), lambda: _upload(path), _is_squashfs(text, superblock, status.st_size))
+    return ImageSource(_name(path, status), lambda: _upload(text), _is_squashfs(text, superblock, status.st_size))

@@ -1,7 +1,6 @@
 """enroot's .sqsh files: a root file system, with the image's settings in /etc/environment and /etc/rc."""
 
 import contextlib
-import datetime
 import hashlib
 import json
 import os
@@ -10,15 +9,15 @@ import subprocess
 import tarfile
 from collections.abc import Iterable, Iterator
 
-from ...common import streams
+from ...common import programs, streams
 from ...common.errors import SdockerError
-from ...common.units import architecture, is_within
+from ...common.units import is_within
 from ...plan import enroot
 from ...plan.model import INSIDE, OUTSIDE_COMMANDS, SLURM_COMMANDS
+from ...store import writing
+from ...store.packed import Layer, Packed
 from ...wire.run import Description
 from ...wire.values import Image
-from . import programs
-from .packed import Layer, Packed
 
 # An empty file is left wherever one was mounted, and a loader or a shell would take that for the real thing.
 STUBS = re.compile(
@@ -27,17 +26,18 @@ STUBS = re.compile(
 )
 
 
-def is_one(path: str) -> bool:
-    with open(path, "rb") as file:
-        return file.read(4) == b"hsqs"
-
-
-def _text(path: str, name: str) -> str:
+def text_of(path: str, name: str) -> str:
     done = subprocess.run([programs.require("rdsquashfs"), "--cat", name, path], capture_output=True, check=False)
     return "" if done.returncode else done.stdout.decode(errors="replace").replace("\0", "")
 
 
+def settings(path: str) -> Image:
+    return enroot.settings(text_of(path, "etc/environment"), text_of(path, "etc/rc"))
+
+
 def read(path: str) -> Packed:
+    """For direct mode, where Docker has to have it."""
+
     def files() -> Iterator[bytes]:
         return programs.output(["sqfs2tar", "--no-xattr", path], f"is {path} whole? Copy or make it again")
 
@@ -45,19 +45,11 @@ def read(path: str) -> Packed:
     for chunk in files():
         digest.update(chunk)
         size += len(chunk)
-    image = enroot.settings(_text(path, "etc/environment"), _text(path, "etc/rc"))
-    variables = [f"{name}={value}" for name, value in image.env.items()]
-    config = {
-        "architecture": architecture(),
-        "os": "linux",
-        "created": datetime.datetime.fromtimestamp(os.path.getmtime(path), datetime.timezone.utc).isoformat(),
-        "config": {"Env": variables, "WorkingDir": image.workdir, "Entrypoint": image.entrypoint, "Cmd": image.command},
-        "rootfs": {"type": "layers", "diff_ids": [f"sha256:{digest.hexdigest()}"]},
-    }
+    config = writing.new_config(settings(path), [f"sha256:{digest.hexdigest()}"], os.path.getmtime(path))
     return Packed(json.dumps(config).encode(), [Layer(files, size)])
 
 
-def _is_left_by_mounts(info: tarfile.TarInfo) -> bool:
+def is_left_by_mounts(info: tarfile.TarInfo) -> bool:
     is_stub = info.isreg() and not info.size and bool(STUBS.fullmatch(info.name))
     return is_stub or is_within(f"/{info.name}", INSIDE)
 
@@ -72,7 +64,7 @@ def _for_saving(archive: Iterable[bytes], image: Image, owner: int | None) -> It
                 files[info.name] = "".join(f"{line}\n" for line in dict.fromkeys((files[info.name] + had).splitlines()))
             elif "unset OLDPWD" in had:
                 files[info.name] = had
-        elif not _is_left_by_mounts(info):
+        elif not is_left_by_mounts(info):
             if info.uid == owner:
                 info.uid = info.gid = 0
             yield from streams.entry(info, content)

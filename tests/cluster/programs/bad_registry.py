@@ -1,4 +1,4 @@
-"""bad_registry.py FAULT: the lab's registry on a loopback port, with a fault. Prints the port, then each request."""
+"""bad_registry.py FAULT [ADDRESS]: the lab's registry with a fault. Prints its port, then each request."""
 
 import http.server
 import sys
@@ -18,10 +18,11 @@ class Handler(http.server.BaseHTTPRequestHandler):
         pass
 
     def do_GET(self):
-        print(self.command, self.path, flush=True)
+        print(self.command, self.path, self.headers["User-Agent"], flush=True)
         if FAULT == "429" and "/manifests/" in self.path:
             self.send_response(429)
             self.send_header("Content-Type", "application/json")
+            self.send_header("Retry-After", "1")
             self.end_headers()
             self.wfile.write(b'{"errors": [{"code": "TOOMANYREQUESTS", "message": "slow down"}]}')
             return
@@ -56,7 +57,7 @@ class Handler(http.server.BaseHTTPRequestHandler):
     do_HEAD = do_GET
 
 
-server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+server = http.server.ThreadingHTTPServer(([*sys.argv, "node1"][2], 0), Handler)
 server.handle_error = lambda *_: None
 print(f"port {server.server_port}.", flush=True)
 threading.Thread(target=server.serve_forever, daemon=True).start()

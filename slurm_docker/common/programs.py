@@ -6,19 +6,19 @@ import shutil
 import subprocess
 import threading
 from collections.abc import Iterable, Iterator, Sequence
-from typing import IO
+from typing import IO, Any
 
-from ...common import streams
-from ...common.errors import SdockerError
+from . import streams
+from .errors import SdockerError
 
-PACKAGES = {"zstd": "zstd"}
+PACKAGES = {"zstd": "zstd", "skopeo": "skopeo", "tar": "tar", "squashfuse_ll": "squashfuse"}
 
 
 def require(name: str) -> str:
     program = shutil.which(name, path=f"{os.environ.get('PATH', '')}:/usr/local/bin:/usr/bin")
     if program is None:
         raise SdockerError(
-            f"this kind of image file needs {name}, which is not installed on {os.uname().nodename}",
+            f"this needs {name}, which is not installed on {os.uname().nodename}",
             f"ask the admins for the package {PACKAGES.get(name, 'squashfs-tools-ng')}",
         )
     return program
@@ -33,11 +33,14 @@ def _feed(pipe: IO[bytes], chunks: Iterable[bytes], failures: list[BaseException
         failures.append(error)
 
 
-def output(argv: Sequence[str], hint: str, given: Iterable[bytes] = ()) -> Iterator[bytes]:
+def output(
+    argv: Sequence[str], hint: str, given: Iterable[bytes] = (), good: Sequence[int] = (0,), **options: Any
+) -> Iterator[bytes]:
+    """What the program prints when it is fed `given`. `good` are the statuses that are no failure."""
     failures: list[BaseException] = []
     with open(os.memfd_create("errors"), "w+b") as errors:
         pipe = subprocess.PIPE
-        process = subprocess.Popen([require(argv[0]), *argv[1:]], stdin=pipe, stdout=pipe, stderr=errors)
+        process = subprocess.Popen([require(argv[0]), *argv[1:]], stdin=pipe, stdout=pipe, stderr=errors, **options)
         feeder = threading.Thread(target=_feed, args=(process.stdin, given, failures), daemon=True)
         feeder.start()
         assert process.stdout
@@ -46,7 +49,7 @@ def output(argv: Sequence[str], hint: str, given: Iterable[bytes] = ()) -> Itera
         feeder.join()
         if failures:
             raise failures[0]
-        if process.wait():
+        if process.wait() not in good:
             errors.seek(0)
-            cause = errors.read().decode(errors="replace").strip().rpartition("\n")[2]
+            cause = errors.read().decode(errors="replace").strip().partition("\n")[0]
             raise SdockerError(f"{argv[0]} failed: {cause or f'status {process.returncode}'}", hint)

@@ -14,11 +14,10 @@ import zlib
 from collections.abc import Iterable, Iterator
 from typing import IO, Any
 
-from ...common import streams
-from ...common.errors import SdockerError
-from ...common.units import architecture
-from ...plan import references
-from . import programs
+from ..common import programs, streams
+from ..common.errors import SdockerError
+from ..common.units import architecture
+from ..plan import references
 from .packed import Layer, Packed
 
 HINT = "it must be a whole .sqsh file, `docker save` archive or OCI archive"
@@ -34,7 +33,7 @@ def _is_compressed(start: bytes) -> bool:
     return start.startswith((*UNPACKERS, ZSTD))
 
 
-def _unpacked(file: IO[bytes]) -> Iterator[bytes]:
+def unpacked(file: IO[bytes]) -> Iterator[bytes]:
     start = file.read(6)
     whole = streams.as_file(chunk for part in ([start], streams.chunks_of(file)) for chunk in part)
     if start.startswith(ZSTD):
@@ -67,7 +66,7 @@ class _Archive:
     def layer(self, name: str) -> Layer:
         file = self.open(name)
         size = None if _is_compressed(file.read(6)) else file.seek(0, os.SEEK_END)
-        return Layer(lambda: _unpacked(self.open(name)), size)
+        return Layer(lambda: unpacked(self.open(name)), size)
 
     def dockers(self) -> list[Packed]:
         return [
@@ -102,7 +101,7 @@ def _seekable(file: IO[bytes]) -> Iterator[IO[bytes]]:
             return
     with tempfile.TemporaryFile() as copy:
         try:
-            copy.writelines(_unpacked(file))
+            copy.writelines(unpacked(file))
             copy.seek(0)
         except gzip.BadGzipFile:
             raise
@@ -113,27 +112,31 @@ def _seekable(file: IO[bytes]) -> Iterator[IO[bytes]]:
 
 
 @contextlib.contextmanager
-def opened(path: str) -> Iterator[list[Packed]]:
-    """With no path, stdin. Damage that shows later, in a layer, is reported the same way."""
-    try:
-        with (
-            open(path or sys.stdin.fileno(), "rb") as given,
-            _seekable(given) as file,
-            tarfile.open(fileobj=file, mode="r:") as tar,
-        ):
-            archive = _Archive(tar)
-            if "manifest.json" in archive.members or "index.json" not in archive.members:
-                images = archive.dockers()
-            else:
-                images = [*archive.ocis(json.loads(archive.small("index.json")))]
-            if not images:
-                raise ValueError(f"it has no image for {architecture()}")
-            yield images
-    except (FileNotFoundError, PermissionError, IsADirectoryError) as error:
-        raise SdockerError(f"can't read {path}: {error.strerror}", f"it must be on {os.uname().nodename}") from None
-    except DAMAGE as error:
-        hint = "convert it with `apptainer sif dump` to a .sqsh" if path.endswith(".sif") else HINT
-        raise SdockerError(f"{path or 'the input'} is not an image: {error}", hint) from None
+def seekable(path: str, chunks: Iterable[bytes] | None = None) -> Iterator[IO[bytes]]:
+    """With no path, stdin. With `chunks`, the path only names them. Damage that shows later is reported alike."""
+    with contextlib.ExitStack() as stack:
+        try:
+            given = streams.as_file(chunks) if chunks else stack.enter_context(open(path or sys.stdin.fileno(), "rb"))
+        except OSError as error:
+            raise SdockerError(f"can't read {path}: {error.strerror}", f"it must be on {os.uname().nodename}") from None
+        try:
+            yield stack.enter_context(_seekable(given))
+        except DAMAGE as error:
+            hint = "convert it with `apptainer sif dump` to a .sqsh" if path.endswith(".sif") else HINT
+            raise SdockerError(f"{path or 'the input'} is not an image: {error}", hint) from None
+
+
+@contextlib.contextmanager
+def opened(path: str, chunks: Iterable[bytes] | None = None) -> Iterator[list[Packed]]:
+    with seekable(path, chunks) as file, tarfile.open(fileobj=file, mode="r:") as tar:
+        archive = _Archive(tar)
+        if "manifest.json" in archive.members or "index.json" not in archive.members:
+            images = archive.dockers()
+        else:
+            images = [*archive.ocis(json.loads(archive.small("index.json")))]
+        if not images:
+            raise ValueError(f"it has no image for {architecture()}")
+        yield images
 
 
 def _public(tag: str) -> str:

@@ -1,9 +1,9 @@
-"""An image on its way to the node, in the form that images/loads.py describes."""
+"""An image as archives and registries have it: a config, and layers that are tar archives."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from ...wire.protocol import PART_SIZE
+from ..wire.protocol import PART_SIZE
 
 
 @dataclass(frozen=True)
@@ -20,6 +20,7 @@ class Packed:
     names: Sequence[str] = ()
 
     def upload(self) -> Iterator[bytes]:
+        """In the form that images/loads.py describes."""
         # Reading a compressed layer twice needs no scratch space, which nodes are short of.
         sizes = [sum(map(len, layer.read())) if layer.size is None else layer.size for layer in self.layers]
         yield PART_SIZE.pack(len(self.config)) + self.config

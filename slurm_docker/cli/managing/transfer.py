@@ -1,0 +1,204 @@
+"""The commands that bring images in and out: load, save, push, import, export, commit and cp."""
+
+import contextlib
+import os
+import sys
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import click
+
+from ...client import files
+from ...common.errors import SdockerError, tell
+from ...plan import references
+from ...wire import operations as op
+from . import containers
+from .images import platform_option, several
+from .requests import Command, container_names, image_names, library
+
+output_option = click.option("--output", "-o", "path", metavar="FILE", help="The archive; by default stdout.")
+
+
+def _noting(command: Callable[..., Any]) -> Callable[..., Any]:
+    command = click.option("--message", "-m", default="", help="A comment for the image.")(command)
+    return click.option("--change", "-c", "changes", multiple=True, help="A Dockerfile's instruction to apply.")(
+        command
+    )
+
+
+@contextlib.contextmanager
+def _replacing(path: str) -> Iterator[str]:
+    """A file to write, which then takes the path's place: whole or not at all."""
+    partial = os.path.join(os.path.dirname(path), f".{os.path.basename(path)[:200]}.{os.getpid()}")
+    try:
+        open(partial, "wb").close()
+        yield partial
+        os.rename(partial, path)
+    except OSError as error:
+        raise SdockerError(f"can't write {path}: {error.strerror}", "nothing was saved; choose another place") from None
+    finally:
+        with contextlib.suppress(OSError):
+            os.unlink(partial)
+
+
+def _write(path: str | None, archive: Iterable[bytes]) -> None:
+    if not path and sys.stdout.isatty():
+        raise SdockerError("an archive can't go to a terminal", "name a file with -o FILE, or pipe it")
+    is_stream = not path or (os.path.exists(path) and not os.path.isfile(path))
+    with contextlib.nullcontext(path or "-") if is_stream else _replacing(path or "") as place:  # noqa: SIM117
+        with click.open_file(place, "wb") as file:
+            file.writelines(archive)
+
+
+@click.command(cls=Command)
+@click.option("--input", "-i", "path", default="", metavar="FILE", help="The archive; by default stdin.")
+@click.option("--quiet", "-q", is_flag=True, expose_value=False, help="It shows no progress anyway.")
+def load(path: str) -> None:
+    """Load a `docker save` or OCI archive, or a .sqsh."""
+    from ...store import archives
+
+    known = library()
+    references.check_files_allowed(known.config)
+    if not path and sys.stdin.isatty():
+        raise SdockerError("no archive was given", "name one with -i FILE, or pipe it in")
+    with known.writing() as writer:
+        if os.path.isfile(path) and files.resolve(os.path.abspath(path)).is_squashfs:
+            loaded = [(files.add_to(writer, os.path.abspath(path)), list[str]())]
+        else:
+            with archives.opened(path) as found:
+                names = [[*map(known.allowed, image.names)] for image in found]
+                loaded = [*zip(map(writer.add_packed, found), names, strict=True)]
+        for stored, own in loaded:
+            known.name(writer, stored, own)
+            lines = [f"Loaded image: {references.parse(name).short}" for name in own]
+            click.echo("\n".join(lines or [f"Loaded image ID: {stored.entry.id}"]))
+
+
+@click.command(cls=Command)
+@output_option
+@click.option("--format", "form", type=click.Choice(["docker", "sqsh"]), help="By default, as the file's name ends.")
+@several
+def save(images: tuple[str, ...], path: str | None, form: str | None) -> None:
+    """Write images to an archive, or one image to a .sqsh."""
+    from ...store import archives, exporting
+
+    known = library()
+    if form == "sqsh" or (form is None and path and path.endswith((".sqsh", ".squashfs", ".sqfs"))):
+        if not path or len(images) > 1:
+            raise SdockerError("a .sqsh is a file with one image", "write: sdocker save -o FILE.sqsh IMAGE")
+        stored = known.readable(images[0])
+        with _replacing(path) as partial:
+            exporting.write_squashfs(stored, partial)
+    elif known.node and all(map(known.is_public, images)):
+        _write(path, archives.with_users_names(known.node.download(op.SaveImages(images))))
+    else:
+        names = ["" if files.is_file(text) or references.is_id(text) else known.allowed(text) for text in images]
+        _write(path, exporting.docker_archive([*zip(map(known.readable, images), names, strict=True)]))
+
+
+@click.command(cls=Command)
+@click.option("--quiet", "-q", is_flag=True, help="Print only its name.")
+@click.option("--all-tags", "-a", is_flag=True, help="Every tag of the repository that you have.")
+@platform_option
+@click.argument("image", shell_complete=image_names)
+def push(image: str, quiet: bool, all_tags: bool) -> None:
+    """Send an image to its registry, with your login."""
+    from ...store import exporting, registry
+
+    known = library(quiet)
+    name = references.parse(known.new_name(image))
+    tags = (
+        [row.tag for row in known.listing() if row.repository == name.short_repository and row.tag] if all_tags else []
+    )
+    for each in [references.parse(f"{name.repository}:{tag}") for tag in tags or [name.tag]]:
+        archive = exporting.docker_archive([(known.readable(str(each)), "")])
+        with tempfile.TemporaryDirectory(prefix="sdocker-push-") as scratch:
+            _write(f"{scratch}/image.tar", archive)
+            digest = registry.push(f"{scratch}/image.tar", each, known.places, known.user.login(each.registry))
+        click.echo(each if quiet else f"{each.tag}: digest: {digest}")
+
+
+@click.command("import", cls=Command)
+@_noting
+@platform_option
+@click.argument("source", metavar="FILE|-")
+@click.argument("name", required=False)
+def import_files(source: str, name: str | None, changes: tuple[str, ...], message: str) -> None:
+    """Make an image of a tar archive of files."""
+    from ...client.files import commit as committing
+    from ...common import streams
+    from ...store import archives, layering, writing
+    from ...wire.values import Image
+
+    known = library()
+    references.check_files_allowed(known.config)
+    names = [known.new_name(name)] if name else []
+    note = committing.Note(changes, message or f"Imported from {source}")
+    config = committing.with_layer(writing.new_config(Image("", ""), (), 0), note, "")
+    with archives.seekable("" if source == "-" else source) as file, known.writing() as writer:
+
+        def members() -> Iterator[layering.Member]:
+            file.seek(0)
+            return streams.entries(streams.chunks_of(file))
+
+        known.name(writer, stored := writer.add(config, [members]), names)
+    click.echo(stored.entry.id)
+
+
+@click.command(cls=Command)
+@output_option
+@containers.one
+def export(container: str, path: str | None) -> None:
+    """Write a container's own files to a tar archive."""
+    from ...client.files.container import ContainerFiles
+    from ...common import streams
+
+    members = ContainerFiles(containers.find(container).id, "export").members()
+    _write(path, streams.archive(members))
+
+
+@click.command(cls=Command)
+@_noting
+@click.option("--author", "-a", default="", help="The image's author.")
+@click.option("--pause", "-p", type=bool, is_flag=False, flag_value=True, default=False, help="It is never paused.")
+@containers.one
+@click.argument("name", required=False)
+def commit(container: str, name: str | None, changes: tuple[str, ...], message: str, author: str, pause: bool) -> None:
+    """Make an image in your store of a container's changes."""
+    from ...client.files import commit as committing
+
+    known, found = library(), containers.find(container)
+    references.check_files_allowed(known.config)
+    if pause and found.running:
+        tell(f"warning: {container} goes on while its files are read; stop it first if it is writing")
+    names = [known.new_name(name)] if name else []
+    click.echo(committing.commit(known, found, names, committing.Note(changes, message, author)))
+
+
+def _container_path(text: str) -> tuple[str, str]:
+    """As Docker reads it: the container is empty for a path of the node's."""
+    container, colon, path = text.partition(":")
+    return (container, path) if colon and not text.startswith((".", "/")) else ("", text)
+
+
+@click.command(cls=Command)
+@click.option(
+    "--archive", "-a", "keeps_owners", is_flag=True, help="Keep the files' owners, if you have a range of ids."
+)
+@click.option("--follow-link", "-L", "follows", is_flag=True, help="Follow a link that SOURCE names.")
+@click.option("--quiet", "-q", is_flag=True, expose_value=False, help="It shows no progress anyway.")
+@click.argument("source", shell_complete=container_names)
+@click.argument("target")
+def cp(source: str, target: str, keeps_owners: bool, follows: bool) -> None:
+    """Copy files between CONTAINER:PATH and the node.
+
+    In place of the node's path, - is a tar archive on stdin or stdout.
+    """
+    from ...client.files import copying
+
+    (reading, source), (writing, target) = _container_path(source), _container_path(target)
+    if bool(reading) == bool(writing):
+        raise SdockerError("cp copies between a container and the node", "write one of the two as CONTAINER:PATH")
+    containers.find(reading or writing)
+    (copying.out_of if reading else copying.into)(reading or writing, source, target, keeps_owners, follows)

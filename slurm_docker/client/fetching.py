@@ -1,0 +1,102 @@
+"""Brings an image into one of the user's stores, from a registry or an archive, once for all who ask."""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator
+
+from ..common.errors import SdockerError
+from ..common.frozen import replace
+from ..common.units import show_size
+from ..plan import references
+from ..store import archives, claims, cleaning, pins, registry, writing
+from ..store.index import Store, Stored, Stores
+from ..store.packed import Packed
+from ..wire.run import FILE_IMAGE
+from ..wire.store import FindImage
+from ..wire.values import Login
+from .callbacks import User
+
+# Compressed, an image takes about a third of its size.
+UNPACKED_PER_BYTE = 4
+
+
+class Fetch:
+    def __init__(self, stores: Stores, user: User, name: str, version: str = "") -> None:
+        """An archive's name has its path, and `version` tells whether it has changed."""
+        self.stores, self.user, self.name, self.version = stores, user, name, version
+        self.label = name.removeprefix(FILE_IMAGE) if version else name
+        self.login: Login | None = None
+
+    @contextlib.contextmanager
+    def _source(self, progress: Callable[[str], None]) -> Iterator[tuple[Packed, str]]:
+        if self.version:
+            with archives.opened(self.label) as images:
+                if len(images) > 1:
+                    hint = "`sdocker load` it, and run one by its name"
+                    raise SdockerError(f"{self.label} holds {len(images)} images", hint)
+                yield images[0], self.version
+        else:
+            with registry.opened(references.parse(self.name), self.stores.places, self.login, progress) as found:
+                yield found
+
+    def _work(self, store: Store, progress: Callable[[str], None]) -> None:
+        places = self.stores.places
+        if store is self.stores.cache:
+            places = replace(places, max_size=min(places.max_size, UNPACKED_PER_BYTE * places.cache_size))
+        self.user.progress(f"{'importing' if self.version else 'pulling'} {self.label} on {os.uname().nodename}")
+        with writing.opened(store, places) as writer, self._source(progress) as (image, digest):
+            try:
+                stored = writer.name(writer.add_packed(image), self.name, digest)
+            except registry.Failed:
+                raise
+            except SdockerError as error:
+                raise SdockerError(f"can't use {self.label}: {error.message}", error.hint) from None
+        if store is self.stores.cache:
+            self._fit(stored)
+        if not self.version:
+            self.user.progress(f"pulled {self.label}")
+
+    def _fit(self, stored: Stored) -> None:
+        limit = self.stores.places.cache_size
+        is_too_large = bool(stored.name and stored.name.size > limit)
+        if is_too_large:
+            cleaning.unname(stored.store, self.name)
+        cleaning.shrink(stored.store, limit, self.name)
+        if is_too_large:
+            cause = f"{self.label} takes more than the {show_size(limit)} that you may keep on a node"
+            raise SdockerError(cause, "name a directory on shared storage with SDOCKER_STORE")
+
+    def _destination(self, existing: Stored | None) -> Store:
+        """One that is looked into no later than the one that has the name now."""
+        stores = self.stores
+        is_for_cache = not stores.is_named and (existing is None or existing.store is stores.cache)
+        return stores.cache if stores.cache and is_for_cache else stores.own
+
+    def _current(self, store: Store) -> Stored | None:
+        # Opening a directory makes an NFS client forget which names it has found missing.
+        for directory in ("names", "images", "layers"):
+            with contextlib.suppress(OSError):
+                os.close(os.open(f"{store.path}/{directory}", os.O_RDONLY))
+        stored = store.find(self.name)
+        return stored if stored and stored.name and self.version in ("", stored.name.digest) else None
+
+    def run(self, existing: Stored | None, question: FindImage) -> Stored | None:
+        """None leaves it to the node's Docker."""
+        self.login = None if self.version else self.user.login(references.parse(self.name).registry)
+        if question.is_shared and not (existing or self.login or self.stores.is_named):
+            return None
+        store = self._destination(existing)
+
+        def work(progress: Callable[[str], None]) -> None:
+            if question.fetch == "always" or not self._current(store):
+                self._work(store, progress)
+
+        for _ in range(3):
+            try:
+                pins.make_directory(store, "claims")
+            except OSError as error:
+                raise writing.cannot_write(store, error) from None
+            claims.once(store, self.label, work, self.user.progress)
+            if stored := self._current(store):
+                return stored
+        raise SdockerError(f"{self.label} was removed just after it was fetched", "try again")

@@ -1,0 +1,184 @@
+"""All the images that a user can run here, as the commands on images see them: the stores', and the node's."""
+
+import contextlib
+import os
+from collections.abc import Iterator, Sequence
+
+from ..common.errors import NotFound, SdockerError
+from ..plan import references
+from ..store import archives, cleaning, exporting, pins, places, writing
+from ..store.index import Store, Stored, Stores
+from ..store.writing import Writer
+from ..wire import config, protocol
+from ..wire import operations as op
+from ..wire.run import FILE_IMAGE
+from ..wire.store import FindImage, Name
+from . import files
+from .callbacks import User
+from .site import Site
+
+
+def _row(name: Name) -> op.ImageInfo:
+    if name.name.startswith(f"{FILE_IMAGE}/"):
+        return op.ImageInfo(name.name.removeprefix(FILE_IMAGE), "", "", name.id, name.created, name.size)
+    known = references.parse(name.name)
+    return op.ImageInfo(known.short_repository, known.tag, name.digest, name.id, name.created, name.size)
+
+
+def _shown(name: str) -> str:
+    return name.removeprefix(FILE_IMAGE) if name.startswith(f"{FILE_IMAGE}/") else references.parse(name).short
+
+
+class Library:
+    def __init__(self, quiet: bool = False) -> None:
+        self.config, self.user = references.checked(config.read()), User(quiet=quiet)
+        # A login node has none.
+        self.node = Site(self.user) if os.path.exists(protocol.SOCKET) else None
+        self.places = self.node.ask(op.ReadPlaces()) if self.node else places.of_node(self.config)
+        self.stores = Stores(self.places)
+
+    def allowed(self, text: str) -> str:
+        """The whole name."""
+        if refusal := references.refusal(name := references.parse(text), self.config):
+            raise refusal
+        return str(name)
+
+    def new_name(self, text: str) -> str:
+        if "@" in text or references.is_id(text):
+            raise SdockerError(f"{text} can't be a tag", "write NAME or NAME:TAG")
+        return self.allowed(text)
+
+    def _key(self, text: str) -> str:
+        if files.is_file(text):
+            return FILE_IMAGE + files.path_of(text)
+        return text if references.is_id(text) else self.allowed(text)
+
+    def find(self, text: str) -> Stored | None:
+        return self.stores.find(self._key(text))
+
+    def _node(self, text: str) -> Site:
+        if self.node is None or files.is_file(text):
+            raise NotFound(f"No such image: {text}", "`sdocker images` lists those that you can run here")
+        return self.node
+
+    def is_public(self, text: str) -> bool:
+        return not (files.is_file(text) or self.find(text) or self._node(text).ask(op.LocateImage(text)).is_own)
+
+    def listing(self) -> list[op.ImageInfo]:
+        """The newest first. Of several with one name, only the one that would run."""
+        stored = [_row(name) for store in self.stores.all for name in store.names()]
+        rows: dict[object, op.ImageInfo] = {}
+        for row in (*stored, *(self.node.ask(op.ListImages()) if self.node else ())):
+            rows.setdefault((row.repository, row.tag or row.digest), row)
+        return sorted(rows.values(), key=lambda row: -row.created)
+
+    def inspect(self, text: str) -> dict[str, object]:
+        """In the form of Docker's `inspect`, with the image's History if it is in a store."""
+        if files.is_file(text):
+            image_id, settings, size = files.describe(text)
+            names: list[Name] = []
+        elif stored := self.find(text):
+            image_id, settings, size = stored.entry.id, stored.config(), sum(map(os.path.getsize, stored.paths()))
+            # Finding an image's other names means reading them all.
+            names = [stored.name] if stored.name else [name for name in stored.store.names() if name.id == image_id]
+        else:
+            return self._node(text).ask(op.InspectImage(text))
+        rows = [row for row in map(_row, names) if not row.repository.startswith("/")]
+        return {
+            "Id": image_id,
+            "RepoTags": sorted(f"{row.repository}:{row.tag}" for row in rows if row.tag),
+            "RepoDigests": sorted({f"{row.repository}@{row.digest}" for row in rows if row.digest}),
+            **{
+                key.capitalize(): settings.get(key) or ""
+                for key in ("comment", "created", "author", "architecture", "os")
+            },
+            "Config": settings.get("config") or {},
+            "Size": size,
+            "RootFS": {"Type": "layers", "Layers": settings["rootfs"]["diff_ids"]},
+        }
+
+    def history(self, text: str) -> tuple[dict[str, object], ...]:
+        """As OCI's config has it, the oldest first."""
+        if files.is_file(text):
+            return tuple(files.describe(text)[1].get("history") or ())
+        stored = self.find(text)
+        return tuple(stored.config().get("history") or ()) if stored else self._node(text).ask(op.ReadHistory(text))
+
+    def writing(self) -> contextlib.AbstractContextManager[Writer]:
+        return writing.opened(self.stores.own, self.places)
+
+    def name(self, writer: Writer, image: Stored, names: Sequence[str]) -> None:
+        """Without a name it could not be listed."""
+        for name in names or [str(references.parse(f"unnamed:{image.entry.id[-64:][:12]}"))]:
+            writer.name(image, name, image.name.digest if image.name and image.name.name == name else "")
+            pins.forget_agreement(writer.store, name)
+
+    def from_node(self, writer: Writer, text: str) -> Stored:
+        node = self._node(text)
+        found = node.ask(op.LocateImage(text))
+        if (stored := writer.store.find(found.id)) is None:
+            self.user.progress(f"copying {text} from this node into {writer.store.path}")
+            with archives.opened(text, node.download(op.SaveImages((text,)))) as (image, *_):
+                stored = writer.add_packed(image, found.id)
+        if found.is_own:
+            self.name(writer, stored, [self.allowed(text)])
+            with contextlib.suppress(SdockerError):
+                node.ask(op.RemoveImage(text, force=True))
+        return stored
+
+    def own_copy(self, writer: Writer, text: str) -> Stored:
+        """The image in the user's own store. A private one of release 0.1's moves there for good."""
+        if files.is_file(text):
+            references.check_files_allowed(self.config)
+            return files.add_to(writer, text)
+        stored = self.find(text)
+        return writer.add_stored(stored) if stored else self.from_node(writer, text)
+
+    def readable(self, text: str) -> Stored:
+        if not files.is_file(text) and (stored := self.find(text)):
+            return stored
+        with self.writing() as writer:
+            return self.own_copy(writer, text)
+
+    def upload(self, image_id: str) -> Iterator[bytes]:
+        return exporting.packed(self.readable(image_id)).upload()
+
+    def pull(self, text: str) -> op.Pulled:
+        if self.node:
+            return self.node.ask(op.PullImage(text))
+        before, found = self.find(text), self.user.find_image(FindImage(self.allowed(text), self.places, "always"))
+        return op.Pulled(found.digest, not (before and found.image and before.entry.id == found.image.id))
+
+    def collect(self, store: Store, only: str = "") -> int:
+        """Returns the bytes freed."""
+        grace = cleaning.SITE_GRACE_SECONDS * (store.path in self.places.site_stores)
+        if (freed := cleaning.collect(store, only, grace)) is None:
+            self.user.progress(f"something is being written to {store.path}; `sdocker image prune` frees space later")
+        return freed or 0
+
+    def _remove_stored(self, stored: Stored) -> list[str]:
+        store, image_id = stored.store, stored.entry.id
+        names = [stored.name] if stored.name else [name for name in store.names() if name.id == image_id]
+        try:
+            for name in names:
+                cleaning.unname(store, name.name)
+            self.collect(store, image_id)
+        except OSError as error:
+            raise writing.cannot_write(store, error) from None
+        if job := pins.pinned(store).get(image_id):
+            self.user.progress(
+                f"job {job} may be reading it; `sdocker image prune` frees its space when that has ended"
+            )
+        deleted = [f"Deleted: {image_id}"] * (store.entry(image_id) is None)
+        return [*(f"Untagged: {_shown(name.name)}" for name in names), *deleted]
+
+    def remove(self, text: str, force: bool) -> Sequence[str]:
+        """Returns the lines to print."""
+        if stored := self.find(text):
+            if stored.store in self.stores.writable:
+                return self._remove_stored(stored)
+            self.user.progress(f"{text} stays, as it is in the site's store {stored.store.path}")
+            return []
+        if files.is_file(text) and os.path.exists(files.path_of(text)):
+            return [f"Untagged: {files.path_of(text)}"]  # Nothing has been made of that file.
+        return self._node(text).ask(op.RemoveImage(text, force))

@@ -1,0 +1,4 @@
+"""Image stores: directories of squashfs files that every node can read. All of this runs as the user.
+
+May import: slurm, plan, wire, common.
+"""

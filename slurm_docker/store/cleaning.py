@@ -1,0 +1,109 @@
+"""Frees what no name and no job needs of a store."""
+
+import contextlib
+import os
+import shutil
+import time
+from collections.abc import Set
+from typing import NamedTuple
+
+from . import pins, writing
+from .index import Store, listed
+
+# Users can't pin an image in a store of the site's, so there one without a name is kept for their jobs this long.
+SITE_GRACE_SECONDS = 14 * 24 * 3600
+TRASH = ".removed"
+
+
+class Usage(NamedTuple):
+    images: int
+    in_use: int
+    size: int
+    reclaimable: int
+
+
+def _size(path: str) -> int:
+    with contextlib.suppress(FileNotFoundError):
+        return os.stat(path).st_size
+    return 0
+
+
+def _files(store: Store) -> list[str]:
+    return [f"{store.path}/{part}/{name}" for part in ("images", "layers") for name in listed(f"{store.path}/{part}")]
+
+
+def _needed(store: Store, spared: Set[str]) -> set[str]:
+    wanted = {name.id for name in store.names()} | {*pins.pinned(store)} | spared
+    needed = {*map(store.entry_path, wanted)}
+    for image_id in wanted:
+        # One that another cleaner has set aside may be put back.
+        entry = store.entry(image_id) or store.set_aside(image_id, TRASH)
+        needed.update(store.layer_path(file.key) for file in (entry.files if entry else ()))
+    return needed
+
+
+def unname(store: Store, name: str) -> None:
+    known = store.name(name)
+    with contextlib.suppress(FileNotFoundError):
+        os.unlink(store.name_path(name))
+        if known:
+            os.utime(store.entry_path(known.id))
+
+
+def _put_back(paths: list[str]) -> None:
+    for path in paths:
+        with contextlib.suppress(FileNotFoundError):
+            os.rename(path + TRASH, path)
+
+
+def _spared(store: Store, only: str, grace: int) -> set[str]:
+    present = {f"sha256:{name}" for name in listed(f"{store.path}/images")}
+    if only and not grace:
+        return present - {only}
+    return {each for each in present if grace and os.stat(store.entry_path(each)).st_mtime > time.time() - grace}
+
+
+def collect(store: Store, only: str = "", grace: int = 0) -> int | None:
+    """Returns the bytes freed, or None if a writer is at work, which may count on any file. `only` is an image's ID.
+
+    Files are set aside first. So a writer or a job that comes meanwhile either misses them, or is seen by us.
+    """
+    _put_back([path.removesuffix(TRASH) for path in _files(store) if path.endswith(TRASH)])
+    if writing.other_writers(store):
+        return None
+    pins.remove_ended(store)
+    spared = _spared(store, only, grace)
+    unneeded = [*{path for path in _files(store) if not path.endswith(TRASH)} - _needed(store, spared)]
+    for path in unneeded:
+        with contextlib.suppress(FileNotFoundError):
+            os.rename(path, path + TRASH)
+    if writing.other_writers(store):
+        _put_back(unneeded)
+        return None
+    _put_back([*{*unneeded} & _needed(store, spared)])
+    freed = sum(_size(path + TRASH) for path in unneeded)
+    for path in unneeded:
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(path + TRASH)
+    return freed
+
+
+def remove_old_claims(store: Store) -> None:
+    if not writing.other_writers(store):
+        shutil.rmtree(f"{store.path}/claims", ignore_errors=True)
+
+
+def usage(store: Store) -> Usage:
+    with contextlib.suppress(OSError):
+        pins.remove_ended(store)
+    sizes, needed = {path: _size(path) for path in _files(store)}, _needed(store, set())
+    unneeded = sum(size for path, size in sizes.items() if path not in needed)
+    return Usage(len(listed(f"{store.path}/images")), len(pins.pinned(store)), sum(sizes.values()), unneeded)
+
+
+def shrink(store: Store, size: int, kept: str) -> None:
+    """For a cache: drops the names that were used least recently, apart from `kept`, until it fits."""
+    by_use = sorted(store.names(), key=lambda name: os.stat(store.name_path(name.name)).st_mtime)
+    others = [name.name for name in by_use if name.name != kept]
+    while collect(store) is not None and others and sum(map(_size, _files(store))) > size:
+        unname(store, others.pop(0))

@@ -1,0 +1,270 @@
+"""Adds to a store. Every file is written apart and renamed into place, and a name comes last, so no lock is needed."""
+
+import contextlib
+import datetime
+import errno
+import hashlib
+import json
+import os
+import shutil
+import signal
+import tarfile
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from types import FrameType
+from typing import Any
+
+from ..common import streams
+from ..common.errors import SdockerError
+from ..common.units import architecture
+from ..plan import references, settings
+from ..wire import schema
+from ..wire.store import MAX_FILES, Entry, LayerFile, Name, Places
+from ..wire.values import Image
+from . import archives, layering, pins
+from .index import Store, Stored, listed
+from .layering import DAMAGED, Source
+from .packed import Layer, Packed
+
+# A writer on another node that has been silent for this long is taken for dead. It allows for clocks that differ.
+SILENT_SECONDS = 300
+ENDING_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+
+
+def _is_dead(path: str) -> bool:
+    node, _, pid = os.path.basename(path).rpartition(".")[0].rpartition(".")
+    with contextlib.suppress(FileNotFoundError):
+        is_gone = node == os.uname().nodename and not os.path.exists(f"/proc/{pid}")
+        return is_gone or os.stat(path).st_mtime < time.time() - SILENT_SECONDS
+    return True
+
+
+def other_writers(store: Store) -> list[str]:
+    """Their directories. It removes those that killed ones have left."""
+    found = []
+    for path in (f"{store.path}/partial/{name}" for name in listed(f"{store.path}/partial")):
+        if _is_dead(path):
+            shutil.rmtree(path, ignore_errors=True)
+        else:
+            found.append(path)
+    return found
+
+
+@contextlib.contextmanager
+def repeating(act: Callable[[], object]) -> Iterator[None]:
+    """A sign of life, once a second."""
+    done = threading.Event()
+
+    def beat() -> None:
+        while not done.wait(1):
+            with contextlib.suppress(OSError):
+                act()
+
+    thread = threading.Thread(target=beat, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
+
+
+@contextlib.contextmanager
+def _removed_at_the_end(directory: str) -> Iterator[None]:
+    def end(number: int, _: FrameType | None) -> None:
+        shutil.rmtree(directory, ignore_errors=True)
+        signal.signal(number, signal.SIG_DFL)
+        signal.raise_signal(number)
+
+    fatal = [number for number in ENDING_SIGNALS if signal.getsignal(number) == signal.SIG_DFL]
+    for number in fatal:
+        signal.signal(number, end)
+    try:
+        yield
+    finally:
+        shutil.rmtree(directory, ignore_errors=True)
+        for number in fatal:
+            signal.signal(number, signal.SIG_DFL)
+
+
+def cannot_write(store: Store, error: OSError) -> SdockerError:
+    is_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+    hint = "free some with `sdocker image prune`, or " * is_full + "name another directory with SDOCKER_STORE"
+    return SdockerError(f"can't write to the image store {store.path}: {error.strerror}", hint)
+
+
+def checked_config(text: bytes) -> dict[str, Any]:
+    try:
+        config = dict(json.loads(text))
+        schema.load(tuple[str, ...], config["rootfs"].setdefault("diff_ids", []) or [])
+        schema.load(Image, schema.dump(settings.of_config("", "", config.get("config") or {})))
+    except (*archives.DAMAGE, SdockerError):
+        raise SdockerError("the image's config is malformed", DAMAGED) from None
+    platform = f"{config.get('os') or 'linux'}/{config.get('architecture') or architecture()}"
+    if platform != f"linux/{architecture()}":
+        hint = f"use one that was built with --platform linux/{architecture()}"
+        raise SdockerError(f"the image is for {platform[:80]}, and this node is linux/{architecture()}", hint)
+    return config
+
+
+def created(config: dict[str, Any]) -> int:
+    with contextlib.suppress(ValueError):
+        stamp = str(config.get("created"))
+        zone = stamp[-6:] if stamp[-6:-5] in ("+", "-") else "+00:00"
+        return int(datetime.datetime.fromisoformat(stamp[:19] + zone).timestamp())
+    return 0
+
+
+def _verified(layer: Layer, claim: str) -> Source:
+    def chunks() -> Iterator[bytes]:
+        digest = hashlib.sha256()
+        for chunk in layer.read():
+            digest.update(chunk)
+            yield chunk
+        if f"sha256:{digest.hexdigest()}" != claim:
+            raise SdockerError(f"a layer is not the {claim[:80]} that the image says it is", DAMAGED)
+
+    def members() -> Iterator[layering.Member]:
+        try:
+            yield from streams.entries(chunks())
+        except tarfile.ReadError as error:
+            # Some builders make a layer of no bytes.
+            if str(error) != "empty file" or claim != f"sha256:{hashlib.sha256().hexdigest()}":
+                raise
+
+    return members
+
+
+def _key(layers: Sequence[str], start: int, end: int) -> str:
+    return hashlib.sha256(json.dumps([start == 0, *layers[start:end]]).encode()).hexdigest()
+
+
+class Writer:
+    """While it has its directory, nothing is removed from the store."""
+
+    def __init__(self, store: Store, places: Places, directory: str) -> None:
+        self.store, self.directory = store, directory
+        self.limits = layering.Limits(places.max_size, places.max_files)
+
+    def _publish(self, partial: str, path: str) -> None:
+        # A full quota may show only now.
+        with open(partial, "rb") as file:
+            os.fsync(file.fileno())
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        os.rename(partial, path)
+
+    def _write(self, path: str, value: object) -> None:
+        with open(partial := f"{self.directory}/json", "wb") as file:
+            file.write(schema.encode(value))
+        self._publish(partial, path)
+
+    def _stack(self, layers: Sequence[str]) -> list[LayerFile]:
+        """Of the files that the store has, those that hold the most of these layers from the bottom on."""
+        stack: list[LayerFile] = []
+        start, known = 0, {*listed(f"{self.store.path}/layers")}
+        while end := next((n for n in range(len(layers), start, -1) if f"{_key(layers, start, n)}.sqsh" in known), 0):
+            stack.append(LayerFile(_key(layers, start, end), end - start))
+            start = end
+        return stack
+
+    def _convert(self, sources: Sequence[Source], key: str, is_base: bool) -> None:
+        merge, partial = layering.Merge(sources, is_base, self.limits), f"{self.directory}/{key}"
+        try:
+            merge.run(lambda: layering.pack(partial, merge.archive(), len(os.sched_getaffinity(0))))
+        except archives.DAMAGE as error:
+            raise SdockerError(f"a layer is cut short or damaged: {error}", DAMAGED) from None
+
+    def add(self, config: bytes, sources: Sequence[Source | None], common: int = 0, image_id: str = "") -> Stored:
+        """`sources` has one for each of the config's layers, which is read only if the store lacks it.
+
+        The lowest `common` layers get a file of their own, as they are likely to be in the next version too.
+        """
+        layers = checked_config(config)["rootfs"]["diff_ids"] or []
+        if len(sources) != len(layers):
+            raise SdockerError(f"the image has {len(sources)} layers, and its config lists {len(layers)}", DAMAGED)
+        stack = self._stack(layers)
+        done, below, new = sum(file.layers for file in stack), [], []
+        if len(stack) + (done < common) + (done < len(layers)) > MAX_FILES:
+            # Each file costs a process at every start, so the upper half becomes one.
+            stack, merged = stack[: MAX_FILES // 2], stack[MAX_FILES // 2 :]
+            below = [layering.of_file(self.store.layer_path(file.key)) for file in merged]
+        ends = [common] * (done < common < len(layers)) + [len(layers)] * bool(done < len(layers) or below or not stack)
+        for end in ends:
+            start, own = sum(file.layers for file in stack), sources[done:end]
+            if None in own:
+                raise SdockerError("a part of the image was removed from the store meanwhile", "try again")
+            new.append(key := _key(layers, start, end))
+            self._convert([*below, *filter(None, own)], key, start == 0)
+            stack.append(LayerFile(key, end - start))
+            done, below = end, []
+        for key in new:
+            self._publish(f"{self.directory}/{key}", self.store.layer_path(key))
+        entry = Entry(image_id or f"sha256:{hashlib.sha256(config).hexdigest()}", config.decode(), tuple(stack))
+        self._write(self.store.entry_path(entry.id), entry)
+        return Stored(self.store, entry)
+
+    def add_packed(self, image: Packed, image_id: str = "") -> Stored:
+        """Docker's containerd store has other IDs than the config's digest."""
+        layers = checked_config(image.config)["rootfs"]["diff_ids"] or []
+        earlier = next(filter(None, (self.store.find(str(references.parse(name))) for name in image.names)), None)
+        common = len(os.path.commonprefix([layers, earlier.config()["rootfs"]["diff_ids"] or []])) if earlier else 0
+        claims = [*layers, *[""] * len(image.layers)]
+        return self.add(image.config, [*map(_verified, image.layers, claims)], common, image_id)
+
+    def _copy(self, path: str, key: str) -> None:
+        if not os.path.exists(self.store.layer_path(key)):
+            shutil.copyfile(path, partial := f"{self.directory}/{key}")
+            self._publish(partial, self.store.layer_path(key))
+
+    def add_squashfs(self, path: str, image: Image) -> Stored:
+        """As it is, with these settings."""
+        digest = hashlib.sha256()
+        with open(path, "rb") as file:
+            for chunk in streams.chunks_of(file):
+                digest.update(chunk)
+        layers = [f"sha256:{digest.hexdigest()}"]
+        self._copy(path, _key(layers, 0, 1))
+        return self.add(json.dumps(new_config(image, layers, os.path.getmtime(path))).encode(), [None])
+
+    def add_stored(self, other: Stored) -> Stored:
+        """From any store."""
+        if other.store.path == self.store.path:
+            return other
+        for file, path in zip(other.entry.files, other.paths(), strict=True):
+            self._copy(path, file.key)
+        self._write(self.store.entry_path(other.entry.id), other.entry)
+        return Stored(self.store, other.entry)
+
+    def name(self, image: Stored, name: str, digest: str = "") -> Stored:
+        record = Name(name, image.entry.id, digest, created(image.config()), sum(map(os.path.getsize, image.paths())))
+        self._write(self.store.name_path(name), record)
+        return image._replace(name=record)
+
+
+def stamp(seconds: float) -> str:
+    return datetime.datetime.fromtimestamp(seconds, datetime.timezone.utc).isoformat().replace("+00:00", "Z")
+
+
+def new_config(image: Image, layers: Sequence[str], seconds: float) -> dict[str, Any]:
+    return {
+        "architecture": architecture(),
+        "os": "linux",
+        "created": stamp(seconds),
+        "config": settings.to_config(image),
+        "rootfs": {"type": "layers", "diff_ids": [*layers]},
+    }
+
+
+@contextlib.contextmanager
+def opened(store: Store, places: Places) -> Iterator[Writer]:
+    try:
+        other_writers(store)
+        directory = f"{pins.make_directory(store, 'partial')}/{os.uname().nodename}.{os.getpid()}.{os.urandom(4).hex()}"
+        os.mkdir(directory)
+        with _removed_at_the_end(directory), repeating(lambda: os.utime(directory)):
+            yield Writer(store, places, directory)
+    except OSError as error:
+        if error.filename and not str(error.filename).startswith(store.path[: len(str(error.filename))]):
+            raise
+        raise cannot_write(store, error) from None

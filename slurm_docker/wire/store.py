@@ -1,0 +1,103 @@
+"""The files of an image store, and the messages by which sdockerd has a client look into its stores.
+
+names/NAME         A Name.
+images/ID          An Entry.
+layers/KEY.sqsh    One or more of an image's layers, with overlayfs's marks for what they delete.
+pins/JOB.…         Links whose texts are the image that a job uses, or the Version that a step has agreed on.
+claims/, partial/  The files of fetches and writes that are under way.
+"""
+
+from typing import Annotated, Literal
+
+from ..common.frozen import dataclass
+from .values import Image
+
+# A part of an image that is named by its content, and so never changes.
+LAYER = "layer:"
+MAX_FILES = 8
+
+
+@dataclass(frozen=True)
+class Name:
+    name: str
+    id: str
+    # The manifest's, if it was pulled. For an image made of a file, the file's version.
+    digest: str
+    # These two are here so that a listing needs no other file.
+    created: int
+    size: int
+    version: int = 1
+
+
+@dataclass(frozen=True)
+class LayerFile:
+    key: str
+    # How many of the config's layers it has.
+    layers: int
+
+
+@dataclass(frozen=True)
+class Entry:
+    id: str
+    # OCI's JSON.
+    config: str
+    # The lowest first.
+    files: tuple[LayerFile, ...]
+    version: int = 1
+
+
+@dataclass(frozen=True)
+class Version:
+    """Of an image, as the first rank of a step found it."""
+
+    fingerprint: str
+    id: str
+    digest: str
+    node: str
+    version: int = 1
+
+
+@dataclass(frozen=True)
+class Places:
+    """What the policy and the node say about stores and fetching."""
+
+    template: str
+    site_stores: tuple[str, ...]
+    # The user's cache on this node, if it has an sdockerd.
+    cache: str
+    cache_size: int
+    max_size: int
+    max_files: int
+    stall_seconds: int
+    mirrors: tuple[str, ...]
+    # Registries and networks that are reached without TLS.
+    insecure: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class FindImage:
+    """Answered with FoundImage. `name` is a whole one, an ID, or a file's."""
+
+    name: str
+    places: Places
+    fetch: Literal["never", "missing", "always"]
+    # The client may leave the fetching to the node's Docker.
+    is_shared: bool = False
+    # The job is going to read it.
+    pins: bool = False
+
+
+@dataclass(frozen=True)
+class FoundImage:
+    image: Image | None = None
+    digest: str = ""
+    layers: Annotated[tuple[str, ...], 1000] = ()
+
+
+@dataclass(frozen=True)
+class AgreeOnVersion:
+    """Answered with the Version that the step's first rank has offered."""
+
+    name: str
+    places: Places
+    offer: Version
