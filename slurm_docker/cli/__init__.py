@@ -1,6 +1,6 @@
 """The `sdocker` command: parsing and printing only.
 
-May import: admin, client, containers, mpi, store, plan, runtime, slurm, wire, common.
+May import: admin, client, jobengine, containers, mpi, store, plan, runtime, slurm, wire, common.
 """
 
 import importlib
@@ -21,7 +21,10 @@ def dispatch(words: list[str]) -> None:
     if words[:1] == ["help"]:
         # Only the command's name, as `run IMAGE --help` would start a container.
         topic = [word for word in words if word != "help"]
-        words = [*topic[: 2 if topic[:1] in (["container"], ["image"], ["admin"], ["system"]) else 1], "--help"]
+        words = [
+            *topic[: 2 if topic[:1] in (["container"], ["image"], ["admin"], ["system"], ["engine"]) else 1],
+            "--help",
+        ]
     # Every rank comes this way, and importing click would cost each of them more than the rest does.
     if words[:2] in (["container", "run"], ["container", "exec"]):
         words = words[1:]

@@ -16,17 +16,16 @@ from ..wire import protocol
 from ..wire.operations import ReadVersion
 from . import admin, flags, is_docker, shell, submit
 from .dry_run import describe_gpu
-from .managing import building, containers, general, images, logins, requests, transfer
+from .managing import building, containers, engine, general, images, logins, requests, transfer
 from .options import Flag
 
 # Docker's commands that sdocker lacks, with what to do instead.
 ABSENT = {
-    "compose": "start each service with `sdocker run -d`; they share the node's network",
     "create": "use `sdocker run -d`",
     "start": "use `sdocker run -d`; srun --container-name keeps a container's files between steps",
     "restart": "use `sdocker rm -f`, and `sdocker run -d` again",
     "attach": "use `sdocker logs -f`, or `sdocker exec -it`",
-    "volume": "mount a directory with -v",
+    "volume": "mount a directory with -v, or use `sdocker with-docker`",
     "network": "the site sets up the networks; containers share the node's by default",
     "top": "use `sdocker exec NAME ps`",
     "buildx": "use `sdocker build`",
@@ -91,6 +90,8 @@ for command in (
         flags.LAUNCH + flags.RUN,
         "Run mpirun or its like in containers on the job's nodes.",
     ),
+    *(engine.with_docker, engine.compose),
+    Group("engine", [engine.status, engine.logs, engine.stop, engine.put, engine.get], help="The job's own Docker."),
     submit.submit,
     admin.admin,
     admin.doctor,

@@ -78,7 +78,7 @@ class Planner:
     def task_gpus(self, task: TaskView) -> Selection:
         return task_gpus(self.config, self.inventory, self.caller, task, self.direct)
 
-    def _driver(self, request: RunRequest, image: Image, selection: Selection) -> tuple[Driver, tuple[str, ...]]:
+    def driver(self, request: RunRequest, image: Image, selection: Selection) -> tuple[Driver, tuple[str, ...]]:
         """With warnings."""
         if not selection.gpus:
             return Driver(), ()
@@ -104,7 +104,7 @@ class Planner:
             request, selection, others, lambda name: devices.share(allocation, name).amount
         )
         image = image or self.images.image(request)
-        route, warnings = self._driver(request, image, selection)
+        route, warnings = self.driver(request, image, selection)
         if not image.id:
             note = f"{image.name} would be pulled; its variables, entrypoint and directory are missing from this plan"
             warnings += (note,)

@@ -1,26 +1,18 @@
 """One handler for each of wire/operations.py's requests. Each returns the type that its request names."""
 
-import contextlib
 import functools
-import os
 from collections.abc import Callable
 from typing import Any
 
-from ..common import streams
 from ..common.errors import SdockerError
-from ..containers import files, logs, planning, usage
-from ..images import builds, copies, sources
-from ..plan import accounts, ids
-from ..privileged import changes
-from ..rootfs import ranges
+from ..containers import logs, planning, usage
+from ..images import builds, sources
 from ..runtime import images
 from ..wire import operations as op
-from ..wire import protocol
 from ..wire.container_record import Record
-from ..wire.helpers import MakeUserNamespace
 from ..wire.store import Places
 from ..wire.values import Finding, Selection
-from . import callers, health
+from . import access, health
 from .context import Context
 
 
@@ -102,63 +94,6 @@ def read_stats(context: Context, request: op.ReadStats) -> tuple[op.Usage, ...]:
     return tuple(op.Usage(_info(record), *usage.measure(record)) for record in wanted)
 
 
-def export_container(context: Context, request: op.ExportContainer) -> None:
-    job = context.job()
-    job.await_idle(record := job.find(request.name))
-    if record.directory or not (record.state == "kept" or job.lifecycle.supervisor(record).seal()):
-        raise SdockerError(f"the files of {record.name} were not kept", "nothing was saved")
-    with copies.files_of_container(context.store, record.container, record.job) as archive:
-        for chunk in archive:
-            context.connection.data(chunk)
-
-
-def _changes_of(context: Context, record: Record) -> str:
-    if not record.directory:
-        raise SdockerError(f"{record.name} was started by release 0.1 of sdocker", "start it again")
-    if not os.path.isdir(directory := files.directory_of(record, context.config, context.engine)):
-        hint = f"give it a --name: of a job's unnamed containers, only the last {files.UNNAMED_KEPT} keep theirs"
-        raise SdockerError(f"the files of {record.name} have been removed", hint)
-    return directory
-
-
-def _root_with_mounts(context: Context, record: Record, stack: contextlib.ExitStack) -> int | None:
-    with context.node.lifecycle.supervisor(record).process() as shim, contextlib.suppress(OSError):
-        if shim and record.state == "running":
-            stack.callback(os.close, handle := os.open(f"/proc/{shim.pid}/root", os.O_PATH))
-            shim.confirm()
-            return handle
-    return None
-
-
-def open_files(context: Context, request: op.OpenFiles) -> bool:
-    """The user's own programs then read and write them, with no more rights than the container has."""
-    job, root = context.job(), context.root(context.caller())
-    record = job.find(request.name)
-    if request.purpose == "save" and not record.directory:
-        return False
-    if request.purpose == "save":
-        job.await_idle(record)
-    directory, plan, is_copy = _changes_of(context, record), record.details().plan, request.purpose == "copy"
-    # An archive of all its files has the image's own ids, though the container may have shown them as the caller's.
-    acting = None if plan.account or request.purpose in ("copy", "commit") else root.images_user(plan.image)
-    with contextlib.ExitStack() as stack:
-        handle = _root_with_mounts(context, record, stack) if is_copy else None
-        if handle is None:
-            sibling = None if acting else files.sibling_of(record, job.records, stack)
-            handle = stack.enter_context(root.tree(plan.image, acting or plan.account, directory, sibling))
-        context.connection.send(protocol.Handle(), [handle])
-        account = acting or (plan.account if plan.has_range and not is_copy else None) or accounts.ROOT
-        # Without a namespace, a file that is closed to its owner stays so.
-        with contextlib.suppress(SdockerError), root.user_namespace(root.maps(account)) as users:
-            context.connection.send(protocol.Handle(), [*filter(None, [users])])
-    return True
-
-
-def list_changes(context: Context, request: op.ListChanges) -> None:
-    for chunk in streams.gathered(changes.of_directory(_changes_of(context, context.job().find(request.name)))):
-        context.connection.data(chunk)
-
-
 def read_places(context: Context, _: op.ReadPlaces) -> Places:
     return context.places()
 
@@ -166,16 +101,6 @@ def read_places(context: Context, _: op.ReadPlaces) -> Places:
 def locate_image(context: Context, request: op.LocateImage) -> op.NodeImage:
     found = context.store.get(request.name)
     return op.NodeImage(found.image.id, found.is_own)
-
-
-def open_range(context: Context, _: op.OpenRange) -> None:
-    user = callers.identity(context.peer)
-    if (others := ranges.of_user(user, context.config.ranges)) is None:
-        raise SdockerError(f"{user.name} has no range of ids on {os.uname().nodename}", "ask the admins for one")
-    job = MakeUserNamespace(user, ids.maps(0, 0, user, others))
-    fds = [*context.node.helpers.call(job, (), context.connection.progress).fds]
-    context.cleanup.callback(protocol.close_all, fds)
-    context.connection.send(protocol.Handle(), fds)
 
 
 def list_images(context: Context, _: op.ListImages) -> tuple[op.ImageInfo, ...]:
@@ -226,10 +151,13 @@ HANDLERS: dict[type, Callable[[Context, Any], object]] = {
     op.RemoveContainer: remove_container,
     op.ReadLogs: read_logs,
     op.ReadStats: read_stats,
-    op.ExportContainer: export_container,
-    op.OpenFiles: open_files,
-    op.ListChanges: list_changes,
-    op.OpenRange: open_range,
+    op.ExportContainer: access.export_container,
+    op.OpenFiles: access.open_files,
+    op.ListChanges: access.list_changes,
+    op.OpenRange: access.open_range,
+    op.LocateEngine: access.locate_engine,
+    op.HostEngine: access.host_engine,
+    op.PlanEngineGpus: access.plan_engine_gpus,
     op.ReadPlaces: read_places,
     op.ListImages: list_images,
     op.InspectImage: inspect_image,

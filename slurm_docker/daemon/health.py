@@ -10,6 +10,7 @@ from collections.abc import Iterator
 
 from ..common.errors import SdockerError
 from ..common.frozen import replace
+from ..containers import engines
 from ..devices import cdi, driver, inventory
 from ..devices.cdi import Unusable
 from ..images import space
@@ -18,7 +19,7 @@ from ..runtime.api import PING_SECONDS, Engine
 from ..slurm import cgroups, conf, gres
 from ..wire.config import Config
 from ..wire.helpers import Inventory
-from ..wire.values import Finding
+from ..wire.values import Finding, Status
 
 # Earlier releases let an image run code as root through NVIDIA's hooks (CVE-2025-23266).
 SAFE_TOOLKIT = (1, 17, 8)
@@ -132,6 +133,11 @@ def _root_file_systems(config: Config) -> Iterator[Finding]:
     if missing := [name for name in ("skopeo", "tar2sqfs") if not shutil.which(name, path=driver.SYSTEM_PATH)]:
         detail = f"without {' and '.join(missing)}, users can't fetch, load or commit images of their own"
         yield Finding("stores", "warn", detail, "install skopeo and squashfs-tools-ng")
+    if lacking := engines.lacking(config):
+        status: Status = "warn" if engines.is_allowed(config) else "skip"
+        yield Finding("engine", status, f"with-docker, compose and BuildKit can't run: {lacking[0]}", lacking[1])
+    else:
+        yield Finding("engine", "ok", "a user with a range of ids can have a Docker of their own in a job")
     try:
         ranges.check_apart(config.ranges.pool)
     except SdockerError as error:

@@ -5,7 +5,7 @@ import threading
 import time
 from collections.abc import Callable
 
-from ..containers import extern
+from ..containers import engines, extern
 from ..containers.reaper import Reaper, impatient
 from ..images import user_caches
 from ..rootfs import workdir
@@ -82,6 +82,7 @@ class Housekeeping:
 
     def _remove_files(self, _: bool) -> None:
         config = impatient(self.policy.for_reaping())
+        engines.remove_ended(config, self.jobs.has_steps)
         self.node.files.remove_unused(workdir.of(config, self.node.engine(config)), self.jobs.has_steps)
 
     def start(self) -> None:

@@ -1,11 +1,14 @@
 """Ranges of subordinate ids, and the user namespaces that are made of them."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from ..wire.config import Ranges
 from ..wire.values import Identity, IdMaps
+
+# Each takes up to two lines of a map, which must fit into a page.
+MAX_GROUPS = 64
 
 
 class IdRange(NamedTuple):
@@ -65,3 +68,17 @@ def _swapped(one: int, other: int) -> tuple[tuple[int, int, int], ...]:
 def swapped(uid: int, gid: int, caller: Identity) -> IdMaps:
     """For layers under one that gives every file this owner. Overlayfs can't read a file whose own is unmapped."""
     return IdMaps(_swapped(uid, caller.uid), _swapped(gid, caller.gid))
+
+
+def with_groups(maps: IdMaps, gids: Sequence[int]) -> IdMaps:
+    """With the caller's other groups under their own numbers, so that a container can be put into them."""
+    lines = [*maps.groups]
+    for gid in gids[:MAX_GROUPS]:
+        if gid and not any(outside <= gid < outside + count for _, outside, count in lines):
+            before = [(first, outside, min(count, gid - first)) for first, outside, count in lines]
+            after = [
+                (max(first, gid + 1), outside + max(0, gid + 1 - first), min(count, first + count - gid - 1))
+                for first, outside, count in lines
+            ]
+            lines = [(gid, gid, 1), *(line for line in before + after if line[2] > 0)]
+    return IdMaps(maps.users, tuple(sorted(lines)))

@@ -44,15 +44,19 @@ def _bind(attachment: Attachment) -> int:
         return _restricted(syscalls.clone_tree(handle), mount, attachment.is_device)
 
 
+def site_trees(attachments: Sequence[Attachment], user: Identity) -> dict[str, int]:
+    """Those that come with no handle, by their targets."""
+    binds = {
+        each.mount.target: _bind(each) for each in attachments if each.mount.kind == "bind" and each.handle is None
+    }
+    return binds | {each.mount.target: _tmpfs(each.mount, user) for each in attachments if each.mount.kind == "tmpfs"}
+
+
 def _planned_trees(job: Assemble) -> dict[str, int]:
     """By their targets. Leaves us in the task's mount namespace."""
-    attachments = (*job.driver.attachments, *job.attachments)
-    binds = [each for each in attachments if each.mount.kind == "bind"]
-    trees = {each.mount.target: _bind(each) for each in binds if each.handle is None}
-    for mount in (each.mount for each in attachments if each.mount.kind == "tmpfs"):
-        trees[mount.target] = _tmpfs(mount, job.caller.identity)
+    trees = site_trees([*job.driver.attachments, *job.attachments], job.caller.identity)
     syscalls.enter_namespace(job.caller.mount_namespace)
-    return trees | {each.mount.target: _bind(each) for each in binds if each.handle is not None}
+    return trees | {each.mount.target: _bind(each) for each in job.attachments if each.handle is not None}
 
 
 def _device_trees(paths: Sequence[str], user: Identity) -> dict[str, int]:

@@ -19,8 +19,8 @@ from ..plan import accounts, enroot, libraries
 from ..plan.model import GENERATED, NETWORK_FILES, SYSTEM_MOUNTS
 from ..plan.mounts import home_inside
 from ..privileged.children import doing
-from ..wire.helpers import SYSTEM, Assemble, Attachment, ImageFacts
-from .targets import Targets, is_reserved
+from ..wire.helpers import SYSTEM, Assemble, Attachment, DriverSetup, ImageFacts
+from .targets import AskingTargets, Targets, is_reserved
 
 MAX_FILE = 1024 * 1024
 STEPPING_DOWN = re.compile(rb"\b(gosu|su-exec|setpriv)\b")
@@ -56,12 +56,11 @@ def read_facts(user: str) -> ImageFacts:
     return ImageFacts(image, accounts.find(user, _text("/etc/passwd"), _text("/etc/group")) if user else None)
 
 
-class Fitting:
-    def __init__(self, job: Assemble, targets: Targets) -> None:
-        self.job, self.targets, self.user = job, targets, job.caller.identity
-        self.is_callers = job.user_namespace is None
-        # Read before anything is mounted over them.
-        self.passwd, self.group = _text("/etc/passwd"), _text("/etc/group")
+class Files:
+    """Changes to an image's files. The job's engine fits the driver with this too."""
+
+    def __init__(self, targets: Targets) -> None:
+        self.targets = targets
 
     def _write(self, path: str, content: bytes) -> None:
         """Among the container's changes. Other containers may be reading them."""
@@ -76,7 +75,7 @@ class Fitting:
             os.symlink(text, partial := self.targets.beside(f"{path}.{os.urandom(6).hex()}"))
             os.rename(partial, path)
 
-    def _cover(self, path: str, text: str | None = None) -> None:
+    def cover(self, path: str, text: str | None = None) -> None:
         """With a file that is no part of the container's changes. Without a text, that file is there already."""
         source = f"{GENERATED}/{os.path.basename(path)}"
         with doing(f"provide {path} in the container", "rebuild the image with a plain file there"):
@@ -87,6 +86,39 @@ class Fitting:
                 os.unlink(self.targets.beside(path))
             self.targets.bind(source, self.targets.create(path, as_file=True))
 
+    def _loader(self, driver: DriverSetup, image: str) -> tuple[set[str], tuple[str, ...]]:
+        """Returns the paths of the driver's libraries that the image's newer ones replace, and warnings."""
+        cached = libraries.parse_cache(_content("/etc/ld.so.cache"))
+        found = sorted(path for place in libraries.COMPATIBILITY for path in glob.glob(f"{place}/*.so*")[:100])
+        newer = libraries.compatibility(found, driver.version, _notes) if driver.version else []
+        replaced = libraries.replaced_by(newer, driver.libraries)
+        added = [*newer, *(path for path in driver.libraries if path not in replaced)]
+        self._write("/etc/ld.so.cache", libraries.cache(added, cached, os.uname().machine))
+        self._write("/etc/ld.so.conf.d/00-sdocker.conf", os.fsencode(libraries.search_path(added)))
+        return replaced, libraries.graphics_warnings(cached, image) if driver.graphics else ()
+
+    def driver(self, driver: DriverSetup, image: str) -> tuple[str, ...]:
+        """Returns warnings."""
+        with doing("fit the driver into the image", "is Docker's disk full? Does the image have a link in its way?"):
+            replaced, warnings = self._loader(driver, image) if driver.libraries else (set(), ())
+            for each in (each for each in driver.attachments if each.mount.target not in replaced):
+                self.targets.attach(each.mount.target, self.targets.create(each.mount.target, each.is_file))
+            for path, text in driver.links:
+                if path not in replaced and not is_reserved(path):
+                    self._link(path, text)
+        for path, text in driver.files.items():
+            self.cover(path, text)
+        return warnings
+
+
+class Fitting(Files):
+    def __init__(self, job: Assemble, targets: Targets) -> None:
+        super().__init__(targets)
+        self.job, self.user = job, job.caller.identity
+        self.is_callers = job.user_namespace is None
+        # Read before anything is mounted over them.
+        self.passwd, self.group = _text("/etc/passwd"), _text("/etc/group")
+
     def system(self) -> None:
         for path in SYSTEM_MOUNTS:
             with doing(f"mount {path} in the container", "rebuild the image with a directory there"):
@@ -95,13 +127,13 @@ class Fitting:
                 os.makedirs(path, exist_ok=True)
                 self.targets.attach(SYSTEM + path, path)
         for path in NETWORK_FILES:
-            self._cover(path)
+            self.cover(path)
 
     def users(self) -> tuple[str, ...]:
         """Root inside needs no entry for the caller, and must be able to add others."""
         if self.is_callers:
-            self._cover("/etc/passwd", accounts.passwd(self.passwd, self.user))
-            self._cover("/etc/group", accounts.group(self.group, self.user))
+            self.cover("/etc/passwd", accounts.passwd(self.passwd, self.user))
+            self.cover("/etc/group", accounts.group(self.group, self.user))
         elif not self.job.has_range and os.getuid() == 0:
             if os.path.isdir(os.path.dirname(accounts.APT_FILE)):
                 self._write(accounts.APT_FILE, accounts.APT_SETTING)
@@ -109,31 +141,6 @@ class Fitting:
             if any(STEPPING_DOWN.search(_content(path)) for path in scripts):
                 return ("you have no range of ids here, so an entrypoint can't leave root; if it hangs, leave out -u",)
         return ()
-
-    def _loader(self) -> tuple[set[str], tuple[str, ...]]:
-        """Returns the paths of the driver's libraries that the image's newer ones replace, and warnings."""
-        driver = self.job.driver
-        cached = libraries.parse_cache(_content("/etc/ld.so.cache"))
-        found = sorted(path for place in libraries.COMPATIBILITY for path in glob.glob(f"{place}/*.so*")[:100])
-        newer = libraries.compatibility(found, driver.version, _notes) if driver.version else []
-        replaced = libraries.replaced_by(newer, driver.libraries)
-        added = [*newer, *(path for path in driver.libraries if path not in replaced)]
-        self._write("/etc/ld.so.cache", libraries.cache(added, cached, os.uname().machine))
-        self._write("/etc/ld.so.conf.d/00-sdocker.conf", os.fsencode(libraries.search_path(added)))
-        return replaced, libraries.graphics_warnings(cached, self.job.image.name) if driver.graphics else ()
-
-    def driver(self) -> tuple[str, ...]:
-        """Returns warnings."""
-        driver = self.job.driver
-        with doing("fit the driver into the image", "is Docker's disk full? Does the image have a link in its way?"):
-            replaced, warnings = self._loader() if driver.libraries else (set(), ())
-            self.mounts([each for each in driver.attachments if each.mount.target not in replaced])
-            for path, text in driver.links:
-                if path not in replaced and not is_reserved(path):
-                    self._link(path, text)
-        for path, text in driver.files.items():
-            self._cover(path, text)
-        return warnings
 
     def _home_of_images_user(self) -> str:
         """What is to show at the caller's HOME, or "" if that stays a directory of its own."""
@@ -172,8 +179,8 @@ class Fitting:
 
 def fit(job: Assemble, channel: socket.socket) -> tuple[str, ...]:
     """Returns warnings."""
-    fitting = Fitting(job, Targets(channel))
+    fitting = Fitting(job, AskingTargets(channel))
     fitting.system()
-    warnings = fitting.users() + fitting.driver()
+    warnings = fitting.users() + fitting.driver(job.driver, job.image.name)
     fitting.mounts(job.attachments)
     return warnings

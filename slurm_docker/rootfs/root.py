@@ -12,22 +12,16 @@ from ..common.frozen import replace
 from ..common.units import clean_path, is_within
 from ..images import sources
 from ..plan import accounts, ids, references
-from ..plan.model import DRIVER_LIBRARIES, OUTSIDE_COMMANDS, Plan
+from ..plan.model import OUTSIDE_COMMANDS, Edits, Plan
 from ..plan.mounts import is_reserved
 from ..wire import helpers as jobs
 from ..wire import protocol, schema
 from ..wire.run import RunRequest
 from ..wire.values import Account, IdMaps, Image, Mount
-from . import files, layers, ranges
+from . import driver, files, layers, ranges
 from .files import FileMounts
 from .layers import DockerLayers
 from .requester import Requester
-
-PROFILE = "/etc/nvidia/nvidia-application-profiles-rc.d/10-container.conf"
-PROFILE_TEXT = (
-    '{{"profiles": [{{"name": "_container_", "settings": ["EGLVisibleDGPUDevices", {:#x}]}}],'
-    ' "rules": [{{"pattern": [], "profile": "_container_"}}]}}\n'
-)
 
 
 def _proc_options() -> str:
@@ -36,33 +30,10 @@ def _proc_options() -> str:
     return ",".join(option for option in options if option.startswith(("hidepid=", "gid=")))
 
 
-def _site_file(mount: Mount) -> jobs.Attachment:
-    return jobs.Attachment(mount, is_file=mount.kind == "bind" and not os.path.isdir(mount.source))
-
-
 def _driver_setup(plan: Plan, shim: str) -> jobs.DriverSetup:
-    """With the other files that are the site's and not the user's."""
-    driver, edits = plan.driver, [plan.driver.edits, *(device.edits for device in plan.devices)]
-    # A library's other names become links, which cost less than mounts.
-    names = {target: os.path.basename(source) for source, target in driver.files}
-    aliases = {path: name for path, name in names.items() if f"{DRIVER_LIBRARIES}/{name}" in names.keys() - {path}}
-    sources = [(source, target) for source, target in driver.files if target not in aliases]
-    sources += [(shim, f"{OUTSIDE_COMMANDS}/{name}") for name in plan.outside_commands]
-    # Or a saved container would keep an empty file for each library.
-    mounts = [Mount("tmpfs", DRIVER_LIBRARIES, mode=0o755)] * (driver.route == "binds")
-    mounts += [mount for each in edits for mount in each.mounts]
-    mounts += [Mount("bind", target, source, read_only=True) for source, target in sources]
-    taken = {mount.target for mount in plan.mounts}
-    by_target = {mount.target: mount for mount in mounts if mount.target not in taken}
-    profile = PROFILE_TEXT.format(sum({1 << gpu.minor for gpu in plan.gpus}))
-    return jobs.DriverSetup(
-        version=driver.version,
-        attachments=tuple(map(_site_file, by_target.values())),
-        libraries=tuple(path for each in edits for path in each.libraries),
-        links=tuple((aliases | dict(link for each in edits for link in each.links)).items()),
-        files={PROFILE: profile} if "update-application-profile" in driver.edits.hooks else {},
-        graphics=driver.graphics,
-    )
+    commands = (Mount("bind", f"{OUTSIDE_COMMANDS}/{name}", shim, read_only=True) for name in plan.outside_commands)
+    others = [*(device.edits for device in plan.devices), Edits(mounts=tuple(commands))]
+    return driver.setup(plan.driver, plan.gpus, others, {mount.target for mount in plan.mounts})
 
 
 def _volumes(plan: Plan) -> list[jobs.Attachment]:

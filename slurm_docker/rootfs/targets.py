@@ -1,5 +1,6 @@
-"""Finds or creates the targets of a container's mounts, as the user, and has root attach the mounts there."""
+"""Finds or creates the targets of a container's mounts, as the user."""
 
+import abc
 import contextlib
 import errno
 import os
@@ -16,11 +17,18 @@ def is_reserved(path: str) -> bool:
     return path == "/" or (is_within(path, "/dev", "/proc") and not is_within(path, "/dev/shm"))
 
 
-class Targets:
+class Targets(abc.ABC):
     """This process's root is the container's, so no link can lead out of it."""
 
-    def __init__(self, channel: socket.socket) -> None:
-        self._channel, self._own_device = channel, os.stat("/").st_dev
+    def __init__(self) -> None:
+        self._own_device = os.stat("/").st_dev
+
+    @abc.abstractmethod
+    def attach(self, name: str, path: str) -> None:
+        """The mount that was planned for the target `name`."""
+
+    @abc.abstractmethod
+    def bind(self, source: str, path: str) -> None: ...
 
     def open_up(self, directory: str) -> None:
         """Fedora's images and their like close even root's own directories to writing."""
@@ -48,6 +56,14 @@ class Targets:
         self.open_up(directory)
         return os.path.join(directory, os.path.basename(path))
 
+
+class AskingTargets(Targets):
+    """Root attaches the mounts."""
+
+    def __init__(self, channel: socket.socket) -> None:
+        super().__init__()
+        self._channel = channel
+
     def _ask(self, request: Attach, *paths: str) -> None:
         handles = [os.open(path, os.O_PATH) for path in paths]
         protocol.send(self._channel, request, handles)
@@ -59,7 +75,6 @@ class Targets:
             raise OSError(number, os.strerror(number))
 
     def attach(self, name: str, path: str) -> None:
-        """The mount that was planned for the target `name`."""
         self._ask(Attach(name), path)
 
     def bind(self, source: str, path: str) -> None:

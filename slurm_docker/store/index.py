@@ -12,6 +12,7 @@ from ..wire import schema
 from ..wire.store import LAYER, Entry, FoundImage, Name, Places
 
 T = TypeVar("T")
+BUILD_CACHE = "build-cache"
 
 
 def listed(directory: str) -> list[str]:

@@ -175,22 +175,24 @@ class Writer:
         except archives.DAMAGE as error:
             raise SdockerError(f"a layer is cut short or damaged: {error}", DAMAGED) from None
 
-    def add(self, config: bytes, sources: Sequence[Source | None], common: int = 0, image_id: str = "") -> Stored:
+    def add(
+        self, config: bytes, sources: Sequence[Source | None], splits: Sequence[int] = (), image_id: str = ""
+    ) -> Stored:
         """`sources` has one for each of the config's layers, which is read only if the store lacks it.
 
-        The lowest `common` layers get a file of their own, as they are likely to be in the next version too.
+        A new file ends after each of `splits` layers, as those below are likely to be in the next version too.
         """
         layers = checked_config(config)["rootfs"]["diff_ids"] or []
         if len(sources) != len(layers):
             raise SdockerError(f"the image has {len(sources)} layers, and its config lists {len(layers)}", DAMAGED)
         stack = self._stack(layers)
         done, below, new = sum(file.layers for file in stack), [], []
-        if len(stack) + (done < common) + (done < len(layers)) > MAX_FILES:
+        ends = sorted({end for end in (*splits, len(layers)) if done < end <= len(layers)})
+        if len(stack) + len(ends) > MAX_FILES:
             # Each file costs a process at every start, so the upper half becomes one.
             stack, merged = stack[: MAX_FILES // 2], stack[MAX_FILES // 2 :]
             below = [layering.of_file(self.store.layer_path(file.key)) for file in merged]
-        ends = [common] * (done < common < len(layers)) + [len(layers)] * bool(done < len(layers) or below or not stack)
-        for end in ends:
+        for end in ends or [len(layers)] * bool(below or not stack):
             start, own = sum(file.layers for file in stack), sources[done:end]
             if None in own:
                 raise SdockerError("a part of the image was removed from the store meanwhile", "try again")
@@ -204,13 +206,13 @@ class Writer:
         self._write(self.store.entry_path(entry.id), entry)
         return Stored(self.store, entry)
 
-    def add_packed(self, image: Packed, image_id: str = "") -> Stored:
+    def add_packed(self, image: Packed, image_id: str = "", base_layers: int = 0) -> Stored:
         """Docker's containerd store has other IDs than the config's digest."""
         layers = checked_config(image.config)["rootfs"]["diff_ids"] or []
         earlier = next(filter(None, (self.store.find(str(references.parse(name))) for name in image.names)), None)
         common = len(os.path.commonprefix([layers, earlier.config()["rootfs"]["diff_ids"] or []])) if earlier else 0
         claims = [*layers, *[""] * len(image.layers)]
-        return self.add(image.config, [*map(_verified, image.layers, claims)], common, image_id)
+        return self.add(image.config, [*map(_verified, image.layers, claims)], (base_layers, common), image_id)
 
     def _copy(self, path: str, key: str) -> None:
         if not os.path.exists(self.store.layer_path(key)):

@@ -53,6 +53,13 @@ class Stores:
 
 
 @dataclass(frozen=True)
+class JobEngine:
+    use: Literal["auto", "allow", "deny"] = "auto"
+    directory: str = "/var/cache/sdocker/engines"
+    subnet: str = "198.18.0.0/15"
+
+
+@dataclass(frozen=True)
 class SiteMount:
     source: str
     target: str = ""
@@ -121,6 +128,7 @@ class Config:
     registries: Registries = Registries()
     images: Images = Images()
     stores: Stores = Stores()
+    engine: JobEngine = JobEngine()
     mounts: Mounts = Mounts()
     environment: dict[str, str] = field(default_factory=dict)
     networks: Networks = Networks()
@@ -160,6 +168,7 @@ def _parse(data: bytes) -> Config:
     _check_pool(config.ranges)
     _check_paths(config)
     _check_names(config)
+    _check_subnet(config.engine.subnet)
     return config
 
 
@@ -197,6 +206,7 @@ def _check_paths(config: Config) -> None:
         "audit.file": [config.audit.file],
         "images.work_directory": [config.images.work_directory or "/"],
         "stores.user": [config.stores.user.replace("{home}", "/") or "/"],
+        "engine.directory": [config.engine.directory],
         "stores.site": config.stores.site,
         "stores.cache_directory": [config.stores.cache_directory],
         "mounts.roots": config.mounts.roots,
@@ -209,6 +219,16 @@ def _check_paths(config: Config) -> None:
     for path in config.devices.files:
         if not path.startswith("/dev/"):
             raise SdockerError(f"devices.files: {path!r} is not in /dev", 'write "/dev/fuse", or "/dev/video*"')
+
+
+def _check_subnet(text: str) -> None:
+    import ipaddress
+
+    try:
+        if ipaddress.IPv4Network(text).prefixlen > 18:
+            raise ValueError("it is smaller than a /18")
+    except ValueError as error:
+        raise SdockerError(f"engine.subnet: {error}", "write an IPv4 network that the site doesn't use") from None
 
 
 def _check_names(config: Config) -> None:

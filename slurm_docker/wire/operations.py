@@ -1,12 +1,13 @@
 """The requests other than `run`. Each class names the type of its result, and has a handler in daemon/handlers.py."""
 
 import typing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Annotated, Any, Generic, Literal, TypeVar
 
+from .helpers import DriverSetup
 from .run import Description, TaskView
 from .store import Places
-from .values import Finding, Metadata, Selection
+from .values import Finding, Gpu, Metadata, Selection
 
 Result = TypeVar("Result")
 Names = Annotated[tuple[str, ...], 1000]
@@ -162,6 +163,40 @@ class ListChanges(Operation[None]):
     """They come as Data: each a letter from above, a path, and a NUL."""
 
     name: str
+
+
+@dataclass(frozen=True)
+class EnginePlaces:
+    runtime: str
+    data: str
+    subnet: str
+
+
+@dataclass(frozen=True)
+class LocateEngine(Operation[EnginePlaces]):
+    """The directories of the job's own Docker. It is refused with what is missing if the job can't have one."""
+
+
+@dataclass(frozen=True)
+class HostEngine(Operation[None]):
+    """Moves the caller into its job's extern step. A Handle comes first: the user namespace for the engine."""
+
+
+@dataclass(frozen=True)
+class EngineGpus:
+    """The engine keeps this for its hook, as gpus.json."""
+
+    gpus: tuple[Gpu, ...] = ()
+    # Those that come with any GPU.
+    devices: tuple[str, ...] = ()
+    driver: DriverSetup = field(default_factory=DriverSetup)
+    cuda_version: str = ""
+    version: int = 1
+
+
+@dataclass(frozen=True)
+class PlanEngineGpus(Operation[EngineGpus]):
+    task: TaskView
 
 
 @dataclass(frozen=True)

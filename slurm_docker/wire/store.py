@@ -4,6 +4,7 @@ names/NAME         A Name.
 images/ID          An Entry.
 layers/KEY.sqsh    One or more of an image's layers, with overlayfs's marks for what they delete.
 pins/JOB.…         Links whose texts are the image that a job uses, or the Version that a step has agreed on.
+build-cache/KEY/   BuildKit's cache for one directory and name.
 claims/, partial/  The files of fetches and writes that are under way.
 """
 

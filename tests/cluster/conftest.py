@@ -5,7 +5,8 @@ import shutil
 import subprocess
 
 import pytest
-from lab import driving, nodes
+from lab import build, driving, nodes
+from lab.settings import IN_VM
 
 # One node, so that a test knows where to look. `ON=` lifts that.
 SETUP = """
@@ -89,3 +90,13 @@ def own_images():
     for node in ("node1", "node2"):
         if tags := driving.private_tags(node):
             nodes.admin(node, "docker", "rmi", "--force", *tags)
+
+
+@pytest.fixture(scope="module")
+def servers():
+    if IN_VM:
+        pytest.skip("the virtual machine has only the small images")
+    with open(build.servers(), "rb") as archive:
+        nodes.admin("node1", "docker", "import", f"--change={build.PATH}", "-", "test/servers", stdin=archive)
+    yield "test/servers"
+    nodes.admin("node1", "docker", "rmi", "test/servers")

@@ -157,13 +157,14 @@ def test_a_credential_helper_runs_as_the_user(users, private_registry):
     assert {*user.read("callers").split()} == {"user1"}
 
 
-def test_build_where_the_site_allows(user, other, docker):
+def test_the_classic_builder_where_the_site_allows_it_and_has_no_ranges(users, other, docker):
+    user = users("user3")
     dockerfile = "ARG BASE=nothing\r\nFROM $BASE AS first\r\nCOPY . /c\r\nRUN ls -A /c \\\r\n  > /list\r\n"
     user.write("Dockerfile", dockerfile + "FROM lab/busybox\r\nCOPY --from=first /list /\r\nCMD cat /list\r\n")
     user.write(".dockerignore", "Dockerfile\nhidden")
     user.out("touch hidden shown; sdocker tag lab/busybox base")
     build, before = "srun sdocker build --build-arg BASE=base -t made .", docker.out(ALL_IMAGES)
-    assert "policy does not allow `build`" in user.run(build).stderr
+    assert "has no range" in user.run(build).stderr
     with driving.policy("[images]\nbuild = true"):
         assert user.out(build).endswith("Successfully tagged made:latest")
         assert user.out("srun sdocker run made") == "shown" and "made" not in other.out(NAMES)
@@ -179,7 +180,7 @@ def test_build_where_the_site_allows(user, other, docker):
         other.out("scancel --me --signal=KILL")
     driving.settle()
     user.out("sdocker rmi made")
-    docker.out("docker rmi $(docker images -q 'sdocker.invalid/2001/base')")
+    docker.out("docker rmi $(docker images -q 'sdocker.invalid/2004/base')")
     assert docker.out(ALL_IMAGES) == before
 
 

@@ -1,8 +1,7 @@
 """Images as people publish them: built as root, and counting on owning their files."""
 
 import pytest
-from lab import build, driving, nodes
-from lab.settings import IN_VM
+from lab import driving
 
 HOMES = """
 mkdir -p /root/conda/bin /app /data /home/app/.local/bin; chmod 700 /root /home/app
@@ -44,16 +43,6 @@ SERVERS = {
         "Welcome",
     ),
 }
-
-
-@pytest.fixture(scope="module")
-def servers():
-    if IN_VM:
-        pytest.skip("the virtual machine has only the small images")
-    with open(build.servers(), "rb") as archive:
-        nodes.admin("node1", "docker", "import", f"--change={build.PATH}", "-", "test/servers", stdin=archive)
-    yield "test/servers"
-    nodes.admin("node1", "docker", "rmi", "test/servers")
 
 
 @pytest.mark.parametrize("name", SERVERS)

@@ -9,7 +9,7 @@ import statistics
 from . import build, driving, host, nodes
 from .settings import say
 
-PARTS = ("start", "ranks", "output", "cost", "growth", "mpi", "files", "store")
+PARTS = ("start", "ranks", "output", "cost", "growth", "mpi", "files", "store", "engine")
 DOCKER = "docker run --rm --network host"
 # For what an earlier command left to finish, such as removing its container or starting the next sandbox.
 PAUSE = "sleep 0.5"
@@ -185,13 +185,11 @@ class Bench:
         print("  " + ", ".join(f"{label} {statistics.median(each):.0f}" for label, each in times.items()), flush=True)
 
     def _large_image(self):
-        """As bench/large on node1, and as large.sqsh and large.sif."""
+        """As large.tar and large.sqsh. Returns Apptainer's command, if there is one."""
         shutil.copy(build.large_image(), self.user.files / "large.tar")
         apptainer = self.ways["apptainer"] and self.ways["apptainer"].partition(" exec")[0]
         script = f"cd {self.user.directory}; mkdir large; tar -xf large.tar -C large --exclude=./dev"
-        # Apptainer packs with gzip too.
-        script += "; mksquashfs large large.sqsh -quiet -no-progress -comp gzip"
-        script += f"; {apptainer} build large.sif large.sqsh" if apptainer else ""
+        script += "; mksquashfs large large.sqsh -quiet -no-progress -comp zstd -Xcompression-level 3"
         nodes.admin("node1", "sh", "-ec", f"{script}; rm -r large")
         return apptainer
 
@@ -215,7 +213,7 @@ class Bench:
             for what, command in (("start", "true"), ("import", "python3 -c 'import scipy.stats'")):
                 measure(f".sqsh, {what}", f"sdocker run ./large.sqsh {command}")
                 if apptainer:
-                    measure(f"Apptainer, {what}", f"{apptainer} exec large.sif {command}")
+                    measure(f"Apptainer, {what}", f"{apptainer} exec large.sqsh {command}")
         print("\nan image of 1 GB, ms:")
         for label, each in times.items():
             print(f"  {label:32}{statistics.median(each):8.0f}", flush=True)
@@ -254,6 +252,30 @@ class Bench:
         for megabytes in (100, 1000):
             peak = user.out(f"SDOCKER_STORE=$PWD/store python3 - {megabytes}", input=PEAK_MEMORY)
             print(f"  converting {megabytes} MB: the largest process has {int(peak) / 1024:.0f} MiB")
+
+    def engine(self):
+        times, user = collections.defaultdict(list), self.user
+        work = "head -c 50M /dev/urandom > /data; for n in $(seq 12); do gzip < /data > /dev/null; done"
+        user.write("Dockerfile", f"FROM lab/debian\nRUN {work}\n")
+        user.write(".dockerignore", "*")
+        script = f"""
+        ./timer first-answer sdocker with-docker true; sdocker engine put lab/debian; sleep 2
+        echo idle-MiB $(cat $(pgrep -u $UID -f 'rootlesskit|slirp4netns|dockerd|containerd|exe' |
+            sed 's|.*|/proc/&/smaps_rollup|') | awk '/^Pss:/ {{ sum += $2 }} END {{ print sum / 1024 }}')
+        for _ in 1 2 3; do
+            {PAUSE}; ./timer roots-run docker run --rm lab/debian true
+            {PAUSE}; sdocker with-docker ./timer its-run docker run --rm lab/debian true
+        done
+        """
+        build = "export SDOCKER_STORE=$PWD/store; ./timer {} sdocker build -q -t built ."
+        for _ in range(min(self.rounds, 3)):
+            lines = user.job(script, "--nodelist=node1 -c2 --mem=2G")
+            lines += user.job(f"rm -rf store; {build.format('first-build')}", "--nodelist=node1 -c2 --mem=2G")
+            lines += user.job(build.format("rebuild-on-node2"), "--nodelist=node2 -c2 --mem=2G")
+            for label, number in map(str.split, lines):
+                times[label].append(float(number))
+        print("\nthe job's own Docker, ms:")
+        print("  " + ", ".join(f"{label} {statistics.median(each):.0f}" for label, each in times.items()), flush=True)
 
     def mpi(self):
         self.user.program("world.c", "mpicc.openmpi", "app")

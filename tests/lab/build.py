@@ -174,6 +174,14 @@ def wheels(*extras):
     return cached("wheels", (version, wanted), lambda path: run(tools(), *download, "--dest", path, *wanted))
 
 
+def docker_clients():
+    """A directory for PYTHONPATH on the nodes, with programs that talk to Docker's socket."""
+    wanted = ["miniwdl", "testcontainers", "redis"]
+    version = (node_root() / "usr/bin/python3").readlink().name.removeprefix("python")
+    install = ["-m", "pip", "install", "--only-binary=:all:", f"--python-version={version}"]
+    return cached("clients", (version, wanted), lambda path: run(tools(), *install, "--target", path, *wanted))
+
+
 def apptainer():
     """For the benchmark."""
 

@@ -52,6 +52,8 @@ def _test(arguments):
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     parser.add_argument("--labs", type=int, default=1 if arguments else 3)
     options, arguments = parser.parse_known_args(arguments)
+    # With these, all would take more than CI's 25 minutes.
+    arguments = arguments or ["-m", "not engine"]
 
     def on_other_labs(action):
         return [

@@ -260,6 +260,8 @@ def leftovers():
             "/run/sdocker/ended",
             "/run/sdocker/exec",
             "/run/sdocker/cgroups",
+            "/run/sdocker/engines",
+            "/var/cache/sdocker/engines",
         ):
             found += _listing(node, directory)
         found += [entry for entry in _listing(node, "/var/lib/docker/volumes") if len(entry.rpartition("/")[2]) == 64]

@@ -157,7 +157,7 @@ def history(image: str, quiet: bool, no_trunc: bool, form: str | None) -> None:
 
 
 @click.command(cls=Command)
-@click.option("--all", "-a", "cached_too", is_flag=True, help="Also all in your cache on this node.")
+@click.option("--all", "-a", "cached_too", is_flag=True, help="Also your build cache, and your cache on this node.")
 @click.option("--force", "-f", is_flag=True, expose_value=False, help="It never asks.")
 def prune(cached_too: bool) -> None:
     """Remove your images that have no name, and free what no image needs."""
@@ -166,6 +166,7 @@ def prune(cached_too: bool) -> None:
     known = library()
     stores = [store for store in known.stores.writable if os.path.isdir(store.path)]
     before = sum(cleaning.usage(store).size for store in stores)
+    before += cleaning.remove_build_cache(known.stores.own) if cached_too else 0
     for name in known.stores.cache.names() if cached_too and known.stores.cache else ():
         cleaning.unname(known.stores.writable[-1], name.name)
     for row in known.listing():
@@ -192,6 +193,8 @@ def df(form: str | None) -> None:
         rows.append(
             {"Type": kind, "TotalCount": str(used.images), "Active": str(used.in_use), **sizes, "Path": store.path}
         )
+    built = output.size(cleaning.build_cache_size(stores.own))
+    rows.append(rows[0] | {"Type": "Build Cache", "TotalCount": "", "Active": "", "Size": built, "Reclaimable": built})
     titles = {key: key.removesuffix("Count").upper() for key in rows[0]}
     usual = "table " + "\t".join(f"{{{{.{key}}}}}" for key in titles)
     click.echo(output.table(rows, output.chosen_form(form, usual), titles), nl=False)

@@ -1,0 +1,4 @@
+"""The job's own rootless Docker, for the tools that want Docker's socket. All of this runs as the user.
+
+May import: client, rootfs, privileged, store, plan, wire, common.
+"""

@@ -1,0 +1,42 @@
+"""The small programs that the engine finds first on its PATH. No text of a user's is in them."""
+
+import os
+import shlex
+import sys
+
+from ..rootfs.helpers import PACKAGES
+from .settings import HOOK
+
+PYTHON = "import sys; sys.path.append(sys.argv.pop(1)); from slurm_docker.jobengine.gpus import main; main()"
+# rootlesskit runs in a user namespace from sdockerd, which knows the policy's pool too. Its child gets the same ids.
+SAME_IDS = """awk '{{ print $1, $1, $3 }}' /proc/self/{0}_map > "/proc/$1/{0}_map\""""
+# runc is called several times for each container, so only one that asks for GPUs waits for Python.
+RUNTIME = """for word; do
+    if [ "$last" = --bundle ] && grep -qE '{0}' "$word/config.json"; then "${{0%/*}}/{1}" add "$word" || exit; fi
+    last=$word
+done
+exec runc "$@\""""
+# It runs in rootlesskit's namespaces, where /etc and /run are copies.
+DOCKERD = """rm -rf /run/docker /run/containerd /run/xtables.lock /run/docker.sock
+ln -s "$XDG_RUNTIME_DIR/docker.sock" /run/docker.sock
+if [ -L /etc/ssl ]; then
+    certificates=$(realpath /etc/ssl); rm /etc/ssl; mkdir /etc/ssl; mount --rbind "$certificates" /etc/ssl
+fi
+exec dockerd "$@\""""
+
+
+def write(directory: str, gpus_file: str) -> None:
+    scripts = {
+        "getsubids": "echo 0: root 1 1",
+        "newuidmap": SAME_IDS.format("uid"),
+        "newgidmap": SAME_IDS.format("gid"),
+        "start-dockerd": DOCKERD,
+        HOOK: f'exec {shlex.join([sys.executable, "-I", "-S", "-c", PYTHON, PACKAGES, gpus_file])} "$@"',
+        "nvidia-runtime": RUNTIME.format("NVIDIA_VISIBLE_DEVICES=|DOCKER_RESOURCE_GPU=", HOOK),
+        "swarm-runtime": RUNTIME.format("DOCKER_RESOURCE_GPU=", HOOK),
+    }
+    os.makedirs(directory, exist_ok=True)
+    for name, text in scripts.items():
+        with open(f"{directory}/{name}", "w") as file:
+            file.write(f"#!/bin/sh\n{text}\n")
+            os.fchmod(file.fileno(), 0o755)
