@@ -2,8 +2,8 @@
 
 import contextlib
 import os
+import re
 import shutil
-from collections.abc import Callable
 
 from ..common import mountinfo
 from ..common.errors import SdockerError
@@ -11,6 +11,7 @@ from ..common.units import is_within
 from ..devices.driver import SYSTEM_PATH
 from ..rootfs import workdir
 from ..slurm import cgroups
+from ..slurm.jobs import JobWatch
 from ..wire.config import Config
 from ..wire.operations import EnginePlaces
 
@@ -57,20 +58,26 @@ def unavailable(cause: str, fix: str) -> SdockerError:
 
 
 def provide(config: Config, job: int, uid: int, gid: int) -> EnginePlaces:
-    runtime, data = (f"{top}/{job}-{uid}" for top in (RUNTIME, config.engine.directory))
-    for path in (runtime, data):
-        os.makedirs(top := os.path.dirname(path), 0o755, exist_ok=True)
-        if os.stat(top).st_uid != 0 or os.stat(top).st_mode & 0o022:
+    runtime, data = (f"{top}/sdocker-{job}-{uid}" for top in (RUNTIME, config.engine.directory))
+    for top in (RUNTIME, config.engine.directory):
+        os.makedirs(top, 0o755, exist_ok=True)
+        if not workdir.is_roots_alone(top):
             raise unavailable(f"others than root can write to {top}", f"chown root {top}; chmod go-w {top}")
-        with contextlib.suppress(FileExistsError):
-            os.mkdir(path, 0o700)
-        os.chown(path, uid, gid)
+    with contextlib.suppress(FileExistsError):
+        os.mkdir(data, 0o700)
+    os.chown(data, uid, gid)
+    # A socket's path must be short, but a user must not be able to fill /run.
+    with contextlib.suppress(FileExistsError):
+        os.symlink(f"{data}/run", runtime)
     return EnginePlaces(runtime, data, config.engine.subnet)
 
 
-def remove_ended(config: Config, runs_here: Callable[[int], bool]) -> None:
+def remove_ended(config: Config, jobs: JobWatch) -> None:
     """Slurm has ended their processes, and their mounts went with those."""
-    for path in (*workdir.entries(RUNTIME), *workdir.entries(config.engine.directory)):
-        job, _, uid = os.path.basename(path).partition("-")
-        if job.isdecimal() and uid.isdecimal() and not runs_here(int(job)):
+    paths = (*workdir.entries(config.engine.directory), *workdir.entries(RUNTIME))
+    found = {path: int(match[1]) for path in paths if (match := re.search(r"/sdocker-(\d+)-\d+$", path))}
+    jobs.keep_only({*found.values()})
+    ended = {job for job in {*found.values()} if jobs.has_ended(job, "")}
+    for path, job in found.items():
+        if job in ended and workdir.is_roots_alone(os.path.dirname(path)):
             workdir.remove(path)

@@ -65,6 +65,7 @@ def open_files(context: Context, request: op.OpenFiles) -> bool:
     with contextlib.ExitStack() as stack:
         handle = _root_with_mounts(context, record, stack) if is_copy else None
         if handle is None:
+            stack.enter_context(context.node.lifecycle.lock(directory))
             sibling = None if acting else files.sibling_of(record, job.records, stack)
             handle = stack.enter_context(root.tree(plan.image, acting or plan.account, directory, sibling))
         context.connection.send(protocol.Handle(), [handle])

@@ -43,6 +43,7 @@ class Housekeeping:
     def __init__(self, policy: Policy, node: Node) -> None:
         self.policy, self.node = policy, node
         self.reaper, self.jobs = Reaper(node.lifecycle, JobWatch()), JobWatch()
+        self.jobs_with_engines = JobWatch()
         self.is_eviction_due = False
         self.last_search: object = None
 
@@ -82,11 +83,13 @@ class Housekeeping:
 
     def _remove_files(self, _: bool) -> None:
         config = impatient(self.policy.for_reaping())
-        engines.remove_ended(config, self.jobs.has_steps)
         self.node.files.remove_unused(workdir.of(config, self.node.engine(config)), self.jobs.has_steps)
 
+    def _remove_engines(self, _: bool) -> None:
+        engines.remove_ended(self.policy.for_reaping(), self.jobs_with_engines)
+
     def start(self) -> None:
-        timed = {"reap": self._reap, "evict": self._evict}
+        timed = {"reap": self._reap, "evict": self._evict, "remove an engine's files": self._remove_engines}
         woken = {"start a sandbox": self._refill, "hold an image": self._hold, "remove files": self._remove_files}
         for what, work in (timed | woken).items():
             waker = threading.Event()

@@ -57,6 +57,7 @@ def _write_json(path: str, value: object) -> None:
 class Engine:
     def __init__(self) -> None:
         self.places = Site().ask(op.LocateEngine())
+        os.makedirs(os.path.realpath(self.places.runtime), 0o700, exist_ok=True)
         self.socket, self.log = f"{self.places.runtime}/docker.sock", f"{self.places.data}/log"
         self.docker = f"{self.places.data}/client/docker"
 

@@ -4,14 +4,19 @@ import os
 import stat
 from collections.abc import Iterator
 
+from ..common.errors import SdockerError
 from ..wire.operations import CHANGED, DELETED, REPLACED
 
 # A directory that has one of these hides the image's, or was renamed. Which prefix holds depends on who mounted it.
 MARKS = {f"{prefix}.overlay.{mark}" for prefix in ("trusted", "user") for mark in ("opaque", "redirect")}
+# Each level holds a descriptor of root's.
+MAX_DEPTH = 100
 DIRECTORY = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 
 
 def _below(directory: int, path: bytes) -> Iterator[bytes]:
+    if path.count(b"/") > MAX_DEPTH:
+        raise SdockerError(f"the container has directories that are more than {MAX_DEPTH} deep", "remove them first")
     for name in map(os.fsencode, os.listdir(directory)):
         try:
             status = os.stat(name, dir_fd=directory, follow_symlinks=False)

@@ -148,6 +148,10 @@ def assemble(job: Assemble, fit: Callable[[Assemble, socket.socket], object]) ->
 
     with children.forked(as_user, job.user_namespace) as child:
         result = _attach_on_request(child.channel, trees)
+    # A target that was swapped for a link can put a mount on the root, which would pass for the container's own files.
+    syscalls.enter_namespace(job.sandbox)
+    if os.stat("/").st_dev != os.fstat(root).st_dev:
+        raise SdockerError("a mount's target has changed while the container started", "try again")
     if any(name.startswith(SYSTEM) for name in trees):
         raise SdockerError("the container lacks /dev, /proc or /sys", "try again")
     if job.read_only:

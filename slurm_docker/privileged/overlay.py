@@ -29,7 +29,8 @@ def _clone(path: str) -> int:
 
 
 def private_clone(path: str) -> int:
-    syscalls.set_flags(tree := _clone(path), propagation=syscalls.PRIVATE)
+    """An image's device files and setuid programs are dead in it, as a user's process may get to stand in it."""
+    syscalls.set_flags(tree := _clone(path), add=syscalls.NO_SUID | syscalls.NO_DEV, propagation=syscalls.PRIVATE)
     return tree
 
 

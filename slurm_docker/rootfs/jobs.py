@@ -105,7 +105,9 @@ def _take_over(job: jobs.TakeOver) -> Answer:
     def chown() -> Answer:
         os.fchdir(changes)
         children.become(job.caller.identity, job.user_namespace)
-        argv = ["find", ".", "!", "-uid", "0", "-execdir", "chown", "--no-dereference", "+0:+0", "{}", "+"]
+        # The marks for deleted files are character devices, which belong to whoever mounted the overlay.
+        argv = ["find", ".", "!", "-uid", "0", "!", "-type", "c"]
+        argv += ["-execdir", "chown", "--no-dereference", "+0:+0", "{}", "+"]
         for _ in programs.output(argv, "run this step as root inside"):
             pass
         return Answer()

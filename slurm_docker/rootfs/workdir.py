@@ -29,6 +29,11 @@ def of(config: Config, engine: Engine) -> str:
     return path
 
 
+def is_roots_alone(directory: str) -> bool:
+    status = os.stat(directory)
+    return status.st_uid == 0 and not status.st_mode & 0o022
+
+
 def entries(directory: str) -> list[str]:
     with contextlib.suppress(FileNotFoundError):
         return [f"{directory}/{name}" for name in os.listdir(directory)]

@@ -97,7 +97,7 @@ def test_compose_and_two_users_at_once(user, docker):
     script = f"""
     sdocker engine put lab/busybox; docker ps -q
     docker run -p 18080:80 lab/busybox true 2>&1 | grep -c 'address already in use' || true
-    docker -H unix:///run/sdocker/engines/{job}-{user.uid}/docker.sock ps 2>&1 | grep -c 'permission denied' || true
+    docker -H unix:///run/sdocker/engines/sdocker-{job}-{user.uid}/docker.sock ps 2>&1 | grep -c 'permission denied' || true
     docker run -v /dev:/node lab/busybox sh -c 'true < /node/nvidia2' 2>&1 | grep -c 'not permitted' || true
     """
     assert docker.job(DOCKER + script, JOB) == ["1", "1", "1"]

@@ -113,7 +113,10 @@ def test_a_bad_registry(user, fault, words, is_shared):
     assert errors.count("pulling") == 1 and errors.count("sdocker: error") == 4
     # Docker itself asks up to twice for each of our three tries.
     assert server.seen.count("GET /v2/test") <= 6
-    assert name not in user.out("sdocker images") and user.out("find /var/cache/sdocker/$UID -name '*.sqsh'") == ""
+    assert (
+        name not in user.out("sdocker images")
+        and user.out("find /var/cache/sdocker/sdocker-cache-$UID -name '*.sqsh'") == ""
+    )
 
 
 def test_a_slow_pull_shows_progress_and_can_be_cancelled(user, other):

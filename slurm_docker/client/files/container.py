@@ -12,6 +12,7 @@ from ...common.errors import NotFound, SdockerError
 from ...privileged import syscalls
 from ...store.layering import Member
 from ...wire import operations as op
+from ...wire import protocol
 from ..site import Site
 from .squashfs import is_left_by_mounts
 
@@ -39,11 +40,21 @@ class ContainerFiles:
     def archive(self, words: Sequence[str] = (".",), names: Iterable[bytes] = ()) -> Iterator[bytes]:
         """As tar writes it with these words, and these names on its stdin."""
         if not self.is_open:
-            return Site().download(op.ExportContainer(self.container))
+            yield from Site().download(op.ExportContainer(self.container))
+            return
         # With 1, tar says that a file changed meanwhile, as it may in a container that runs.
         good = (0,) if self.purpose == "save" else (0, 1)
         options: dict[str, Any] = {"pass_fds": self._handles[:1], "preexec_fn": self.become_root}
-        return programs.output([*TAR, f"--directory={self.top}", *words], "try again", names, good, **options)
+        chunks = programs.output([*TAR, f"--directory={self.top}", *words], "try again", names, good, **options)
+        # The last one has the archive's end, at which a reader may stop.
+        last = b""
+        for chunk in chunks:
+            yield from filter(None, [last])
+            last = chunk
+        if self.purpose != "save":
+            # It is refused if the files have been removed meanwhile, as when a container with --rm has ended.
+            protocol.close_all(ContainerFiles(self.container, "copy")._handles)
+        yield last
 
     def members(self, words: Sequence[str] = (".",), names: Iterable[bytes] = ()) -> Iterator[Member]:
         """With the caller's files as root's, and without what mounts have left."""
