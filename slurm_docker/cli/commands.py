@@ -29,6 +29,8 @@ ABSENT = {
     "network": "the site sets up the networks; containers share the node's by default",
     "top": "use `sdocker exec NAME ps`",
     "buildx": "use `sdocker build`",
+    "builder": "`sdocker image prune --all` removes the cache of builds",
+    "prune": "use `sdocker image prune` or `sdocker container prune`",
 }
 
 

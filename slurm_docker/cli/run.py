@@ -202,9 +202,7 @@ def main(words: Sequence[str]) -> None:
     if starts_ranks and host.get("SLURM_JOB_NUM_NODES", "1") != "1" and not options.on("--slurm-commands"):
         tell(f"warning: {arguments[1]} can't reach the job's other nodes from here; `sdocker launch` can")
     wanted = build(options, arguments, host, words)
-    # srun names a job of its own after the command.
-    is_whole_job = host.get("SLURM_JOB_NAME") in ("sdocker", "docker") and host.get("ENVIRONMENT") != "BATCH"
-    if wanted.request.detach and is_whole_job:
+    if wanted.request.detach and observe.is_whole_job(host):
         tell("warning: the container ends with this job, which is now; use -d in salloc or a batch script")
     close_stdin_as_docker_does(options)
     carry_out(wanted, options, host)

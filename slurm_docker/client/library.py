@@ -156,9 +156,12 @@ class Library:
             self.user.progress(f"something is being written to {store.path}; `sdocker image prune` frees space later")
         return freed or 0
 
-    def _remove_stored(self, stored: Stored) -> list[str]:
+    def _remove_stored(self, stored: Stored, force: bool) -> list[str]:
         store, image_id = stored.store, stored.entry.id
         names = [stored.name] if stored.name else [name for name in store.names() if name.id == image_id]
+        if len(names) > 1 and not force:
+            listed = ", ".join(_shown(name.name) for name in names[:5])
+            raise SdockerError(f"{image_id[7:19]} has several names: {listed}", "give one of them, or -f to remove all")
         try:
             for name in names:
                 cleaning.unname(store, name.name)
@@ -176,7 +179,7 @@ class Library:
         """Returns the lines to print."""
         if stored := self.find(text):
             if stored.store in self.stores.writable:
-                return self._remove_stored(stored)
+                return self._remove_stored(stored, force)
             self.user.progress(f"{text} stays, as it is in the site's store {stored.store.path}")
             return []
         if files.is_file(text) and os.path.exists(files.path_of(text)):

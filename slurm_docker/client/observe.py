@@ -93,6 +93,11 @@ def task(env: Mapping[str, str], argv: Sequence[str] = ()) -> TaskView:
     )
 
 
+def is_whole_job(env: Mapping[str, str]) -> bool:
+    """srun names a job of its own after the command."""
+    return env.get("SLURM_JOB_NAME") in ("sdocker", "docker") and env.get("ENVIRONMENT") != "BATCH"
+
+
 def terminal_wanted(asked: bool) -> bool:
     """Under `srun --pty` a native task has job control unasked. Without a terminal, -t changes nothing."""
     if not os.isatty(0):

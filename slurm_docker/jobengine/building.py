@@ -88,7 +88,10 @@ def _on_stored_base(library: Library, writer: Writer, image: Packed, bases: Sequ
 def _store(library: Library, archive: str, names: Sequence[str], bases: Sequence[Base]) -> str:
     with library.writing() as writer, archives.opened(archive) as (built, *_):
         image, below = _on_stored_base(library, writer, built, bases)
-        stored = writer.add_packed(Packed(image.config, image.layers, names), base_layers=below)
+        # On a base that it got as a layout, BuildKit leaves the base's date.
+        config = json.loads(image.config)
+        config["created"] = (config.get("history") or [{}])[-1].get("created") or config.get("created")
+        stored = writer.add_packed(Packed(json.dumps(config).encode(), image.layers, names), base_layers=below)
         library.name(writer, stored, names)
     return stored.entry.id
 
@@ -119,5 +122,7 @@ def build(
         argv += [f"--cache-to=type=local,dest={link},mode=max,compression=zstd,ignore-error=true", "--provenance=false"]
         argv += [f"--output=type=docker,dest={scratch}/image.tar,compression=zstd", "--builder=default"]
         if engine.call(*argv, "--", context, stdout=sys.stderr).returncode:
-            raise SdockerError("the build failed", "see its output above; BuildKit needs the package docker-buildx")
+            if engine.call("buildx", "version", capture_output=True).returncode:
+                raise SdockerError("BuildKit's client is not installed here", "for an admin: install docker-buildx")
+            raise SdockerError("the build failed", "its output above has the cause")
         return _store(library, f"{scratch}/image.tar", whole, bases)

@@ -43,8 +43,8 @@ def chosen(gpus: Sequence[Gpu], env: Mapping[str, str]) -> list[Gpu]:
             if name in ("all", str(index)) or (len(name) > 4 and gpu.uuid.startswith(name))
         ]
         if not named and name not in ("", "all", "none", "void"):
-            cause = f"{name[:80]} is not among this job's {len(gpus)} GPUs"
-            raise SdockerError(cause, "they are numbered from 0; ask Slurm for more with --gres")
+            cause = f"{name[:80]} is not among this job's {len(gpus)} GPUs, which are numbered from 0"
+            raise SdockerError(cause if gpus else "this job has no GPUs", "ask Slurm for more with --gres")
         found += named
     return found
 

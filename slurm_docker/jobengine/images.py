@@ -44,6 +44,11 @@ def of_compose(project: Mapping[str, Any]) -> Iterator[str]:
         yield from bases(text, {name: value for name, value in (build.get("args") or {}).items() if value})
 
 
+def built_by_compose(project: Mapping[str, Any]) -> list[str]:
+    services = (project.get("services") or {}).items()
+    return [each.get("image") or f"{project['name']}-{name}" for name, each in services if each.get("build")]
+
+
 class Exchange:
     def __init__(self, engine: Engine, library: Library) -> None:
         self.engine, self.library = engine, library
@@ -52,16 +57,15 @@ class Exchange:
         env = self.engine.environment(os.environ)
         return programs.output([self.engine.docker, *words], "`sdocker engine logs` may have more", given, env=env)
 
-    def _layers(self, name: str) -> list[str] | None:
-        layers: list[str] | None = self.engine.ask("image", "inspect", "--format={{json .RootFS.Layers}}", name)
-        return layers
+    def has(self, name: str) -> bool:
+        return self.engine.ask("image", "inspect", "--format={{json .Id}}", name) is not None
 
     def put(self, name: str) -> None:
         """Into the engine, unless it has been given this version."""
         library, whole = self.library, self.library.allowed(name)
         image_id = str(library.inspect(name)["Id"])
         mark = f"{self.engine.places.data}/given-{hashlib.sha256(f'{whole} {image_id}'.encode()).hexdigest()}"
-        if os.path.exists(mark) and self._layers(name) is not None:
+        if os.path.exists(mark) and self.has(name):
             return
         library.user.progress(f"copying {name} into the job's Docker")
         if library.node and library.is_public(name):
@@ -82,7 +86,7 @@ class Exchange:
 
     def get(self, name: str) -> Stored:
         """Into the store."""
-        if self._layers(name) is None:
+        if not self.has(name):
             raise NotFound(
                 f"No such image in the job's Docker: {name}", "`sdocker with-docker docker images` lists them"
             )

@@ -130,7 +130,10 @@ def seekable(path: str, chunks: Iterable[bytes] | None = None) -> Iterator[IO[by
 def opened(path: str, chunks: Iterable[bytes] | None = None) -> Iterator[list[Packed]]:
     with seekable(path, chunks) as file, tarfile.open(fileobj=file, mode="r:") as tar:
         archive = _Archive(tar)
-        if "manifest.json" in archive.members or "index.json" not in archive.members:
+        if not {"manifest.json", "index.json"} & {*archive.members}:
+            hint = "name a .sqsh or what `docker save` wrote; for plain files, as from `export`, use `sdocker import`"
+            raise SdockerError(f"can't read {path or 'stdin'}: it has no manifest.json", hint)
+        if "manifest.json" in archive.members:
             images = archive.dockers()
         else:
             images = [*archive.ocis(json.loads(archive.small("index.json")))]

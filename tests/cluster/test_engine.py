@@ -97,13 +97,23 @@ def test_compose_and_two_users_at_once(user, docker):
     script = f"""
     sdocker engine put lab/busybox; docker ps -q
     docker run -p 18080:80 lab/busybox true 2>&1 | grep -c 'address already in use' || true
-    docker -H unix:///run/sdocker/engines/sdocker-{job}-{user.uid}/docker.sock ps 2>&1 | grep -c 'permission denied' || true
+    docker -H unix:///run/sdocker/engines/sdocker-{job}-{user.uid}/docker.sock ps 2>&1 |
+        grep -c 'permission denied' || true
     docker run -v /dev:/node lab/busybox sh -c 'true < /node/nvidia2' 2>&1 | grep -c 'not permitted' || true
     """
     assert docker.job(DOCKER + script, JOB) == ["1", "1", "1"]
     user.out(f"scancel --signal=KILL {job}")
     driving.settle()
     assert processes() == ""
+
+
+def test_what_compose_builds_outlasts_the_job(user):
+    user.write("compose.yaml", "services: {app: {build: ., image: composed}}")
+    user.write("Dockerfile", "FROM scratch\nCOPY busybox /\n")
+    user.out(f"cp /bin/busybox .; srun {JOB} sdocker compose build")
+    assert user.out("ON=-wnode2 srun sdocker run composed /busybox echo ran") == "ran"
+    done = user.run("sdocker tag composed other; sdocker rmi $(sdocker images -q composed)")
+    assert "has several names" in done.stderr and "composed" in user.out("sdocker images")
 
 
 def test_a_build_goes_to_the_store_and_its_cache_to_the_other_node(users):

@@ -140,7 +140,7 @@ def test_a_node_without_user_namespaces(user):
 
 def test_owners_and_the_home_outlast_steps_as_others_and_a_save(user):
     script = """
-    srun --container-image=test/app --container-name=c --container-remap-root sh -c 'echo root > /home/app/r; rm /bin/yes'
+    srun --container-image=test/app --container-name=c --container-remap-root sh -c 'echo root > ~app/r; rm /bin/yes'
     srun --container-name=c --container-save=./a.sqsh sh -ec 'cat ~/r; echo plain > ~/p; touch /never-made/f'
     srun --container-image=./a.sqsh sh -c 'cat ~/p'
     sdocker run -u app ./a.sqsh sh -ec '~/.local/bin/own; stat -c %u /data /home/app/p /bin/busybox'

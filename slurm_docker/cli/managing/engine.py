@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import shutil
 import sys
 from collections.abc import Sequence
@@ -9,7 +10,8 @@ from typing import TYPE_CHECKING
 
 import click
 
-from ...common.errors import SdockerError
+from ...client import observe
+from ...common.errors import SdockerError, tell
 from . import output
 from .images import several
 from .requests import Command, container_keeper, library
@@ -81,10 +83,18 @@ def compose(words: tuple[str, ...]) -> None:
     if engine.call("compose", "version", capture_output=True).returncode:
         raise SdockerError("Docker Compose is not installed on this node", "for an admin: install docker-compose")
     # Compose itself reports a file that it can't read. One on stdin can be read only once.
-    if command in NEEDING_IMAGES and "-" not in options:
-        project = engine.ask("compose", *options, "config", "--format=json") or {}
-        for name in exchange.known(images.of_compose(project)):
-            exchange.put(name)
+    is_read = command in NEEDING_IMAGES and "-" not in options
+    project = (is_read and engine.ask("compose", *options, "config", "--format=json")) or {}
+    for name in exchange.known(images.of_compose(project)):
+        exchange.put(name)
+    if command == "build":
+        # As with `sdocker build`, the result must not go with the job.
+        status = engine.call("compose", *words).returncode
+        for name in filter(exchange.has, () if status else images.built_by_compose(project)):
+            exchange.get(name)
+        sys.exit(status)
+    if command == "up" and {"-d", "--detach", "--wait"} & {*words} and observe.is_whole_job(os.environ):
+        tell("warning: the containers end with this job, which is now; use -d in salloc or a batch script")
     engine.execute([engine.docker, "compose", *words])
 
 

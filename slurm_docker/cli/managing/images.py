@@ -103,7 +103,7 @@ def inspect(images: tuple[str, ...], form: str | None) -> None:
 
 
 @click.command(cls=Command)
-@click.option("--force", "-f", is_flag=True, help="Also if a container uses it, or if it doesn't exist.")
+@click.option("--force", "-f", is_flag=True, help="Also if it is in use, has several names, or doesn't exist.")
 @several
 def rmi(images: tuple[str, ...], force: bool) -> None:
     """Remove your own names for images."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import signal
 import sys
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
@@ -31,6 +32,8 @@ def _noting(command: Callable[..., Any]) -> Callable[..., Any]:
 def _replacing(path: str) -> Iterator[str]:
     """A file to write, which then takes the path's place: whole or not at all."""
     partial = os.path.join(os.path.dirname(path), f".{os.path.basename(path)[:200]}.{os.getpid()}")
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda number, _: sys.exit(128 + number))
     try:
         open(partial, "wb").close()
         yield partial
@@ -45,6 +48,8 @@ def _replacing(path: str) -> Iterator[str]:
 def _write(path: str | None, archive: Iterable[bytes]) -> None:
     if not path and sys.stdout.isatty():
         raise SdockerError("an archive can't go to a terminal", "name a file with -o FILE, or pipe it")
+    if path and os.path.isdir(path):
+        raise SdockerError(f"can't write {path}: it is a directory", "name a file")
     is_stream = not path or (os.path.exists(path) and not os.path.isfile(path))
     with contextlib.nullcontext(path or "-") if is_stream else _replacing(path or "") as place:  # noqa: SIM117
         with click.open_file(place, "wb") as file:
