@@ -25,12 +25,19 @@ const char sdocker_built_for[] = "sdocker-built-for-slurm=" EXPANDED(SLURM_VERSI
 #define PASSED "SDOCKER_SPANK_"
 /* Slurm sends only an option's last value, but it sends every SLURM_ variable, whatever --export says. */
 #define ALL_MOUNTS "SLURM_SDOCKER_MOUNTS"
+/* For the same reason, the options' variables travel under this prefix too. */
+#define CARRIED "SLURM_SDOCKER_ENV_"
+/* Slurm keeps one set of options for all parts of a heterogeneous step, so each part's travel as PART<N>_<KEY>. */
+#define PART "SLURM_SDOCKER_PART"
+/* How Slurm sends a batch job's options. It leaves some in the task's environment, for a later sbatch to send again. */
+#define SLURMS_COPY "_SLURM_SPANK_OPTION_sdocker_"
 
 enum { IMAGE, MOUNTS, NAME };
 
 static struct {
     const char *key, *argument, *help;
-    char *value;
+    /* `given` is the value in the part of the command line that is being read. */
+    char *value, *given;
     char name[SPANK_OPTION_MAXLEN];
 } options[] = {
     [IMAGE] = {.key = "image",
@@ -64,19 +71,43 @@ static bool ends_with(const char *list, const char *last)
     return size >= tail && !strcmp(list + size - tail, last) && (size == tail || list[size - tail - 1] == ',');
 }
 
-static void gather_mounts(const char *value)
+static bool starts_with(const char *text, const char *start)
 {
-    const char *earlier = getenv(ALL_MOUNTS);
+    return !strncmp(text, start, strlen(start));
+}
+
+static char *joined(const char *one, const char *between, const char *other)
+{
     char *all;
-    /* The same value again, or the last one of an enclosing sbatch. */
-    if (earlier && ends_with(earlier, value))
-        return;
-    if (!earlier || !options[MOUNTS].value) {
-        setenv(ALL_MOUNTS, value, 1);
-    } else if (asprintf(&all, "%s,%s", earlier, value) >= 0) {
-        setenv(ALL_MOUNTS, all, 1);
-        free(all);
-    }
+    if (asprintf(&all, "%s%s%s", one, between, other) < 0)
+        abort();
+    return all;
+}
+
+static char *variable_name(const char *start, const char *key)
+{
+    char *name = joined(start, "", key);
+    for (char *letter = name; *letter; letter++)
+        *letter = *letter == '-' ? '_' : toupper(*letter);
+    return name;
+}
+
+/* The name of the first variable that starts so. */
+static char *first_variable(char **env, const char *start)
+{
+    for (; env && *env; env++)
+        if (starts_with(*env, start) && strchr(*env, '='))
+            return strndup(*env, strcspn(*env, "="));
+    return NULL;
+}
+
+static char *with_mount(const char *earlier, const char *value)
+{
+    const char *inherited = getenv(ALL_MOUNTS);
+    /* An enclosing sbatch hands on only its last value. */
+    if (!earlier)
+        return strdup(inherited && ends_with(inherited, value) ? inherited : value);
+    return ends_with(earlier, value) ? strdup(earlier) : joined(earlier, ",", value);
 }
 
 static int take_option(int index, const char *value, int remote)
@@ -87,11 +118,73 @@ static int take_option(int index, const char *value, int remote)
             slurm_error("sdocker: --%s needs a value: %s", options[index].name, options[index].argument);
         return remote ? 0 : -1;
     }
-    if (index == MOUNTS && !remote)
-        gather_mounts(value);
-    free(options[index].value);
     options[index].value = strdup(value);
+    options[index].given = index == MOUNTS ? with_mount(options[index].given, value) : strdup(value);
     return 0;
+}
+
+static void carry_variables(void)
+{
+    for (const char **form = (const char *[]){"SDOCKER_CONTAINER_", "PYXIS_CONTAINER_", NULL}; *form; form++)
+        for (int i = 0; i < OPTIONS; i++) {
+            char *name = variable_name(*form, options[i].key);
+            if (getenv(name))
+                setenv(joined(CARRIED, "", name), getenv(name), 1);
+        }
+}
+
+/* Each part's --het-group, with a colon between parts. Slurm reads a part's options once for each of its groups. */
+static char *het_groups(void)
+{
+    FILE *file = fopen("/proc/self/cmdline", "re");
+    char *groups = "", *word = NULL;
+    size_t size;
+    for (bool is_value = false; file && getdelim(&word, &size, '\0', file) > 0;) {
+        bool is_option = starts_with(word, "--het-g") || starts_with(word, "--pack-g");
+        if (is_value || !strcmp(word, ":"))
+            groups = joined(groups, "", word);
+        else if (is_option && strchr(word, '='))
+            groups = joined(groups, "", strchr(word, '=') + 1);
+        is_value = is_option && !strchr(word, '=');
+    }
+    if (file)
+        fclose(file);
+    return groups;
+}
+
+/* Slurm calls this after each part of a heterogeneous job's or step's options. */
+int slurm_spank_init_post_opt(spank_t spank, int argc, char **argv)
+{
+    (void)argc, (void)argv;
+    static int part;
+    static char *of_first_part;
+    if (spank_remote(spank) || spank_context() == S_CTX_SLURMD)
+        return 0;
+    if (!part) {
+        for (char *name; (name = first_variable(environ, CARRIED)) || (name = first_variable(environ, PART));)
+            unsetenv(name);
+        carry_variables();
+        if (options[MOUNTS].given)
+            setenv(ALL_MOUNTS, options[MOUNTS].given, 1);
+    }
+    char start[64], *all = "";
+    snprintf(start, sizeof start, PART "%d_", part++);
+    for (int i = 0; i < OPTIONS; i++) {
+        if (options[i].given) {
+            all = joined(joined(all, "\n", options[i].key), "=", options[i].given);
+            if (spank_context() == S_CTX_LOCAL)
+                setenv(variable_name(start, options[i].key), options[i].given, 1);
+        }
+        options[i].given = NULL;
+    }
+    if (!of_first_part)
+        of_first_part = all;
+    if (!*all || !strcmp(all, of_first_part))
+        return 0;
+    if (spank_context() == S_CTX_LOCAL)
+        return setenv(PART "S", het_groups(), 1);
+    slurm_error("sdocker: only a job's first part can have --%s-* options; give each part's to srun", prefix);
+    return -1;
 }
 
 int slurm_spank_init(spank_t spank, int argc, char **argv)
@@ -134,14 +227,40 @@ static _Noreturn void refuse(const char *cause, const char *hint)
 
 static void pass(spank_t spank, const char *key, const char *value)
 {
-    char name[64];
-    snprintf(name, sizeof name, PASSED "%s", key);
-    for (char *letter = name; *letter; letter++)
-        *letter = *letter == '-' ? '_' : toupper(*letter);
     if (!value)
-        spank_unsetenv(spank, name);
-    else if (spank_setenv(spank, name, value, 1) != ESPANK_SUCCESS)
+        spank_unsetenv(spank, variable_name(PASSED, key));
+    else if (spank_setenv(spank, variable_name(PASSED, key), value, 1) != ESPANK_SUCCESS)
         refuse("an option's value can't be passed to the task", "shorten it");
+}
+
+static char *first_of_task(spank_t spank, const char *start)
+{
+    char **env = NULL;
+    spank_get_item(spank, S_JOB_ENV, &env);
+    return first_variable(env, start);
+}
+
+static void tidy_variables(spank_t spank)
+{
+    static char value[128 * 1024];
+    for (char *name; (name = first_of_task(spank, CARRIED));) {
+        if (spank_getenv(spank, name, value, sizeof value) == ESPANK_SUCCESS && name[strlen(CARRIED)])
+            spank_setenv(spank, name + strlen(CARRIED), value, 0);
+        if (spank_unsetenv(spank, name) != ESPANK_SUCCESS)
+            break;
+    }
+    for (char *name; (name = first_of_task(spank, SLURMS_COPY)) && spank_unsetenv(spank, name) == ESPANK_SUCCESS;)
+        ;
+}
+
+/* SPANK doesn't say which part a task belongs to, but slurmstepd's title does: [JOB.STEP] or [JOB.STEP+PART]. */
+static void pass_title(spank_t spank)
+{
+    char title[128] = "";
+    FILE *file = fopen("/proc/self/cmdline", "re");
+    pass(spank, "title", file && fgets(title, sizeof title, file) ? title : NULL);
+    if (file)
+        fclose(file);
 }
 
 static void wrap_command(spank_t spank)
@@ -165,13 +284,20 @@ static void wrap_command(spank_t spank)
 #endif
 }
 
+static bool wants_container(spank_t spank)
+{
+    bool by_pyxis = has_variable(spank, "PYXIS_CONTAINER_IMAGE") || has_variable(spank, "PYXIS_CONTAINER_NAME");
+    return options[IMAGE].value || options[NAME].value || has_variable(spank, "SDOCKER_CONTAINER_IMAGE") ||
+           has_variable(spank, "SDOCKER_CONTAINER_NAME") || (by_pyxis && !strcmp(prefix, "container"));
+}
+
 int slurm_spank_task_init(spank_t spank, int argc, char **argv)
 {
     (void)argc, (void)argv;
-    bool like_pyxis = !strcmp(prefix, "container");
-    if (!options[IMAGE].value && !options[NAME].value && !has_variable(spank, "SDOCKER_CONTAINER_IMAGE") &&
-        !has_variable(spank, "SDOCKER_CONTAINER_NAME") &&
-        !(like_pyxis && (has_variable(spank, "PYXIS_CONTAINER_IMAGE") || has_variable(spank, "PYXIS_CONTAINER_NAME")))) {
+    tidy_variables(spank);
+    if (first_of_task(spank, PART "S=")) {
+        pass_title(spank);
+    } else if (!wants_container(spank)) {
         for (int i = 0; i < OPTIONS; i++)
             if (options[i].value && strncmp(options[i].key, "no-", 3))
                 dprintf(STDERR_FILENO, "sdocker: warning: ignoring --%s without --%s\n", options[i].name,

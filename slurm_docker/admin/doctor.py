@@ -53,7 +53,7 @@ def _node(config: Config) -> Iterator[Finding]:
             return
         except SdockerError as error:
             yield Finding("mode", "fail", error.message, "systemctl restart sdockerd")
-    elif is_site and os.path.exists(layout.UNIT):
+    elif is_site and any(map(os.path.exists, (layout.UNIT, layout.PACKAGED_UNIT))):
         # Also for root, whose own containers would run in direct mode.
         fix = "on a compute node: systemctl restart sdockerd; a login node needs none"
         yield Finding("mode", "fail", "sdockerd is installed, and is not running", fix)
@@ -143,7 +143,8 @@ def _plugin(directory: str) -> Finding:
     lines = list(_plugstack_lines(os.path.join(directory, name)))
     own = next((words for words in lines if "sdocker" in os.path.basename(words[1])), None)
     if own is None:
-        return Finding("plugin", "warn", f"{name} doesn't load the plugin, so there is no --container-image", INSTALL)
+        fix = f"{INSTALL}, and add the line that it prints on the controller" if conf.is_copy(directory) else INSTALL
+        return Finding("plugin", "warn", f"{name} doesn't load the plugin, so there is no --container-image", fix)
     return _listed_plugin(own, has_pyxis=any("pyxis" in words[1] for words in lines))
 
 
@@ -196,6 +197,12 @@ def _docker_group(config: Config) -> Iterator[Finding]:
         )
     else:
         yield Finding("docker-group", "ok", "only root may use Docker's socket")
+
+
+def option_prefix() -> str:
+    name = _setting("PlugStackConfig") or "plugstack.conf"
+    lines = (words for words in _plugstack_lines(os.path.join(conf.directory() or "/", name)) if "sdocker" in words[1])
+    return next((word[7:] for words in lines for word in words if word.startswith("prefix=")), "container")
 
 
 def examine() -> Iterator[Finding]:

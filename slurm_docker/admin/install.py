@@ -111,7 +111,7 @@ def _compile_plugin(headers: str | None) -> bytes:
 def _build_plugin(headers: str | None, is_for_here: bool) -> bytes:
     if headers and not os.path.exists(f"{headers}/slurm/spank.h"):
         raise SdockerError(f"--slurm-include {headers} has no slurm/spank.h", "name the directory above slurm/")
-    if headers is None and (sinfo := shutil.which("sinfo")):
+    if headers is None and (sinfo := shutil.which("sinfo", path=conf.environment()["PATH"])):
         headers = os.path.join(os.path.dirname(os.path.dirname(os.path.realpath(sinfo))), "include")
     plugin = _compile_plugin(headers)
     built, running = layout.plugin_release(plugin), conf.release() if is_for_here else None
@@ -135,11 +135,28 @@ def _check_programs(programs: str) -> None:
             path = os.path.dirname(path)
 
 
+def _plugstack_for_all_nodes(
+    target: Target, main: str, line: str, manifest: dict[str, str]
+) -> tuple[Files, str | None]:
+    """In a configless cluster the controller sends plugstack.conf, but no directory that it includes."""
+    is_copy = conf.is_copy(target.slurm_directory)
+    if not is_copy and target.digest(main) in (None, manifest.get(main)):
+        return {main: (f"{line}\n".encode(), 0o644)}, "Install sdocker on every node before `scontrol reconfigure`."
+    if re.search(r"^[^#\n]*spank_sdocker\.so", target.text(main), re.MULTILINE):
+        return {}, None
+    return (
+        {},
+        f"Once every node has sdocker, add to {'plugstack.conf on the controller' if is_copy else main}:\n  {line}",
+    )
+
+
 def _plugstack(target: Target, line: str, manifest: dict[str, str]) -> tuple[Files, str | None]:
     """The files to write, and the line that the admin has to add, if any."""
     main = os.path.join(
         target.slurm_directory, "".join(target.slurm_values("PlugStackConfig")[-1:]) or "plugstack.conf"
     )
+    if conf.is_copy(target.slurm_directory) or "configless" in ",".join(target.slurm_values("SlurmctldParameters")):
+        return _plugstack_for_all_nodes(target, main, line, manifest)
     own = f"{os.path.dirname(main)}/plugstack.conf.d/sdocker.conf"
     include = f"include {os.path.dirname(own)}/*.conf"
     files = {own: (f"{line}\n".encode(), 0o644)}
@@ -162,8 +179,19 @@ def _check_options(programs: str, prefix: str | None) -> None:
         raise SdockerError(f"--option-prefix {prefix!r} can't begin an option", "use a word like docker")
 
 
+def _leave_to_package(target: Target, manifest: dict[str, str]) -> Iterator[str]:
+    """The unit and the link of an earlier installation by pip would hide the package's."""
+    for path in (layout.UNIT, layout.COMMAND):
+        if path in manifest:
+            yield _remove_if_ours(target, path, manifest.pop(path))
+    for path in (config.PATH, *layout.HOOKS.values()):
+        manifest.pop(path, None)
+
+
 def _basic_files(programs: str) -> Files:
     """All but the plugin's."""
+    if programs == layout.PACKAGED:
+        return {}
     files = {
         config.PATH: (_template("config.toml", programs), 0o644),
         layout.UNIT: (_template("sdockerd.service", programs), 0o644),
@@ -176,7 +204,7 @@ def _basic_files(programs: str) -> Files:
 
 def _installed_prefix(target: Target, manifest: dict[str, str]) -> str | None:
     for path in manifest:
-        if path.endswith("/sdocker.conf") and (match := re.search(r"prefix=(\S+)", target.text(path))):
+        if path.endswith(".conf") and (match := re.search(r"prefix=(\S+)", target.text(path))):
             return match[1]
     return None
 
@@ -201,7 +229,8 @@ def _hooks_note(target: Target) -> str | None:
     missing = {key: path for key, path in layout.HOOKS.items() if path not in target.slurm_values(key)}
     if not missing:
         return None
-    note = "Add to slurm.conf:" + "".join(f"\n  {key}={path}" for key, path in missing.items())
+    where = " on the controller" * conf.is_copy(target.slurm_directory)
+    note = f"Add to slurm.conf{where}:" + "".join(f"\n  {key}={path}" for key, path in missing.items())
     if taken := " and ".join(key for key in missing if target.slurm_values(key)):
         note += f"\nIt has its own {taken}. Before Slurm 24.05 there can be only one: call sdocker's from yours."
     return note
@@ -225,6 +254,8 @@ def install(target: Target, programs: str, plugin: bool, headers: str | None, pr
         _check_programs(programs)
     manifest = target.manifest()
     files, plugstack_note = _basic_files(programs), None
+    if programs == layout.PACKAGED:
+        yield from _leave_to_package(target, manifest)
     if plugin:
         files[layout.PLUGIN] = (_build_plugin(headers, target.root == "/"), 0o755)
         # An upgrade keeps the prefix.

@@ -8,6 +8,9 @@ LIBRARY = "/usr/local/lib/sdocker"
 PLUGIN = f"{LIBRARY}/spank_sdocker.so"
 MANIFEST = f"{LIBRARY}/installed.json"
 COMMAND = "/usr/local/bin/sdocker"
+# Where the .deb and the .rpm have the programs. They bring all but the plugin themselves.
+PACKAGED = "/usr/lib/sdocker/bin"
+PACKAGED_UNIT = "/usr/lib/systemd/system/sdockerd.service"
 HOOKS = {"Prolog": "/etc/sdocker/prolog", "Epilog": "/etc/sdocker/epilog"}
 
 

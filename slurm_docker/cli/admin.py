@@ -46,9 +46,7 @@ def _target(root: str, slurm_conf_dir: str | None, dry_run: bool) -> "Target":
     if root == "/" and os.geteuid() != 0 and not dry_run:
         raise SdockerError("this changes the system's files, so it needs root", "use sudo, or --dry-run, or --root DIR")
     os.umask(0o022)
-    found = conf.directory() if root == "/" else None
-    # A configless node's copy is rewritten by slurmd.
-    usual = found if found and not found.startswith("/run/") else "/etc/slurm"
+    usual = (root == "/" and conf.directory()) or "/etc/slurm"
     return Target(root, os.path.abspath(slurm_conf_dir or usual), dry_run)
 
 
@@ -128,12 +126,16 @@ def epilog(job: int) -> None:
 
 @click.command()
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
-def doctor(as_json: bool) -> None:
+@click.option("--gpu-test", is_flag=True, help="In a job: compare the task's GPUs with a container's, by using them.")
+@click.option("--all-nodes", is_flag=True, help="Start a container with the plugin on each node that has room.")
+def doctor(as_json: bool, gpu_test: bool, all_nodes: bool) -> None:
     """Check this node. In a job, also prove the isolation. Exits with 1 if a check fails."""
+    from ..admin import cluster, gpus
     from ..admin.doctor import examine
 
     findings = []
-    for finding in examine():
+    chosen = [gpus.examine] * gpu_test + [cluster.examine] * all_nodes
+    for finding in (finding for each in chosen or [examine] for finding in each()):
         findings.append(finding)
         if not as_json:
             colour = {"ok": "green", "warn": "yellow", "fail": "red"}.get(finding.status)

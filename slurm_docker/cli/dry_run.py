@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..client import sources
-from ..client.run import ContainerSpec, backend
+from ..client.run import ContainerSpec, backend, with_rank_zero
 from ..common.units import show_size
 from ..plan import command
 from ..wire.run import Description
@@ -95,7 +95,7 @@ def _lines(plan: dict[str, Any], given: Mapping[str, str]) -> list[tuple[str, st
 
 def show(run: ContainerSpec, host: Mapping[str, str], as_json: bool) -> None:
     node = backend()
-    plan = _describe(run, node.plan(run.request), node.mode, host)
+    plan = _describe(with_rank_zero(run, host), node.plan(run.request), node.mode, host)
     text = (
         json.dumps(plan, indent=2)
         if as_json

@@ -47,7 +47,8 @@ def _common(options: Options, arguments: Sequence[str], host: Mapping[str, str])
         pid=pid,
         task=replace(request.task, launch="", rank=""),
     )
-    return replace(wanted, request=request, command=replace(wanted.command, defaults={}, hidden=launcher.HIDDEN))
+    zone = {name: value for name, value in wanted.command.defaults.items() if name.startswith("TZ")}
+    return replace(wanted, request=request, command=replace(wanted.command, defaults=zone, hidden=launcher.HIDDEN))
 
 
 def _worker(options: Options, arguments: Sequence[str], host: Mapping[str, str]) -> ContainerSpec:
@@ -106,7 +107,7 @@ def _launcher(options: Options, arguments: Sequence[str], words: Sequence[str], 
             outside_commands=(*SLURM_COMMANDS, "ssh"),
             mounts=(*request.mounts, Mount("tmpfs", launcher.DIRECTORY)),
         ),
-        command=replace(command, defaults=defaults),
+        command=replace(command, defaults=command.defaults | defaults),
         files=launcher.files(hosts),
         remote_shell=functools.partial(launcher.remote_shell, hosts, worker_words),
     )

@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any, get_args
 
-from ..client import files, observe, run, services, sources
+from ..client import files, observe, run, services, sources, surroundings
 from ..common.errors import SdockerError, tell
 from ..common.units import parse_signal, parse_size
 from ..mpi import wiring
@@ -153,9 +153,10 @@ def build(
         metadata=_metadata(options, arguments, network),
     )
     request, display = services.connected(request, host, env)
+    request, command = surroundings.provided(request, _command(options, arguments, host, display | env), host)
     return run.ContainerSpec(
         request,
-        _command(options, arguments, host, display | env),
+        command,
         tty=options.on("--tty"),
         ulimits=dict(map(values.ulimit, options.all("--ulimit"))),
         creatable=tuple(mount.source for mount in volumes),

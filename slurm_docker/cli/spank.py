@@ -4,19 +4,21 @@ import os
 import pwd
 import re
 from collections.abc import Callable, Mapping, Sequence
+from typing import NoReturn
 
-from ..client import files, observe, run, services, sources
+from ..client import files, observe, run, services, signals, sources, surroundings
 from ..client.site import needs_daemon
-from ..common.errors import SdockerError
+from ..common.errors import SdockerError, tell
 from ..common.frozen import replace
+from ..common.units import clean_path, is_within
 from ..mpi import wiring
 from ..plan.command import Command
 from ..plan.model import SLURM_COMMANDS
 from ..wire.run import Description, Reuse, RunRequest, Started
 from ..wire.values import Metadata, Mount
-from . import mount_syntax, values
+from . import mount_syntax, parts, values
+from .parts import PASSED
 
-PASSED = "SDOCKER_SPANK_"
 # The image may lack the host's locale, and the host's search paths would break the image's programs.
 LEFT_OUT = re.compile(rf"LANG|LANGUAGE|LC_ALL|PATH|LD_LIBRARY_PATH|LD_PRELOAD|({PASSED}|SLURM_SPANK_|SLURM_SDOCKER_).*")
 NO_EFFECT = ("bind", "rbind", "unbindable", "runbindable", "x-create=auto", "x-create=dir", "x-create=file")
@@ -56,11 +58,19 @@ class Settings:
         last, gathered = self.text("MOUNTS"), self.env.get("SLURM_SDOCKER_MOUNTS", "")
         return [*filter(None, (gathered if last and gathered.endswith(f",{last}") else last).split(","))]
 
-    def writable(self) -> bool:
-        writable = self.switch("WRITABLE")
-        if writable and self.switch("READONLY"):
-            raise _both(self.option("WRITABLE"), self.option("READONLY"))
-        return writable
+    def access(self) -> tuple[bool, bool]:
+        """Whether WRITABLE and READONLY hold. An option wins over its opposite's variable too."""
+        keys = ("WRITABLE", "READONLY")
+        writable, read_only = (PASSED + key in self.env for key in keys)
+        if not writable and not read_only:
+            writable, read_only = map(self.switch, keys)
+        if writable and read_only:
+            raise _both(*map(self.option, keys))
+        return writable, read_only
+
+    def user(self) -> str:
+        """Empty for whomever a running container has, or else the caller."""
+        return "0" if self.switch("REMAP_ROOT") else str(os.getuid()) * (f"{PASSED}NO_REMAP_ROOT" in self.env)
 
     def unshared(self) -> set[str]:
         names = {*filter(None, self.text("UNSHARE").split(","))}
@@ -90,9 +100,9 @@ def _mount_fields(text: str, what: str) -> tuple[str, str, str]:
 def mount(text: str, here: str, option: str) -> Mount | None:
     what = f"{option}={text}"
     source, target, flags = _mount_fields(text, what)
-    if source == "umount":
-        return None  # It undoes a mount of enroot's, which sdocker never made.
     target = os.path.join(here, target)
+    if source == "umount":
+        return None
     result = Mount("tmpfs", target) if source == "tmpfs" else mount_syntax.bind(source, target, here)
     for flag in filter(None, flags.split("+")):
         if flag == "noexec":
@@ -121,6 +131,8 @@ def _saving(path: str, host: Mapping[str, str]) -> Callable[[Description, Starte
         raise needs_daemon("saving a container")
     if host.get("SLURM_LOCALID", "0") != "0":
         return None
+    if host.get("SLURM_PROCID") == "0" and host.get("SLURM_STEP_NUM_NODES", "1") != "1":
+        tell(f"warning: each node saves its own container as {path}; on shared storage the last one stays")
 
     def command(plan: Description, started: Started) -> Sequence[str]:
         if plan.joins:
@@ -130,14 +142,28 @@ def _saving(path: str, host: Mapping[str, str]) -> Callable[[Description, Starte
     return command
 
 
-def _mounts(settings: Settings, program: str, here: str, as_root: bool) -> list[Mount]:
-    mounts = [*filter(None, (mount(text, here, settings.option("MOUNTS")) for text in settings.mounts()))]
+def _requested_mounts(settings: Settings, here: str) -> tuple[list[Mount], tuple[str, ...]]:
+    """With the targets of `umount:`, each of which takes away what was mounted before it, at or below that path."""
+    mounts: list[Mount] = []
+    unmounts = []
     if settings.switch("MOUNT_HOME"):
         home = pwd.getpwuid(os.getuid()).pw_dir
-        mounts.append(Mount("bind", "/root" if as_root else home, home, origin="default"))
+        mounts.append(Mount("bind", "/root" if settings.user() == "0" else home, home, origin="default"))
+    for text in settings.mounts():
+        if found := mount(text, here, settings.option("MOUNTS")):
+            mounts.append(found)
+        else:
+            unmounts.append(target := clean_path(os.path.join(here, text.split(":")[1])))
+            mounts = [each for each in mounts if not is_within(clean_path(each.target), target)]
+    # Of two for one target the first holds, and that must be the user's.
+    return sorted(mounts, key=lambda each: each.origin != "user"), tuple(unmounts)
+
+
+def _own_mounts(program: str, read_only: bool) -> list[Mount]:
+    mounts = []
     if re.search(BATCH_SCRIPT, program):
         mounts.append(Mount("bind", program, program, read_only=True, origin="launcher"))
-    if settings.switch("READONLY"):
+    if read_only:
         mounts += [Mount("tmpfs", path, origin="default") for path in ("/tmp", "/run")]
     return mounts
 
@@ -172,9 +198,9 @@ def build(argv: Sequence[str], host: Mapping[str, str]) -> run.ContainerSpec:
     text, local = image_name(settings.text("IMAGE"))
     image = files.resolve(text)
     name, reuse = name_and_mode(settings.text("NAME"), settings.option("NAME"))
-    root, save = settings.switch("REMAP_ROOT"), settings.text("SAVE")
-    writable, unshared = settings.writable(), settings.unshared()
-    mounts = _mounts(settings, argv[0], task.directory, root)
+    (writable, read_only), save, unshared = settings.access(), settings.text("SAVE"), settings.unshared()
+    mounts, unmounts = _requested_mounts(settings, task.directory)
+    mounts += _own_mounts(argv[0], read_only)
     request = RunRequest(
         image=image.name,
         is_squashfs=image.is_squashfs,
@@ -187,8 +213,9 @@ def build(argv: Sequence[str], host: Mapping[str, str]) -> run.ContainerSpec:
         workdir=settings.text("WORKDIR"),
         create_workdir=False,
         mount_directory=False,
-        read_only=settings.switch("READONLY"),
-        user="0" if root else "",
+        unmounts=unmounts,
+        read_only=read_only,
+        user=settings.user(),
         writable=writable,
         saves=bool(save),
         name=name,
@@ -197,17 +224,36 @@ def build(argv: Sequence[str], host: Mapping[str, str]) -> run.ContainerSpec:
         outside_commands=_outside_commands(settings, argv[0]),
     )
     request, display = services.connected(_with_namespaces(request, unshared), host, {})
+    request, command = surroundings.provided(
+        request, _command(settings, argv, request.metadata.entrypoint, display), host
+    )
     return run.ContainerSpec(
         request,
-        _command(settings, argv, request.metadata.entrypoint, display),
+        command,
         upload=image.upload,
         afterwards=_saving(os.path.join(task.directory, save), host) if save else None,
     )
 
 
+def _run_outside(settings: Settings, argv: Sequence[str]) -> NoReturn:
+    """For a part of a step that asks for no container, where another does."""
+    for key in (name.removeprefix(PASSED) for name in settings.env if name.startswith(PASSED)):
+        if key not in parts.OTHER_KEYS and not key.startswith("NO_"):
+            tell(f"warning: ignoring {settings.option(key)} without {settings.option('IMAGE')}")
+    signals.restore()
+    try:
+        os.execvpe(argv[0], [*argv], {name: value for name, value in settings.env.items() if PASSED not in name})
+    except OSError as error:
+        raise SdockerError(f"can't execute {argv[0]}: {error.strerror}", "this part runs on the node itself") from None
+
+
 def start(words: Sequence[str]) -> None:
-    host = observe.environment()
+    given = observe.environment()
+    settings = Settings(host := parts.with_own_options(given))
     # Before Slurm 23.11 the plugin can only replace the command's first word.
-    wanted = build([*filter(None, [host.get(f"{PASSED}COMMAND")]), *words], host)
+    argv = [*filter(None, [host.get(f"{PASSED}COMMAND")]), *words]
+    if argv and parts.PARTS in given and not (settings.text("IMAGE") or settings.text("NAME")):
+        _run_outside(settings, argv)
+    wanted = build(argv, host)
     sources.check(wanted.request.mounts, ())
     run.start(wanted, host)

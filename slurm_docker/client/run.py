@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, NoReturn, Protocol
 from .. import shim
 from ..common.errors import EXIT_FAILED, SdockerError, tell
 from ..common.frozen import dataclass, field, replace
+from ..mpi import wiring
 from ..plan import command as commands
 from ..slurm import conf
 from ..wire import protocol, shim_protocol
@@ -51,6 +52,7 @@ class Backend(Protocol):
     mode: str
 
     def gpus(self, task: TaskView) -> Selection: ...
+    def first_node(self) -> str: ...
     def plan(self, request: RunRequest) -> Description: ...
     def start(self, sources: Mapping[Mount, sources.Source | None]) -> tuple[int, Started]: ...
 
@@ -161,7 +163,8 @@ def _prepare(
     if plan.joins:
         command = replace(command, env=monitor.variables() | command.env)
     else:
-        monitor.leave_variables(command.env)
+        zone = {name: value for name, value in command.defaults.items() if name.startswith("TZ")}
+        monitor.leave_variables(command.env if "TZ" in plan.image.env else zone | command.env)
     for port, listener in listeners.items():
         monitor.publish(listener, port.inside)
     if plan.memory_limit:
@@ -171,8 +174,23 @@ def _prepare(
     return command
 
 
+def with_rank_zero(run: ContainerSpec, host: Mapping[str, str]) -> ContainerSpec:
+    """MASTER_ADDR is where rank 0 runs. That is the first of the listed nodes, unless Slurm or mpirun was told else."""
+    defaults = run.command.defaults
+    if "MASTER_ADDR" not in defaults or "MASTER_ADDR" in host or "MASTER_ADDR" in run.command.env:
+        return run
+    if wiring.has_own_order(host):
+        try:
+            defaults = defaults | {"MASTER_ADDR": backend().first_node()}
+        except SdockerError as error:
+            tell(f"warning: MASTER_ADDR may not be rank 0's node, so set it yourself: {error.message}")
+    elif wiring.is_first_of_mpirun(host) and (own := conf.node_name()) != defaults["MASTER_ADDR"]:
+        tell(f"warning: rank 0 runs on {own}, which the other ranks can't know; if you need MASTER_ADDR, set it")
+    return replace(run, command=replace(run.command, defaults=defaults))
+
+
 def start(run: ContainerSpec, host: Mapping[str, str]) -> NoReturn:
-    run, listeners = _listen(run)
+    run, listeners = _listen(with_rank_zero(run, host))
     if run.cpuset:
         os.sched_setaffinity(0, run.cpuset)
     fd, started, plan = _container(run)

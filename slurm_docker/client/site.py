@@ -139,6 +139,11 @@ class Site:
 
         return self.ask(ListGpus(task))
 
+    def first_node(self) -> str:
+        from ..wire.operations import LocateRankZero
+
+        return self.ask(LocateRankZero())
+
     def health(self) -> tuple[Finding, ...]:
         from ..wire.operations import CheckHealth
 

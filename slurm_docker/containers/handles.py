@@ -3,7 +3,10 @@
 import os
 from collections.abc import Sequence
 
+from ..common import mountinfo
 from ..common.errors import SdockerError
+from ..common.frozen import replace
+from ..common.units import is_within
 from ..plan.model import Plan
 from ..plan.mounts import HARMLESS_DEVICES, source_refusal
 from ..wire.config import Config
@@ -21,6 +24,8 @@ def check(plan: Plan, offer: Handles, fds: Sequence[int], config: Config) -> lis
     if len(sources) != sum(m.kind == "bind" for m in plan.mounts) or len(fds) != len(sources) - sources.count("absent"):
         raise SdockerError("the handles don't match the plan's mounts")
     handles, attachments = iter(fds), []
+    # Below these, what is mounted later has to show inside, or a path that is not yet triggered would fail there.
+    automounts = [entry.point for entry in mountinfo.read(kind="autofs")]
     for mount in plan.mounts:
         if mount.kind != "bind":
             attachments.append(Attachment(mount))
@@ -31,6 +36,10 @@ def check(plan: Plan, offer: Handles, fds: Sequence[int], config: Config) -> lis
             genuine = mount.origin != "site" or path == os.path.realpath(mount.source)
             if refusal := source_refusal(path, mount.origin if genuine else "user", config):
                 raise refusal
+            # A later automount is not read-only inside, so a user who wants that has to add `rslave`.
+            may_follow = not mount.read_only or mount.origin == "site"
+            if may_follow and any(is_within(point, path) for point in automounts):
+                mount = replace(mount, follows_host=True)
             attachments.append(Attachment(mount, fd, source == "file", _is_harmless_device(fd, path)))
     return attachments
 

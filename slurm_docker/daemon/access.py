@@ -19,7 +19,6 @@ from ..wire.container_record import Record
 from ..wire.helpers import MakeUserNamespace
 from ..wire.run import RunRequest
 from ..wire.values import Identity, IdMaps, Image
-from . import callers
 from .context import Context
 
 
@@ -71,8 +70,8 @@ def open_files(context: Context, request: op.OpenFiles) -> bool:
         context.connection.send(protocol.Handle(), [handle])
         account = acting or (plan.account if plan.has_range and not is_copy else None) or accounts.ROOT
         # Without a namespace, a file that is closed to its owner stays so.
-        with contextlib.suppress(SdockerError), root.user_namespace(root.maps(account)) as users:
-            context.connection.send(protocol.Handle(), [*filter(None, [users])])
+        with contextlib.suppress(SdockerError):
+            _give_namespace(context, context.identity, root.maps(account))
     return True
 
 
@@ -82,13 +81,15 @@ def list_changes(context: Context, request: op.ListChanges) -> None:
 
 
 def _give_namespace(context: Context, user: Identity, maps: IdMaps) -> None:
-    fds = [*context.node.helpers.call(MakeUserNamespace(user, maps), (), context.connection.progress).fds]
+    with context.peer.process.slurms_user_namespace() as parent:
+        job = MakeUserNamespace(user, maps, parent)
+        fds = [*context.node.helpers.call(job, [parent], context.connection.progress).fds]
     context.cleanup.callback(protocol.close_all, fds)
     context.connection.send(protocol.Handle(), fds)
 
 
 def open_range(context: Context, _: op.OpenRange) -> None:
-    user = callers.identity(context.peer)
+    user = context.identity
     if (others := ranges.of_user(user, context.config.ranges)) is None:
         raise SdockerError(f"{user.name} has no range of ids on {os.uname().nodename}", "ask the admins for one")
     _give_namespace(context, user, ids.maps(0, 0, user, others))
@@ -104,7 +105,7 @@ def _engines_range(context: Context, user: Identity) -> ids.IdRange:
 
 
 def locate_engine(context: Context, _: op.LocateEngine) -> op.EnginePlaces:
-    job, user = context.place.job, callers.identity(context.peer)
+    job, user = context.place.job, context.identity
     _engines_range(context, user)
     return engines.provide(context.config, job, user.uid, user.gid)
 

@@ -1,10 +1,9 @@
 """Learns who is asking, and from which job, from the kernel alone. Every request passes `verify`."""
 
-import grp
 import os
-import pwd
 from dataclasses import dataclass
 
+from ..common import names
 from ..common.errors import SdockerError
 from ..plan.container import Caller
 from ..privileged.process import Process
@@ -25,34 +24,22 @@ def verify(process: Process, uid: int, gid: int) -> Peer:
     """`uid` and `gid` are those that it connected with."""
     status = process.status()
     # A process can connect, and then execute a setuid program that has other groups and limits.
-    if set(status["Uid"]) != {str(uid)} or set(status["Gid"]) != {str(gid)} or not process.shares_namespace("user"):
+    if set(status["Uid"]) != {str(uid)} or set(status["Gid"]) != {str(gid)} or not process.has_nodes_ids():
         raise SdockerError(
             "this process has changed its identity", "run sdocker outside user namespaces and setuid programs"
         )
     return Peer(process, uid, gid, tuple(sorted(set(map(int, status["Groups"])))))
 
 
-def _group_name(number: int) -> str:
-    try:
-        return grp.getgrgid(number).gr_name
-    except KeyError:
-        return f"group{number}"
-
-
 def identity(peer: Peer) -> Identity:
-    try:
-        entry = pwd.getpwuid(peer.uid)
-        name, home = entry.pw_name, entry.pw_dir
-    except KeyError:
-        name, home = f"user{peer.uid}", ""
-    names = tuple((number, _group_name(number)) for number in sorted({peer.gid, *peer.groups}))
-    return Identity(peer.uid, peer.gid, peer.groups, name, home, names)
+    groups = tuple((number, names.group(number)) for number in sorted({peer.gid, *peer.groups}))
+    return Identity(peer.uid, peer.gid, peer.groups, *names.user(peer.uid), groups)
 
 
-def describe(peer: Peer, allocation: Allocation) -> Caller:
+def describe(peer: Peer, allocation: Allocation, user: Identity | None = None) -> Caller:
     limits = peer.process.hard_limits()
     isolated = tuple(kind for kind in ("pid", "ipc", "net") if not peer.process.shares_namespace(kind))
     # Again, since it could have executed a setuid program before those were read.
     verify(peer.process, peer.uid, peer.gid)
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    return Caller(identity(peer), allocation, limits, memory, isolated)
+    return Caller(user or identity(peer), allocation, limits, memory, isolated)

@@ -19,6 +19,7 @@ from ..images import user_caches
 from ..images.cache import ImageCache
 from ..images.store import ImageStore
 from ..plan.container import Caller, identity_for
+from ..privileged.process import move_to_task
 from ..rootfs.helpers import Helpers
 from ..rootfs.requester import Requester
 from ..rootfs.root import Root
@@ -26,8 +27,11 @@ from ..runtime.api import Engine, EngineMemory
 from ..runtime.statedir import StateDirectory
 from ..slurm import cgroups
 from ..store import places
+from ..wire import schema
 from ..wire.config import Config
+from ..wire.helpers import LookUp
 from ..wire.store import Places
+from ..wire.values import Identity
 from . import callers
 from .connection import Connection
 
@@ -81,8 +85,21 @@ class Context:
             return place
         raise OutsideJob
 
+    @functools.cached_property
+    def identity(self) -> Identity:
+        """With nss_slurm only a job's processes can look its user up. The caller's word won't do: ranges go by name."""
+        user = callers.identity(self.peer)
+        is_known = user.home and all(name != f"group{number}" for number, name in user.group_names)
+        if is_known or not cgroups.locate(self.membership):
+            return user
+        with self.node.helpers.one() as helper:
+            move_to_task(helper.process, self.peer.process, self.membership)
+            helper.give(LookUp(user))
+            return schema.load(Identity, helper.answer(self.connection.progress).result)
+
     def caller(self) -> Caller:
-        return callers.describe(self.peer, cgroups.allocation(self.membership, self.place.job, self.place.step))
+        allocation = cgroups.allocation(self.membership, self.place.job, self.place.step)
+        return callers.describe(self.peer, allocation, self.identity)
 
     def lasting_cgroups(self) -> list[cgroups.Cgroup] | None:
         """Those in the job's extern step, if it has one."""

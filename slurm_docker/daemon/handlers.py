@@ -8,6 +8,7 @@ from ..common.errors import SdockerError
 from ..containers import logs, planning, usage
 from ..images import builds, sources
 from ..runtime import images
+from ..slurm import controller
 from ..wire import operations as op
 from ..wire.container_record import Record
 from ..wire.store import Places
@@ -37,6 +38,11 @@ def _listed(context: Context, ended_too: bool) -> list[Record]:
 
 def list_gpus(context: Context, request: op.ListGpus) -> Selection:
     return planning.task_gpus(context.config, context.node.inventory, context.caller(), request.task, direct=False)
+
+
+def locate_rank_zero(context: Context, _: op.LocateRankZero) -> str:
+    allocation = context.caller().allocation
+    return controller.first_node(allocation.job, allocation.step, allocation.run)
 
 
 def check_health(context: Context, _: op.CheckHealth) -> tuple[Finding, ...]:
@@ -141,6 +147,7 @@ def build_image(context: Context, request: op.BuildImage) -> str:
 
 HANDLERS: dict[type, Callable[[Context, Any], object]] = {
     op.ListGpus: list_gpus,
+    op.LocateRankZero: locate_rank_zero,
     op.CheckHealth: check_health,
     op.ReadVersion: read_version,
     op.ListContainers: list_containers,

@@ -6,11 +6,12 @@ import math
 import posixpath
 import re
 import shlex
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from ..common.errors import SdockerError
 from ..plan import references
-from .manifest import Table, documents
+from .manifest import MAX_BYTES, Table, documents
 
 VERSIONS = ("kubeflow.org/v1alpha2", "kubeflow.org/v1", "kubeflow.org/v2beta1")
 HARMLESS_POLICY = "cleanPodPolicy|backoffLimit|ttlSecondsAfterFinished|schedulingPolicy|managedBy"
@@ -24,6 +25,8 @@ HARMLESS_POD = (
 )
 HARMLESS_CONTAINER = "ports|(readiness|liveness|startup)Probe|securityContext|tty|stdin|terminationMessage(Path|Policy)"
 HARMLESS_RESOURCES = "ephemeral-storage|hugepages-.+|rdma/.+|vpc.amazonaws.com/efa"
+# Linux passes no longer word to a program.
+MAX_EXPANDED = 128 * 1024
 # With these in the command, the number of nodes decides the number of ranks, so workers can't share one.
 PER_NODE = re.compile(r"(?<!\S)(--?n?pernode|-N|-ppn|-perhost)\b|ppr:\d+:node|/etc/mpi/")
 
@@ -52,9 +55,24 @@ class Job:
 
 def _expand(text: str, env: dict[str, str]) -> str:
     """Kubernetes replaces $(NAME) itself, and $$ stands for $."""
-    return re.sub(
-        r"\$\$|\$\(([^)]*)\)", lambda match: env.get(match[1], match[0]) if match[1] is not None else "$", text
-    )
+    room = MAX_EXPANDED - len(text)
+
+    def value(match: re.Match[str]) -> str:
+        nonlocal room
+        found = env.get(match[1], match[0]) if match[1] is not None else "$"
+        if (room := room - len(found)) < 0:
+            raise SdockerError(f"{text[:80]!r} expands to more than 128 KiB", "put such data in a file")
+        return found
+
+    return re.sub(r"\$\$|\$\(([^)]*)\)", value, text)
+
+
+def _within_limit(texts: Iterable[str], where: str) -> Iterator[str]:
+    size = 0
+    for text in texts:
+        if (size := size + len(text)) > MAX_BYTES:
+            raise SdockerError(f"{where} expands to more than 1 MiB in all", "put such data in a file")
+        yield text
 
 
 def _resources(table: Table) -> tuple[int, int, int]:
@@ -103,10 +121,15 @@ def _mount_flags(mount: Table, volumes: dict[str, Table]) -> list[str]:
 
 def _environment(container: Table) -> dict[str, str]:
     env: dict[str, str] = {}
-    for entry in container.tables("env"):
-        name, value = entry.text("name", None), entry.text("value")
-        entry.finish()
-        env[name] = _expand(value, env)
+
+    def values() -> Iterator[str]:
+        for entry in container.tables("env"):
+            name, value = entry.text("name", None), entry.text("value")
+            entry.finish()
+            env[name] = _expand(value, env)
+            yield env[name]
+
+    list(_within_limit(values(), container.where("env")))
     return env
 
 
@@ -139,7 +162,10 @@ def _pod(replica: Table) -> Pod:
     references.parse(image)
     env = _environment(container)
     flags = _run_flags(container, env, volumes)
-    command, arguments = ([_expand(word, env) for word in container.words(key)] for key in ("command", "args"))
+    command, arguments = (
+        [*_within_limit((_expand(word, env) for word in container.words(key)), container.where(key))]
+        for key in ("command", "args")
+    )
     resources = _resources(container.table("resources"))
     container.finish(HARMLESS_CONTAINER)
     return Pod(replicas, flags, image, command, arguments, *resources)

@@ -42,6 +42,24 @@ def rank(env: Mapping[str, str]) -> Rank | None:
     return None
 
 
+def _is_mpiruns(env: Mapping[str, str]) -> bool:
+    return "OMPI_COMM_WORLD_RANK" in env or "MPI_LOCALRANKID" in env
+
+
+def has_own_order(env: Mapping[str, str]) -> bool:
+    """Whether this is a step whose ranks need not follow its list of nodes, which Slurm always sorts."""
+    if _is_mpiruns(env) or env.get("SLURM_STEP_NUM_NODES", "1") == "1":
+        return False
+    with open("/proc/self/cgroup") as file:
+        is_heterogeneous = "SLURM_HET_SIZE" in env or re.search(r"/step_\d+\+", file.read())
+    return bool(is_heterogeneous) or env.get("SLURM_DISTRIBUTION", "").startswith("arbitrary")
+
+
+def is_first_of_mpirun(env: Mapping[str, str]) -> bool:
+    own = rank(env)
+    return _is_mpiruns(env) and own is not None and own.rank == "0" and len(expand(own.nodes)) > 1
+
+
 def rendezvous(env: Mapping[str, str], nodes: str, launch: str) -> dict[str, str]:
     """Where torch.distributed's rank 0 listens."""
     job, first = env.get("SLURM_JOB_ID", ""), expand(nodes)[:1]

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from ..common.errors import SdockerError
 from ..common.frozen import dataclass, field
-from ..common.units import as_os_text
+from ..common.units import as_os_text, clean_path, is_within
 from ..wire.run import Description
 from . import gpus
 from .model import DRIVER_LIBRARIES, OUTSIDE_COMMANDS
@@ -24,6 +24,16 @@ HOST_GPU_NUMBERS = (
     "GPU_DEVICE_ORDINAL",
     "ZE_AFFINITY_MASK",
 )
+# Where the task has these, what they name is mounted.
+SCRATCH_VARIABLES = ("TMPDIR", "TMP", "TEMP", "TEMPDIR", "SLURM_TMPDIR")
+SITE_FILE_VARIABLES = ("NCCL_TOPO_FILE", "NCCL_CONF_FILE", "NCCL_GRAPH_FILE")
+# Programs fail if one of these names a path that is missing, and do well without it. So it goes in only with a mount.
+PATH_VARIABLES = {
+    *(*SCRATCH_VARIABLES, *SITE_FILE_VARIABLES, "SHELL", "BASH_ENV", "ENV", "LOCPATH", "TERMINFO", "TZDIR"),
+    *("SSL_CERT_FILE", "SSL_CERT_DIR", "CURL_CA_BUNDLE", "REQUESTS_CA_BUNDLE", "SSH_AUTH_SOCK", "SLURM_CONF"),
+    *("PYTHONHOME", "VIRTUAL_ENV", "CONDA_PREFIX", "JAVA_HOME", "CUDA_HOME", "CUDA_PATH", "CC", "CXX", "FC"),
+    *("XDG_RUNTIME_DIR", "XDG_CACHE_HOME", "XDG_CONFIG_HOME", "XDG_DATA_HOME", "XDG_STATE_HOME"),
+}
 PATH_ENDS = ("_ROOT", "_HOME", "_PREFIX", "_DIR", "_BIN", "_LIB", "_INCLUDE", "_PROVIDER_PATH", "_component_path")
 
 
@@ -69,14 +79,24 @@ def _inherited(command: Command, host: Mapping[str, str]) -> dict[str, str]:
     }
 
 
+def _usable(passed: Mapping[str, str], plan: Description) -> dict[str, str]:
+    there = ["/tmp", "/var/tmp", "/dev/shm", "/bin/sh", *(mount.target for mount in plan.mounts)]
+    trees = [mount.target for mount in plan.mounts if mount.kind == "bind"]
+
+    def is_missing(path: str) -> bool:
+        return path.startswith("/") and clean_path(path) not in there and not is_within(clean_path(path), *trees)
+
+    return {name: value for name, value in passed.items() if name not in PATH_VARIABLES or not is_missing(value)}
+
+
 def _layered(command: Command, plan: Description, host: Mapping[str, str]) -> dict[str, str]:
     """From the lowest to the highest."""
     env = {**command.defaults}
     if (plan.account or plan.root) and "PMIX_MCA_psec" in env:
         env["PMIX_MCA_psec"] = "munge"
-    env |= {**command.base_env, "PATH": DEFAULT_PATH}
+    env |= {**_usable(command.base_env, plan), "PATH": DEFAULT_PATH}
     env |= {as_os_text(name): as_os_text(value) for name, value in (plan.image.env | plan.site_env).items()}
-    env |= _inherited(command, host)
+    env |= _usable(_inherited(command, host), plan)
     login = "root" if plan.root else (plan.account or plan.identity).name
     env |= {"HOME": plan.identity.home, "USER": login, "LOGNAME": login, "PWD": plan.workdir}
     return {name: value for name, value in (env | command.env).items() if value or name not in command.defaults}

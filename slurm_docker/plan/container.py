@@ -181,6 +181,8 @@ def make(
     if request.memory > memory:
         warnings += (f"--memory {show_size(request.memory)} is more than the task's {show_size(memory)}, which holds",)
     host_ipc = _shares_with_host("ipc", request.ipc, request, caller)
+    if host_ipc and request.shm_size and request.ipc != "host" and request.task.rank in ("", "0"):
+        warnings += ("--shm-size has no effect, as this container shares the task's /dev/shm; add --ipc private",)
     if host_ipc:
         # The job may have a /dev/shm of its own, which Docker knows nothing of.
         request = replace(request, mounts=(*request.mounts, Mount("bind", "/dev/shm", "/dev/shm", origin="launcher")))

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from ..common.errors import SdockerError
 from ..common.frozen import replace
-from ..common.units import clean_path
+from ..common.units import clean_path, is_within
 from ..wire.config import Config
 from ..wire.run import Description, RunRequest
 from ..wire.values import Account, Selection
@@ -46,9 +46,32 @@ def as_user(
     return _as_caller(request, caller, running) if request.user else running
 
 
-def _unmounted(request: RunRequest, running: Description) -> tuple[str, ...]:
-    missing = [m.target for m in request.mounts if m.origin == "user" and m not in running.mounts]
-    return (f"{request.name} is running, so {', '.join(missing)} can't be mounted in it",) if missing else ()
+def _unmet(request: RunRequest, running: Description) -> list[str]:
+    """What the request asks for, and a container that runs can no longer be given."""
+    shown = {(mount.target, mount.source, mount.read_only) for mount in running.mounts}
+    homes = (running.identity.home, "/root")
+    wanted = [m for m in request.mounts if m.origin == "user" or (m.kind == "bind" and m.target in homes)]
+    unmet = [f"a mount at {m.target}" for m in wanted if (clean_path(m.target), m.source, m.read_only) not in shown]
+    kept = [m.target for m in running.mounts if m.kind == "bind" and m.target not in [each.target for each in wanted]]
+    unmet += [f"no mount at {target}" for target in kept if is_within(target, *request.unmounts)]
+    lacking = {
+        "a network of its own": request.network == "none" and running.network != "none",
+        "an IPC namespace of its own": request.ipc == "private" and running.host_ipc,
+        "a host name of its own": request.hostname and not running.hostname,
+        "read-only files": request.read_only and not running.read_only,
+        "writable files": request.writable and running.read_only,
+    }
+    return unmet + [what for what, lacks in lacking.items() if lacks]
+
+
+def _warnings(request: RunRequest, running: Description) -> tuple[str, ...]:
+    is_other_image = request.image and request.image.split(":")[-1] not in running.image.name
+    found = {
+        f"{request.name} is running, so its image {running.image.name} is used": is_other_image,
+        f"{request.name} was started without Slurm's commands": request.outside_commands
+        and not running.outside_commands,
+    }
+    return tuple(text for text, holds in found.items() if holds)
 
 
 def make(
@@ -57,7 +80,12 @@ def make(
     """`running` describes the container, which Docker knows as `name`."""
     if request.workdir and not request.workdir.startswith("/"):
         raise SdockerError(f"the working directory {request.workdir!r} is not absolute", "start it with /")
-    warnings = container.privilege_warnings(request, caller.identity, config) + _unmounted(request, running)
+    if unmet := _unmet(request, running):
+        raise SdockerError(
+            f"{request.name} is running, so a task that joins it can't have {' or '.join(unmet)}",
+            f"give that option when it starts, or name it {request.name}:no_exec to start beside it with its files",
+        )
+    warnings = container.privilege_warnings(request, caller.identity, config) + _warnings(request, running)
     own = {gpu.uuid for gpu in selection.gpus}
     shared = tuple(gpu for gpu in running.gpus if gpu.uuid in own)
     present = [gpu for gpu in running.gpus if gpu in shared or gpus.can_open(request.task, gpu)]

@@ -17,6 +17,7 @@ SLURM_COMMANDS = ("srun", "sbatch", "salloc", "squeue", "scontrol", "scancel", "
 # Where they appear inside. A directory of our own would drop off the PATH of a login shell.
 OUTSIDE_COMMANDS = "/usr/local/bin"
 
+ZONES, ZONES_INSIDE = "/usr/share/zoneinfo", "/etc/zoneinfo"
 # Where the binds route puts them. NVIDIA's images have this on their search path already.
 DRIVER_LIBRARIES = "/usr/local/nvidia/lib64"
 

@@ -10,6 +10,7 @@ from ..common.units import clean_path, is_within
 from ..wire.config import Config
 from ..wire.run import RunRequest
 from ..wire.values import Image, Mount
+from .model import ZONES
 
 HARMLESS_DEVICES = ("/dev/null", "/dev/zero", "/dev/random", "/dev/urandom")
 SYSTEM_TREES = ("/bin", "/boot", "/dev", "/etc", "/lib", "/lib32", "/lib64", "/proc", "/run", "/sbin", "/sys", "/usr")
@@ -40,6 +41,8 @@ def is_reserved(target: str) -> bool:
 
 def source_refusal(path: str, origin: str, config: Config) -> SdockerError | None:
     """`path` has no symlinks in it."""
+    if origin == "launcher" and path in (ZONES, "/etc/localtime"):
+        return None
     if origin == "launcher" and not LAUNCHER_FILES.search(path):
         return SdockerError(f"{path} is not a launcher's directory")
     if origin == "site" or path in HARMLESS_DEVICES or (origin == "launcher" and is_within(path, *LAUNCHER_PLACES)):
@@ -95,6 +98,7 @@ def _check_request(request: RunRequest, image: Image) -> None:
 def _requested_and_site(request: RunRequest, config: Config) -> list[Mount]:
     """One mount for each target, where the first wins."""
     site = [Mount("bind", m.target or m.source, m.source, m.read_only, origin="site") for m in config.mounts.site]
+    site = [mount for mount in site if not is_within(clean_path(mount.target), *request.unmounts)]
     by_target: dict[str, Mount] = {}
     for mount in filter(None, (_checked(mount, config) for mount in (*request.mounts, *site))):
         first = by_target.setdefault(mount.target, mount)

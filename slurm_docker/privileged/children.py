@@ -99,10 +99,15 @@ def become(user: Identity, user_namespace: int | None = None, hard_limits: Seque
     syscalls.set_process_option(syscalls.DEATH_SIGNAL, signal.SIGKILL)
 
 
-def user_namespace(ids: IdMaps, owner: Identity | None = None) -> int:
-    """Made with its owner's rights, so a node that allows users none gives them none. With no owner, it is root's."""
+def user_namespace(ids: IdMaps, owner: Identity | None = None, parent: int | None = None) -> int:
+    """Made with its owner's rights, so a node that allows users none gives them none. With no owner, it is root's.
+
+    With a `parent`, this process ends up in that one, as only from there can the maps be written.
+    """
 
     def make(channel: socket.socket) -> Answer:
+        if parent is not None:
+            syscalls.enter_namespace(parent, syscalls.USER_NAMESPACE)
         if owner:
             become(owner)
         with doing("make a user namespace", "this node allows users none; leave out -u"):
@@ -115,10 +120,13 @@ def user_namespace(ids: IdMaps, owner: Identity | None = None) -> int:
     texts = {"setgroups": "allow" if ids.has_range else "deny"}
     for name, lines in (("uid_map", ids.users), ("gid_map", ids.groups)):
         texts[name] = "".join(f"{inside} {outside} {count}\n" for inside, outside, count in lines)
-    with forked(make) as child:
+    with forked(make, parent) as child:
         receive(child.channel)
+        made = os.open(f"/proc/{child.pid}/ns/user", os.O_RDONLY)
+        if parent is not None:
+            syscalls.enter_namespace(parent, syscalls.USER_NAMESPACE)
         for name, text in texts.items():
             hint = "tell the admins; your range in /etc/subuid or /etc/subgid may include your own id"
             with doing(f"set a user namespace's {name}", hint), open(f"/proc/{child.pid}/{name}", "wb", 0) as file:
                 file.write(text.encode())
-        return os.open(f"/proc/{child.pid}/ns/user", os.O_RDONLY)
+        return made

@@ -7,14 +7,14 @@ import os
 import resource
 import select
 import signal
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from ..common.errors import SdockerError
 from ..slurm.cgroups import Cgroup, of_membership
 from ..wire.values import Identity
 from . import syscalls
 
-NS_GET_USERNS = 0xB701
+NS_GET_USERNS, NS_GET_OWNER_UID = 0xB701, 0xB704
 
 
 class Process:
@@ -70,13 +70,37 @@ class Process:
         self.confirm()
         return same
 
+    def _is_nodes(self, users: int) -> bool:
+        """Whether a user namespace is ours, or like Slurm's namespace/linux: root's, with every id as on the node."""
+        if os.path.samestat(os.fstat(users), os.stat("/proc/self/ns/user")):
+            return True
+        is_own = os.path.samestat(os.fstat(users), os.stat(f"/proc/{self.pid}/ns/user"))
+        is_whole = all(self.read(name).split() == ["0", "0", str(2**32 - 1)] for name in ("uid_map", "gid_map"))
+        return is_own and is_whole and fcntl.ioctl(users, NS_GET_OWNER_UID, b"\xff" * 4) == bytes(4)
+
+    @contextlib.contextmanager
+    def user_namespace(self) -> Iterator[int]:
+        with open(f"/proc/{self.pid}/ns/user", "rb") as file:
+            self.confirm()
+            yield file.fileno()
+
+    def has_nodes_ids(self) -> bool:
+        with self.user_namespace() as users:
+            return self._is_nodes(users)
+
+    @contextlib.contextmanager
+    def slurms_user_namespace(self) -> Iterator[int | None]:
+        """None if it is in ours."""
+        with self.user_namespace() as users:
+            yield users if self._is_nodes(users) and not self.shares_namespace("user") else None
+
     def mount_namespace(self) -> int:
         """Root never joins a namespace that a user owns, where the user could arrange any mounts."""
         fd = os.open(f"/proc/{self.pid}/ns/mnt", os.O_RDONLY)
         try:
             self.confirm()
             with open(fcntl.ioctl(fd, NS_GET_USERNS), "rb") as owner:
-                if not os.path.samestat(os.fstat(owner.fileno()), os.stat("/proc/self/ns/user")):
+                if not self._is_nodes(owner.fileno()):
                     raise SdockerError(
                         "this process is in a mount namespace of its own making", "run sdocker outside it"
                     )

@@ -10,7 +10,8 @@ import socket
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ..common import programs, streams
+from ..common import names, programs, streams
+from ..common.frozen import replace
 from ..plan import ids
 from ..privileged import children, mounter, overlay, syscalls
 from ..privileged.children import Answer, doing
@@ -23,11 +24,24 @@ from . import fitting
 ONE_OWNER = 1
 
 
+def _enter_tasks_mounts(caller: jobs.Caller) -> None:
+    """So that a process that the user can look into sees only what the task sees."""
+    proc = syscalls.clone_tree(os.open("/proc", os.O_PATH))
+    syscalls.enter_namespace(caller.mount_namespace)
+    # Programs get their files as /proc/self/fd/N. A job with pids of its own can't see us, nor we ourselves there.
+    if not os.path.exists("/proc/self"):
+        syscalls.unshare(syscalls.MOUNT_NAMESPACE)
+        syscalls.set_flags(os.open("/", os.O_PATH), propagation=syscalls.SLAVE)
+        syscalls.set_flags(proc, propagation=syscalls.PRIVATE)
+        syscalls.attach(proc, os.open("/proc", os.O_PATH))
+    os.close(proc)
+
+
 def _serve_file(caller: jobs.Caller, users: int, file: int, options: Sequence[str]) -> tuple[int, int]:
     """Returns the mount, and its server's pidfd."""
 
     def serve(channel: socket.socket) -> Answer:
-        syscalls.enter_namespace(caller.mount_namespace)
+        _enter_tasks_mounts(caller)
         children.become(caller.identity, users, caller.hard_limits)
         program = programs.require("squashfuse_ll")
         with doing("use FUSE"):
@@ -69,7 +83,7 @@ def _unpack_files(job: jobs.UnpackFiles) -> Answer:
     directory = overlay.private_clone(job.directory)
 
     def unpack() -> Answer:
-        syscalls.enter_namespace(caller.mount_namespace)
+        _enter_tasks_mounts(caller)
         os.fchdir(directory)
         children.become(caller.identity, None, caller.hard_limits)
         layers = [layering.of_file(f"/proc/self/fd/{file}", [file]) for file in reversed(job.files)]
@@ -119,8 +133,15 @@ def _open_tree(job: jobs.OpenTree) -> Answer:
     return Answer(fds=[overlay.with_changes(job.lower, job.caller.identity, job.directory, job.sibling)])
 
 
+def _look_up(job: jobs.LookUp) -> Answer:
+    name, home = names.user(job.identity.uid)
+    groups = tuple((number, names.group(number)) for number, _ in job.identity.group_names)
+    return Answer(replace(job.identity, name=name, home=home, group_names=groups))
+
+
 HANDLERS: dict[type, Callable[[Any], Answer | None]] = {
-    jobs.MakeUserNamespace: lambda job: Answer(fds=[children.user_namespace(job.ids, job.owner)]),
+    jobs.MakeUserNamespace: lambda job: Answer(fds=[children.user_namespace(job.ids, job.owner, job.parent)]),
+    jobs.LookUp: _look_up,
     jobs.TryIdMapping: lambda job: Answer(overlay.can_map_ids(job.directory)),
     jobs.MakeOwnerLayer: overlay.make_owner_layer,
     jobs.MountFiles: _mount_files,

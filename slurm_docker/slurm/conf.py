@@ -5,15 +5,38 @@ import itertools
 import os
 import re
 
-DIRECTORIES = ("/etc/slurm", "/run/slurm/conf", "/etc/slurm-llnl", "/usr/local/etc")
+from . import slurmd
+
+# slurmd makes the first only where it gets its files from the controller, and then ignores the others.
+CONFIGLESS = "/run/slurm/conf"
+DIRECTORIES = (CONFIGLESS, "/etc/slurm", "/etc/slurm-llnl", "/usr/local/etc")
 Line = list[tuple[str, str]]
 
 
 def directory() -> str | None:
-    named = os.environ.get("SLURM_CONF", "")
-    if os.path.isfile(named):
+    if os.path.isfile(named := os.environ.get("SLURM_CONF", "")):
         return os.path.dirname(named)
-    return next((path for path in DIRECTORIES if os.path.isfile(f"{path}/slurm.conf")), None)
+    places = (*slurmd.directories(), *DIRECTORIES) if os.getuid() == 0 else DIRECTORIES
+    found = (path for path in sorted(places, key=CONFIGLESS.__ne__) if os.path.isfile(f"{path}/slurm.conf"))
+    return next(found, None) or next(filter(os.path.isdir, _beside_commands()), None)
+
+
+def is_copy(path: str) -> bool:
+    """Whether slurmd fills this directory from the controller's."""
+    return path == CONFIGLESS or os.path.basename(path) == "conf-cache"
+
+
+def _beside_commands() -> list[str]:
+    """Where a Slurm that was built with --prefix has its files."""
+    tops = (os.path.dirname(path) for path in os.get_exec_path() if os.path.exists(f"{path}/sinfo"))
+    return [f"{top}/etc" for top in tops if os.path.isfile(f"{top}/etc/slurm.conf")]
+
+
+def environment() -> dict[str, str]:
+    """For Slurm's commands, which need not be on a daemon's PATH."""
+    env = {**os.environ, "PATH": ":".join([*os.get_exec_path(), *slurmd.programs(), "/usr/bin", "/usr/sbin"])}
+    found = directory()
+    return {"SLURM_CONF": f"{found}/slurm.conf"} | env if found else env
 
 
 @functools.lru_cache(maxsize=32)
@@ -116,8 +139,8 @@ def release() -> str | None:
     import subprocess
 
     for name in ("sinfo", "slurmd"):
-        if program := shutil.which(name, path=f"{os.environ.get('PATH', '')}:/usr/bin:/usr/sbin:/usr/local/sbin"):
-            output = subprocess.run([program, "-V"], capture_output=True, text=True, check=False).stdout
+        if program := shutil.which(name, path=(env := environment())["PATH"]):
+            output = subprocess.run([program, "-V"], capture_output=True, text=True, env=env, check=False).stdout
             if match := re.search(r"\d+\.\d+", output):
                 return match[0]
     return None

@@ -1,9 +1,8 @@
-"""Asks the Slurm controller for a job's GRES on one node, through pyslurm or `scontrol`, and if it has ended."""
+"""Asks the Slurm controller for a job's GRES on one node, where a step's first task runs, and if a job has ended."""
 
 import contextlib
 import functools
 import importlib.util
-import os
 import re
 import subprocess
 import sys
@@ -24,9 +23,15 @@ print(",".join(entry["indexes"] for name, entry in gres.items() if name.split(":
 """
 
 
+def _run(argv: list[str]) -> "subprocess.CompletedProcess[str]":
+    # squeue takes filters from variables such as SQUEUE_PARTITION.
+    env = {name: value for name, value in conf.environment().items() if not name.startswith("SQUEUE_")}
+    return subprocess.run(argv, capture_output=True, text=True, errors="replace", env=env, timeout=SECONDS, check=False)
+
+
 def _ask(argv: list[str], job: int) -> str:
     try:
-        done = subprocess.run(argv, capture_output=True, text=True, errors="replace", timeout=SECONDS, check=False)
+        done = _run(argv)
         cause = done.stderr.strip().rpartition("\n")[2]
         if done.returncode == 0:
             return done.stdout
@@ -120,7 +125,7 @@ def has_ended(job: int) -> bool:
     """False also if the controller doesn't say."""
     argv = ["squeue", "--noheader", "--all", "--states=all", "--format=%A %T", f"--jobs={job}"]
     try:
-        done = subprocess.run(argv, capture_output=True, text=True, errors="replace", timeout=SECONDS, check=False)
+        done = _run(argv)
     except (OSError, subprocess.TimeoutExpired):
         return False
     if done.returncode:
@@ -132,11 +137,35 @@ def has_ended(job: int) -> bool:
 
 def current_jobs() -> set[str] | None:
     """The numbers of the cluster's jobs that have not ended, or None if Slurm doesn't say."""
-    # squeue takes filters from variables such as SQUEUE_PARTITION.
-    env = {name: value for name, value in os.environ.items() if not name.startswith("SQUEUE_")}
     argv = ["squeue", "--all", "--noheader", "--states=RUNNING,SUSPENDED,COMPLETING,STOPPED,CONFIGURING", "--format=%A"]
     with contextlib.suppress(OSError, subprocess.SubprocessError):
-        return {
-            *subprocess.run(argv, capture_output=True, text=True, env=env, timeout=SECONDS, check=True).stdout.split()
-        }
+        if (done := _run(argv)).returncode == 0:
+            return {*done.stdout.split()}
     return None
+
+
+def _first_node(job: int, step: str) -> str:
+    number, plus, _ = step.partition("+")
+    # Each part of a heterogeneous job is a job, and the step need not have all of them.
+    parts = _run(["squeue", "--all", "--noheader", f"--jobs={job}", "--Format=HetJobIDSet:999"]).stdout.split()[:1]
+    for each in parse_ranges(parts[0]) if parts and parts[0][0].isdigit() else [job]:
+        layout = _run(["sattach", "--layout", f"{each}.{number}{'+0' * len(plus)}"]).stdout
+        if match := re.search(r"Node \d+ \((\S+)\), \d+ task\(s\):(?: \d+)* 0\b", layout):
+            return match[1]
+    raise SdockerError(f"`sattach --layout` doesn't know step {job}.{step}")
+
+
+@functools.lru_cache(maxsize=256)
+def _known_first(_job: int, _step: str, _run: int) -> tuple["threading.Lock", list[str]]:
+    return threading.Lock(), []
+
+
+def first_node(job: int, step: str, run: int) -> str:
+    """Asked once for all of a step's tasks on this node."""
+    lock, answers = _known_first(job, step, run)
+    try:
+        with lock:
+            answers += [] if answers else [_first_node(job, step)]
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise SdockerError(f"can't ask Slurm: {error}") from None
+    return answers[0]

@@ -132,7 +132,7 @@ def opened(path: str, chunks: Iterable[bytes] | None = None) -> Iterator[list[Pa
         archive = _Archive(tar)
         if not {"manifest.json", "index.json"} & {*archive.members}:
             hint = "name a .sqsh or what `docker save` wrote; for plain files, as from `export`, use `sdocker import`"
-            raise SdockerError(f"can't read {path or 'stdin'}: it has no manifest.json", hint)
+            raise SdockerError(f"{path or 'the input'} is not an image: it has no manifest.json", hint)
         if "manifest.json" in archive.members:
             images = archive.dockers()
         else:

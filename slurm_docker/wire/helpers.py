@@ -85,6 +85,15 @@ class MakeUserNamespace:
 
     owner: Identity
     ids: IdMaps
+    # For a task that Slurm has put into a user namespace, that one. A process can enter only a child of its own.
+    parent: int | None = None
+
+
+@dataclass(frozen=True)
+class LookUp:
+    """Answered with the identity, completed by the name service."""
+
+    identity: Identity
 
 
 @dataclass(frozen=True)

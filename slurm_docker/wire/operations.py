@@ -74,6 +74,11 @@ class ListGpus(Operation[Selection]):
 
 
 @dataclass(frozen=True)
+class LocateRankZero(Operation[str]):
+    """The node of the first task of the caller's step."""
+
+
+@dataclass(frozen=True)
 class CheckHealth(Operation[tuple[Finding, ...]]):
     pass
 

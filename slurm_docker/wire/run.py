@@ -89,6 +89,8 @@ class RunRequest:
     is_squashfs: bool = False
     # The user's own NVIDIA_REQUIRE_* and NVIDIA_DISABLE_REQUIRE, which win over the image's.
     requirements: Annotated[dict[str, str], MAX_REPEATS] = field(default_factory=dict)
+    # The site's mounts at and below these paths are left out.
+    unmounts: Annotated[tuple[str, ...], MAX_REPEATS] = ()
 
 
 @dataclass(frozen=True)

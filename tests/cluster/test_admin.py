@@ -137,3 +137,12 @@ def test_doctor_finds_a_plugin_for_another_slurm(root):
         "/etc/slurm/plugstack.conf", f"required {root.directory}/stage/usr/local/lib/sdocker/spank_sdocker.so"
     ):
         assert "built for Slurm 23.11" in doctor(root)["plugin"]["detail"]
+
+
+def test_the_gpu_test_compares_and_says_what_it_could_not_run(user):
+    user.refused("srun sdocker doctor --gpu-test", "needs a job with an NVIDIA GPU")
+    report = json.loads(user.out("srun --gres=gpu:2 sdocker doctor --gpu-test --json"))
+    found = {each["check"]: (each["status"], each["detail"]) for each in report["findings"]}
+    assert found["nvml"][0] == found["others"][0] == "ok" and found["nvml"][1].count("GPU-") == 2
+    assert found["kernel"][0] == "skip" and "cuInit" in found["kernel"][1]
+    assert user.out("ls -A") == ""

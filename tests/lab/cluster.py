@@ -14,7 +14,17 @@ from pathlib import Path
 from . import build, cgroups, host, nodes
 from .settings import CHECKOUT, HERE, NAME, NODES, OPTIONS, STATE, SUITE, TOP, LabError, say
 
-PRODUCT = ["slurm_docker", "spank", "conf", "scripts", "setup.cfg", "pyproject.toml", "README.md", "LICENSE"]
+PRODUCT = [
+    "slurm_docker",
+    "spank",
+    "conf",
+    "scripts",
+    "packaging",
+    "setup.cfg",
+    "pyproject.toml",
+    "README.md",
+    "LICENSE",
+]
 
 
 @contextlib.contextmanager

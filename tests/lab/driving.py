@@ -58,7 +58,7 @@ class Stream:
         return match
 
     def type(self, text):
-        os.write(self.fd, text.encode())
+        os.write(self.process.stdin.fileno() if self.process.stdin else self.fd, text.encode())
 
     def resize(self, rows, columns):
         fcntl.ioctl(self.fd, termios.TIOCSWINSZ, struct.pack("4H", rows, columns, 0, 0))

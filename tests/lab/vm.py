@@ -17,7 +17,7 @@ CORE = (
     "test_limits or four_jobs or gpus_per_task or no_gpu_allocated or test_exit_status or signals_arrive_exactly or "
     "scancel_ends or later_step or (test_parity.py and site) or detached or an_exec or found_after or healthy_node "
     "or proves_isolation or epilog_removes or docker_is_down or missed_epilog or parity_with_plain or files_last "
-    "or labs_options or serves_all_ranks or slurms_sigterm or ids_come_from or images_files_are"
+    "or labs_options or serves_all_ranks or slurms_sigterm or ids_come_from or images_files_are or test_autofs"
 )
 UNIT = """
 [Unit]

@@ -75,9 +75,16 @@ def split_compose(words: Sequence[str]) -> tuple[Sequence[str], str]:
 )
 @click.argument("words", nargs=-1, type=click.UNPROCESSED)
 def compose(words: tuple[str, ...]) -> None:
-    """Run Docker Compose in the job's own Docker."""
+    """Run Docker Compose in the job's own Docker.
+
+    It takes all of Compose's commands and options. `sdocker compose help` lists them.
+    """
     from ...jobengine import images
 
+    if words in (("--help",), ("-h",)):
+        click.echo(click.get_current_context().get_help())
+        return
+    words = ("--help",) if words == ("help",) else words
     exchange, (options, command) = _exchange(), split_compose(words)
     engine = exchange.engine
     if engine.call("compose", "version", capture_output=True).returncode:

@@ -24,7 +24,7 @@ from ...privileged.process import Process
 from ...runtime import pipeline, sandbox
 from ...runtime.api import Engine
 from ...runtime.statedir import StateDirectory
-from ...slurm import cgroups
+from ...slurm import cgroups, controller
 from ...wire import config, schema
 from ...wire.run import Description, RunRequest, Started, TaskView
 from ...wire.values import Account, Allocation, IdMaps, Image, Mount, Selection
@@ -146,6 +146,10 @@ class Direct:
 
     def gpus(self, task: TaskView) -> Selection:
         return planning.task_gpus(self.config, inventory.Cache(), self._caller(), task, direct=True)
+
+    def first_node(self) -> str:
+        allocation = self._caller().allocation
+        return controller.first_node(allocation.job, allocation.step, allocation.run)
 
     def plan(self, request: RunRequest) -> Description:
         # Read as sdockerd would read it, so that the same limits hold.

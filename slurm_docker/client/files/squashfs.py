@@ -13,7 +13,7 @@ from ...common import programs, streams
 from ...common.errors import SdockerError
 from ...common.units import is_within
 from ...plan import enroot
-from ...plan.model import INSIDE, OUTSIDE_COMMANDS, SLURM_COMMANDS
+from ...plan.model import INSIDE, OUTSIDE_COMMANDS, SLURM_COMMANDS, ZONES_INSIDE
 from ...store import writing
 from ...store.packed import Layer, Packed
 from ...wire.run import Description
@@ -51,7 +51,7 @@ def read(path: str) -> Packed:
 
 def is_left_by_mounts(info: tarfile.TarInfo) -> bool:
     is_stub = info.isreg() and not info.size and bool(STUBS.fullmatch(info.name))
-    return is_stub or is_within(f"/{info.name}", INSIDE)
+    return is_stub or is_within(f"/{info.name}", INSIDE) or (f"/{info.name}" == ZONES_INSIDE and not info.size)
 
 
 def _for_saving(archive: Iterable[bytes], image: Image, owner: int | None) -> Iterator[bytes]:

@@ -1,0 +1,119 @@
+"""Jobs that could end with 0 after doing something else than was asked."""
+
+import os
+
+import pytest
+from lab import driving, nodes
+
+SRUN = "srun --container-image=lab/busybox"
+# It prints the part's label, which shell it has, and which of /a and /b are there.
+WHERE = "sh -c 'echo {} $(readlink /bin/sh) $(test -d /dev/.sdocker || echo host) $(ls -d /a /b 2> /dev/null)'"
+ONE, TWO = WHERE.format(1), WHERE.format(2)
+BUSYBOX, DEBIAN = "--container-image=lab/busybox --container-mounts=.:/a", "--container-image=lab/debian"
+
+
+def lines(text):
+    return sorted(text.splitlines())
+
+
+def test_each_part_of_a_heterogeneous_step_has_its_own_options(users):
+    user = users("user1", "ON=")
+    both = f"-N1 {BUSYBOX} {ONE} : -N1 {DEBIAN} --container-mounts=.:/b {TWO}"
+    assert lines(user.out(f"srun --export=NONE {both}")) == ["1 busybox /a", "2 dash /b"]
+    assert lines(user.out(f"salloc -N2 srun {both}")) == ["1 busybox /a", "2 dash /b"]
+    backwards = f"--het-group 1 {BUSYBOX} {ONE} : --het-group=0 {DEBIAN} {TWO}"
+    assert lines(user.out(f"salloc -wnode1 : -wnode2 srun {backwards}")) == ["1 busybox /a", "2 dash"]
+    assert lines(user.out(f"srun {ONE} : {BUSYBOX} {TWO}")) == ["1 dash host", "2 busybox /a"]
+    assert lines(user.out(f"srun {BUSYBOX} {ONE} : --container-mounts=.:/b {TWO}")) == ["1 busybox /a", "2 busybox /b"]
+    done = user.run(f"sbatch {BUSYBOX} : {DEBIAN} --wrap=true")
+    assert done.returncode and "only a job's first part" in done.stderr
+
+
+def test_the_doctor_finds_a_node_without_the_plugin(user):
+    assert user.out("sdocker doctor --all-nodes").split()[:2] == ["ok", "node1"]
+    with driving.replaced("/etc/slurm/plugstack.conf.d/sdocker.conf", None, "node2"):
+        # Slurm itself gives no sign.
+        assert user.out(f"ON=-wnode2 {SRUN} {ONE}") == "1 dash host"
+        done = user.run("sdocker doctor --all-nodes")
+    assert done.returncode == 1 and "fail  node2         it lacks the plugin" in done.stdout
+
+
+def test_variables_hold_without_export_and_options_win_over_them(user):
+    forms = "PYXIS_CONTAINER_IMAGE=lab/busybox PYXIS_CONTAINER_MOUNTS=.:/a"
+    assert user.out(f"{forms} srun --export=NONE {ONE}") == "1 busybox /a"
+    assert user.out(f"{forms} salloc env -u PYXIS_CONTAINER_IMAGE srun {ONE}") == "1 dash host"
+    assert "Read-only" in user.run(f"PYXIS_CONTAINER_WRITABLE=1 {SRUN} --container-readonly touch /x").stderr
+    user.out(f"PYXIS_CONTAINER_READONLY=1 {SRUN} --container-writable touch /x")
+
+
+def test_master_addr_is_rank_zeros_node(users):
+    user, show = users("user1", "ON="), "sdocker run lab/busybox sh -c 'echo $RANK $(hostname) $MASTER_ADDR'"
+    user.write("hosts", "node2\nnode1\n")
+    for line in (
+        f"SLURM_HOSTFILE=hosts srun -n2 --distribution=arbitrary {show}",
+        f"salloc -N2 srun -n2 -w node2,node1 --distribution=arbitrary {show}",
+        f"srun -wnode2 {show} : -wnode1 {show}",
+        f"salloc -N2 srun -N1 -wnode2 {show} : -N1 -wnode1 {show}",
+    ):
+        assert lines(user.out(line)) == ["0 node2 node2", "1 node1 node2"], line
+    assert "rank 0 runs on node2" in user.run(f"salloc -N2 mpirun --map-by seq --hostfile hosts {show}").stderr
+
+
+def test_a_join_refuses_what_it_cannot_have(user):
+    job = user.out("salloc --no-shell -n2 2>&1 | grep -o 'allocation [0-9]*'").split()[-1]
+    step = f"srun --jobid={job} -n1 --overlap --container-name=c"
+    user.start(f"{step} {BUSYBOX} sh -c 'echo up; sleep 600'").expect("up")
+    assert user.out(f"{step} {BUSYBOX} {ONE}") == "1 busybox /a"
+    for option, words in {
+        "unshare=net": "a network of its own",
+        "unshare=uts": "a host name",
+        "readonly": "read-only",
+        "mounts=.:/b": "a mount at /b",
+        "mount-home": "a mount at /home/user1",
+    }.items():
+        user.refused(f"{step} --container-{option} true", words, "c:no_exec")
+    assert user.out(f"{step}:no_exec --container-unshare=net ls /sys/class/net") == "lo"
+
+
+def test_umount_takes_a_mount_away(user):
+    look = f"sh -c 'ls -d {user.directory} /site/passwd 2> /dev/null; true'"
+    with driving.policy('[mounts]\nsite = [{ source = "/etc", target = "/site" }]'):
+        assert len(user.out(f"{SRUN} --container-mount-home {look}").split()) == 2
+        assert user.out(f"{SRUN} --container-mount-home --container-mounts=umount:$HOME,umount:/site {look}") == ""
+
+
+@pytest.mark.parametrize("start", ["srun sdocker run lab/debian", "srun --container-image=lab/debian"])
+def test_the_time_is_the_tasks(user, start):
+    show = "date -d @1000000000 +%H%Z"
+    assert user.out(f"{start} sh -c 'rm -rf /usr/share/zoneinfo; {show}'") == "01UTC"
+    for zone in ("America/New_York", ":/usr/share/zoneinfo/Asia/Kolkata", "ABC-3"):
+        assert user.out(f"TZ={zone} {start} sh -c 'rm -rf /usr/share/zoneinfo; {show}'") == user.out(
+            f"TZ={zone} {show}"
+        )
+    with driving.replaced("/etc/localtime", None):
+        os.symlink("/usr/share/zoneinfo/Asia/Tokyo", link := nodes.path("node1", "/etc/localtime"))
+        assert user.out(f"{start} {show}") == "10JST"
+        link.unlink()
+        link.write_bytes(nodes.path("node1", "/usr/share/zoneinfo/Asia/Tokyo").read_bytes())
+        assert user.out(f"{start} {show}") == "10JST"
+
+
+def test_no_variable_names_a_path_that_is_missing_inside(user):
+    user.out("mkdir scratch; echo topology > topo")
+    given = "TMPDIR=$PWD/scratch NCCL_TOPO_FILE=$PWD/topo SSL_CERT_FILE=/etc/ssl/certs/ca-certificates.crt MINE=/opt"
+    show = "sh -ec 'mktemp > /dev/null; echo $(cat $NCCL_TOPO_FILE) ${SSL_CERT_FILE-unset} $MINE'"
+    assert user.out(f"{given} {SRUN} {show}; ls scratch | wc -l") == "topology unset /opt\n1"
+    with driving.policy('[mounts]\nroots = ["/srv"]'):
+        assert user.out(f"TMPDIR=$PWD/scratch {SRUN} mktemp").startswith(f"{user.directory}/scratch/")
+
+
+def test_sbatch_from_a_container_inherits_no_stray_options(user):
+    options = "--container-mounts=. --container-workdir=$PWD --container-slurm-commands --container-writable"
+    assert user.out(f"{SRUN} {options} sbatch -Q --wait -o out --wrap 'echo ran'; cat out").splitlines()[-1:] == ["ran"]
+    assert user.read("out") == "ran\n"
+
+
+def test_what_ranks_change_is_said(user):
+    done = user.run("srun -n2 sdocker run --shm-size 1g lab/busybox true")
+    assert done.stderr.count("--shm-size has no effect") == 1
+    assert "each node saves" in user.run(f"ON=-N2 {SRUN} --container-save=./a.sqsh true").stderr
