@@ -1,6 +1,6 @@
 """The `sdocker` command: parsing and printing only.
 
-May import: admin, client, jobengine, containers, mpi, store, plan, runtime, slurm, wire, common.
+May import: admin, client, jobengine, containers, mpi, store, plan, privileged, runtime, slurm, wire, shim, common.
 """
 
 import importlib

@@ -167,9 +167,13 @@ def build(
     )
 
 
-def close_stdin_as_docker_does(options: Options) -> None:
+def closes_stdin(options: Options) -> bool:
     """A script for Docker may count on it, as in `while read line; do docker run ...; done < list`."""
-    if is_docker() and not options.on("--interactive") and not (options.on("--tty") and os.isatty(0)):
+    return is_docker() and not options.on("--interactive") and not (options.on("--tty") and os.isatty(0))
+
+
+def close_stdin_as_docker_does(options: Options) -> None:
+    if closes_stdin(options):
         null = os.open(os.devnull, os.O_RDONLY)
         if null:
             os.dup2(null, 0)
@@ -195,15 +199,22 @@ def carry_out(wanted: run.ContainerSpec, options: Options, host: Mapping[str, st
         run.start(wanted, host)
 
 
-def main(words: Sequence[str]) -> None:
-    options, arguments = parse(flags.RUN, words, "run")
-    show_help(options, "run")
-    host = observe.environment()
+def from_words(
+    options: Options, arguments: Sequence[str], host: Mapping[str, str], words: Sequence[str]
+) -> run.ContainerSpec:
     starts_ranks = any(word.rpartition("/")[2].startswith(("mpirun", "mpiexec")) for word in arguments[1:2])
     if starts_ranks and host.get("SLURM_JOB_NUM_NODES", "1") != "1" and not options.on("--slurm-commands"):
         tell(f"warning: {arguments[1]} can't reach the job's other nodes from here; `sdocker launch` can")
     wanted = build(options, arguments, host, words)
     if wanted.request.detach and observe.is_whole_job(host):
         tell("warning: the container ends with this job, which is now; use -d in salloc or a batch script")
+    return wanted
+
+
+def main(words: Sequence[str]) -> None:
+    options, arguments = parse(flags.RUN, words, "run")
+    show_help(options, "run")
+    host = observe.environment()
+    wanted = from_words(options, arguments, host, words)
     close_stdin_as_docker_does(options)
     carry_out(wanted, options, host)

@@ -35,6 +35,11 @@ class User:
     def warn(self, text: str) -> None:
         tell(f"warning: {text}")
 
+    def fetch(self, stores: Stores, name: str, version: str, had: Stored | None, question: FindImage) -> Stored | None:
+        from . import fetching
+
+        return fetching.Fetch(stores, self, name, version).run(had, question)
+
     def find_image(self, question: FindImage) -> FoundImage:
         stores, name, version = Stores(question.places), question.name, ""
         if name.startswith(FILE_IMAGE):
@@ -43,9 +48,7 @@ class User:
         stored = stores.find(name)
         is_current = stored is not None and (not version or (stored.name and stored.name.digest == version))
         if question.fetch == "always" or (question.fetch == "missing" and not is_current):
-            from . import fetching
-
-            stored = fetching.Fetch(stores, self, name, version).run(stored, question)
+            stored = self.fetch(stores, name, version, stored, question)
         elif not is_current:
             stored = None
         if stored and question.pins:

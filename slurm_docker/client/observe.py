@@ -20,6 +20,8 @@ SENT = (
     "SLURM_JOB_GPUS",
     "SLURM_GPUS_ON_NODE",
 )
+# Set where this process only speaks for the task.
+PARENT = "_SDOCKER_TASKS_PARENT"
 
 
 def environment() -> dict[str, str]:
@@ -52,7 +54,10 @@ def _launch(env: Mapping[str, str], argv: Sequence[str]) -> tuple[str, str]:
     if own is None or own.size == "1":
         return "", ""
     # Hydra names no launch, but its ranks on a node have one parent.
-    return f"{own.launch or os.getppid()}:{zlib.crc32(os.fsencode(chr(0).join(argv))):x}", own.rank
+    return (
+        f"{own.launch or os.environ.get(PARENT) or os.getppid()}:{zlib.crc32(os.fsencode(chr(0).join(argv))):x}",
+        own.rank,
+    )
 
 
 def _numbered(directory: str, start: str) -> list[str]:

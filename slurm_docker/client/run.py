@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, NoReturn, Protocol
 from .. import shim
 from ..common.errors import EXIT_FAILED, SdockerError, tell
 from ..common.frozen import dataclass, field, replace
+from ..common.units import is_within
 from ..mpi import wiring
 from ..plan import command as commands
 from ..slurm import conf
@@ -86,14 +87,17 @@ def become_client(
     os.execve(shim.PROGRAM, ["sdocker", "client", str(monitor), str(spec_fd), options, *afterwards], env or {})
 
 
-def _ask_node(run: ContainerSpec) -> tuple[int, Started, Description]:
-    node = backend(User(run.upload, run.request.quiet))
+def _ask_node(run: ContainerSpec, node: Backend | None = None) -> tuple[int, Started, Description]:
+    node = node or backend(User(run.upload, run.request.quiet))
     plan = node.plan(run.request)
     for warning in plan.warnings:
         tell(f"warning: {warning}")
     commands.argv(run.command, plan)
     with sources.opened(() if plan.joins else plan.mounts, run.creatable) as opened:
-        return *node.start(opened), plan
+        monitor, started = node.start(opened)
+    for warning in started.warnings:
+        tell(f"warning: {warning}")
+    return monitor, started, plan
 
 
 @contextlib.contextmanager
@@ -141,8 +145,6 @@ def _container(run: ContainerSpec) -> tuple[int, Started, Description]:
             # sdockerd was restarted, and no command has run yet.
             fd, started, plan = _ask_node(run)
         write_id(started.id)
-    for warning in started.warnings:
-        tell(f"warning: {warning}")
     return fd, started, plan
 
 
@@ -187,6 +189,26 @@ def with_rank_zero(run: ContainerSpec, host: Mapping[str, str]) -> ContainerSpec
     elif wiring.is_first_of_mpirun(host) and (own := conf.node_name()) != defaults["MASTER_ADDR"]:
         tell(f"warning: rank 0 runs on {own}, which the other ranks can't know; if you need MASTER_ADDR, set it")
     return replace(run, command=replace(run.command, defaults=defaults))
+
+
+def needs_the_task(run: ContainerSpec) -> bool:
+    """Whether it takes more of the task's own process than to become the shim's client."""
+    request = run.request
+    # /dev/fd and /proc/self lead elsewhere for each process.
+    sources = [mount.source for mount in request.mounts if mount.kind == "bind" and mount.source != "/dev/shm"]
+    stays = (request.detach, request.metadata.ports, request.outside_commands, request.dry_run, run.afterwards)
+    return any((*stays, run.ulimits, run.cpuset, run.cidfile, *(is_within(path, "/dev", "/proc") for path in sources)))
+
+
+def start_for(task: int, run: ContainerSpec, host: Mapping[str, str], node: Backend) -> tuple[int, bytes, str]:
+    """For the process `task`. Returns what `become_client` takes."""
+    run = with_rank_zero(run, host)
+    fd, started, plan = _ask_node(run, node)
+    command = _prepare(Monitor(fd), run.command, plan, {})
+    if started.cpus:
+        os.sched_setaffinity(task, started.cpus)
+    spec = shim_protocol.spec(commands.argv(command, plan), commands.environment(command, plan, host), plan.workdir)
+    return fd, spec, _options(run, plan)
 
 
 def start(run: ContainerSpec, host: Mapping[str, str]) -> NoReturn:

@@ -61,8 +61,8 @@ def _show(data: bytes, stream: int) -> None:
 class Site:
     mode = "site"
 
-    def __init__(self, user: User | None = None) -> None:
-        self.user = user or User()
+    def __init__(self, user: User | None = None, connect: Callable[[], socket.socket] = connect) -> None:
+        self.user, self._connect = user or User(), connect
         # The descriptors that came with the answers.
         self.handles: list[int] = []
 
@@ -150,7 +150,7 @@ class Site:
         return self.ask(CheckHealth())
 
     def plan(self, request: RunRequest) -> Description:
-        self.connection = connect()
+        self.connection = self._connect()
         return schema.load(Description, self._exchange(request).body)
 
     def start(self, sources: Mapping[Mount, Source | None]) -> tuple[int, Started]:

@@ -44,6 +44,7 @@ class Node:
         self.inventory = inventory.Cache()
         self.docker = EngineMemory()
         self.helpers = Helpers()
+        self.delegates = Helpers("cli.delegated")
         self.lifecycle = Lifecycle(Records(), self.docker, Supervisor)
         self.files = Files(self.lifecycle.records)
         self.images = ImageCache(f"{STATE}/images", self.files.images_in_use)

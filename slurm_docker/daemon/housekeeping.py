@@ -50,6 +50,8 @@ class Housekeeping:
     def _reap(self, thorough: bool) -> None:
         node, reaper = self.node, self.reaper
         node.helpers.start()
+        if self.policy.for_reaping().tasks.delegate:
+            node.delegates.start()
         if thorough:
             node.state.tidy()
             reaper.reap_prolog_records()

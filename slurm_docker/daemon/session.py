@@ -10,7 +10,7 @@ from ..runtime import sandbox
 from ..wire import protocol
 from ..wire.config import Config
 from ..wire.run import RunRequest
-from . import callers, run
+from . import callers, delegation, run
 from .connection import Connection, refuse
 from .context import Context, Node
 from .handlers import HANDLERS
@@ -38,21 +38,30 @@ def _dispatch(context: Context, frame: protocol.Frame) -> None:
     context.connection.send(protocol.Done(HANDLERS[kind](context, frame.request(kind))))
 
 
-def _answer(node: Node, config: Config, client: socket.socket, cleanup: contextlib.ExitStack) -> None:
+def _first_request(
+    node: Node, config: Config, client: socket.socket, cleanup: contextlib.ExitStack
+) -> tuple[Context, protocol.Frame]:
     pid, uid, gid = sandbox.peer(client)
     process = cleanup.enter_context(contextlib.closing(_peer_process(client, pid)))
     frame = protocol.receive(client, protocol.MAX_REQUEST, REQUEST_SECONDS)
     client.settimeout(None)
-    context = Context(node, config, Connection(client, process.pidfd), callers.verify(process, uid, gid), cleanup)
-    with context.store.held:
-        _dispatch(context, frame)
+    return Context(node, config, Connection(client, process.pidfd), callers.verify(process, uid, gid), cleanup), frame
 
 
 def serve(node: Node, config: Config, client: socket.socket) -> None:
     """A refusal goes out before the cleaning up, which can take a while."""
-    with contextlib.ExitStack() as cleanup, client:
+    with contextlib.ExitStack() as cleanup, contextlib.ExitStack() as connections:
+        connections.enter_context(client)
         try:
-            _answer(node, config, client, cleanup)
+            context, frame = _first_request(node, config, client, cleanup)
+            if frame.holds(protocol.Delegate):
+                # The task stays the caller. The helper is trusted no more than it.
+                helper = delegation.hand_over(context, frame.request(protocol.Delegate))
+                connections.close()
+                client = context.connection.socket = connections.enter_context(helper)
+                frame = protocol.receive(client, protocol.MAX_REQUEST)
+            with context.store.held:
+                _dispatch(context, frame)
         except (protocol.Hangup, ProcessLookupError):
             refuse(client, sandbox.lost())
         except SdockerError as error:

@@ -1,4 +1,4 @@
-"""sdockerd's side of the mount helper."""
+"""sdockerd's side of a fork server: the mount helper's, or the one that parses for tasks."""
 
 import contextlib
 import os
@@ -18,7 +18,7 @@ from ..wire import protocol, schema
 from ..wire.helpers import Descriptors
 
 PACKAGES = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
-PROGRAM = "import sys; sys.path.append(sys.argv[1]); from slurm_docker.rootfs.jobs import main; main()"
+PROGRAM = "import sys; sys.path.append(sys.argv[1]); from slurm_docker.{} import main; main()"
 SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 SECONDS = 60
 
@@ -44,6 +44,11 @@ class Helper:
         except protocol.Hangup:
             raise SdockerError("the mount helper was killed", "try again") from None
 
+    def let_go(self) -> socket.socket:
+        """It goes on by itself, in a job's cgroups. Returns the channel."""
+        self.is_done = True
+        return self._channel.dup()
+
     def answer(self, waiting: Callable[[], None], seconds: float | None = SECONDS) -> children.Answer:
         """`waiting` is called now and then, and raises to give up."""
         poller, started = select.poll(), time.monotonic()
@@ -58,7 +63,8 @@ class Helper:
 
 
 class Helpers:
-    def __init__(self) -> None:
+    def __init__(self, module: str = "rootfs.jobs") -> None:
+        self._program = PROGRAM.format(module)
         self._lock = threading.Lock()
         self._parent: tuple[subprocess.Popen[bytes], socket.socket] | None = None
 
@@ -68,7 +74,7 @@ class Helpers:
             if self._parent is None or self._parent[0].poll() is not None:
                 ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
                 with theirs:
-                    argv = [sys.executable, "-I", "-S", "-X", "utf8", "-c", PROGRAM, PACKAGES]
+                    argv = [sys.executable, "-I", "-S", "-X", "utf8", "-c", self._program, PACKAGES]
                     quiet = subprocess.DEVNULL
                     env = {"PATH": SYSTEM_PATH}
                     self._parent = (

@@ -3,9 +3,7 @@
 It imports all that it needs first, as later the files that it sees are the user's or the image's.
 """
 
-import fcntl
 import os
-import signal
 import socket
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,11 +11,11 @@ from typing import Any
 from ..common import names, programs, streams
 from ..common.frozen import replace
 from ..plan import ids
-from ..privileged import children, mounter, overlay, syscalls
+from ..privileged import children, forkserver, mounter, overlay, syscalls
 from ..privileged.children import Answer, doing
 from ..store import layering
 from ..wire import helpers as jobs
-from ..wire import protocol, schema
+from ..wire import protocol
 from . import fitting
 
 # squashfuse takes an owner of 0 for none.
@@ -153,41 +151,5 @@ HANDLERS: dict[type, Callable[[Any], Answer | None]] = {
 }
 
 
-def _renumber(received: dict[int, int]) -> None:
-    """Gives each descriptor the number that it has in sdockerd."""
-    above = max([2, *received, *received.values()]) + 1
-    moved = {number: fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, above) for number, fd in received.items()}
-    protocol.close_all([*received.values()])
-    for number, fd in moved.items():
-        os.dup2(fd, number, inheritable=False)
-        os.close(fd)
-
-
-def _work(channel: socket.socket) -> Answer:
-    # With its children in a group, so that sdockerd can end them all.
-    os.setpgid(0, 0)
-    protocol.send(channel, protocol.Done(os.getpid()), [pidfd := os.pidfd_open(os.getpid())])
-    os.close(pidfd)
-    received: dict[int, int] = {}
-    while (frame := children.receive(channel)).holds(jobs.Descriptors):
-        received |= zip(schema.load(jobs.Descriptors, frame.body).numbers, frame.fds, strict=True)
-    _renumber(received)
-    kind = next(filter(frame.holds, HANDLERS))
-    return HANDLERS[kind](frame.request(kind)) or Answer()
-
-
 def main() -> None:
-    """Each message on stdin, a socket, brings the channel for one job."""
-    os.umask(0o022)
-    # A job may be moved into a step, all of whose processes Slurm can signal.
-    signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
-    requests = socket.socket(fileno=0)
-    while fds := socket.recv_fds(requests, 1, 1)[1]:
-        if os.fork() == 0:
-            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-            # The channel is our stdin's successor, so that no descriptor of sdockerd's can have its number.
-            os.dup2(fds[0], 0, inheritable=False)
-            protocol.close_all(fds)
-            children.answer_and_exit(requests, _work)
-        protocol.close_all(fds)
+    forkserver.serve(HANDLERS)

@@ -24,6 +24,11 @@ class Docker:
 
 
 @dataclass(frozen=True)
+class Tasks:
+    delegate: bool = True
+
+
+@dataclass(frozen=True)
 class Registries:
     allow: tuple[str, ...] = ("*",)
     deny: tuple[str, ...] = ()
@@ -125,6 +130,7 @@ class Audit:
 class Config:
     version: int = 1
     docker: Docker = Docker()
+    tasks: Tasks = Tasks()
     registries: Registries = Registries()
     images: Images = Images()
     stores: Stores = Stores()

@@ -90,6 +90,14 @@ class MakeUserNamespace:
 
 
 @dataclass(frozen=True)
+class ActForTask:
+    """The helper becomes the caller, and reads a command line from `task`. It then is a client on its channel."""
+
+    caller: Caller
+    task: int
+
+
+@dataclass(frozen=True)
 class LookUp:
     """Answered with the identity, completed by the name service."""
 

@@ -31,6 +31,13 @@ PART_SIZE = struct.Struct("!Q")
 
 
 @dataclass(frozen=True)
+class Delegate:
+    """From entry.c, in place of a request: see cli/delegated.py. `programs` is the directory that it is in."""
+
+    programs: str
+
+
+@dataclass(frozen=True)
 class Done:
     """The answer to an operation, or the end of an upload."""
 

@@ -24,6 +24,7 @@ REQUESTS = [
     store.Version,
     protocol.UsableDevices,
     protocol.ImageFile,
+    protocol.Delegate,
     *OPERATIONS,
 ]
 
