@@ -1,6 +1,6 @@
 """Reads a task's command line and gets its container, so that the task itself never starts Python.
 
-sdockerd keeps this module loaded in a fork server. A child of that is put into the task's cgroups, and becomes the
+sdockerd keeps this module loaded in a fork server. A child of that joins the task's cgroups, and becomes the
 user before it reads a byte from entry.c. It answers with what the shim's client needs, or with an exit status.
 In any case that is out of the ordinary it just ends, and entry.c then starts Python in the task.
 """
@@ -22,7 +22,7 @@ from ..client import run as client
 from ..client.callbacks import User
 from ..client.site import Site
 from ..common.errors import SdockerError, report
-from ..privileged import children, forkserver, mounter, syscalls
+from ..privileged import children, forkserver, mounter, process, syscalls
 from ..wire import operations, protocol, shim_protocol  # noqa: F401
 from ..wire.helpers import ActForTask
 from . import flags, parts, run, spank
@@ -76,6 +76,7 @@ def _wanted(words: Sequence[str], host: Mapping[str, str]) -> tuple[client.Conta
 
 
 def _act(job: ActForTask) -> NoReturn:
+    process.join_cgroups(job.cgroup_files, job.membership)
     syscalls.enter_namespace(job.caller.mount_namespace)
     os.close(job.caller.mount_namespace)
     children.become(job.caller.identity, None, job.caller.hard_limits)

@@ -4,6 +4,8 @@ import os
 import re
 from typing import NamedTuple
 
+from . import kernel
+
 
 class Entry(NamedTuple):
     id: int
@@ -30,5 +32,5 @@ def parse(data: bytes) -> list[Entry]:
 
 def read(pid: int | str = "self", kind: str = "") -> list[Entry]:
     """With `kind`, only file systems whose type starts so. Each running container adds a line."""
-    with open(f"/proc/{pid}/mountinfo", "rb") as file:
-        return parse(b"".join(line for line in file if f" - {kind}".encode() in line))
+    lines, wanted = kernel.read(f"/proc/{pid}/mountinfo").split(b"\n")[:-1], f" - {kind}".encode()
+    return parse(b"".join(line + b"\n" for line in lines if wanted in line))

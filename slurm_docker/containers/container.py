@@ -2,11 +2,13 @@
 
 import contextlib
 import dataclasses
+import functools
 import logging
 import socket
 import threading
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 
 from ..common.errors import SdockerError
 from ..images import space
@@ -145,10 +147,19 @@ class Container:
             verify_shim(shim, self.plan.identity)
         return control
 
-    def _start(self, root: Root, parts: Parts) -> None:
-        directory = files.directory_of(self.record, self.config, self.engine)
+    def _start(self, task: Task, root: Root, parts: Parts) -> "Future[socket.socket]":
+        """Returns the first task's monitor. The kernel takes some 15 ms to move it, in which the mounts are made."""
         space.require_space(self.engine, self.config, pulling=False)
         control = self._claim_sandbox()
+        with ThreadPoolExecutor(1) as mover, contextlib.ExitStack() as on_failure:
+            monitor = mover.submit(task.adopt, self.record, *sandbox.hold_task(control, self.plan.hard_limits))
+            on_failure.callback(lambda: None if monitor.exception() else monitor.result().close())
+            self._assemble(control, root, parts)
+            on_failure.pop_all()
+        return monitor
+
+    def _assemble(self, control: socket.socket, root: Root, parts: Parts) -> None:
+        directory = files.directory_of(self.record, self.config, self.engine)
         supervisor = Supervisor(self.record)
         with self.lifecycle.lock(directory), contextlib.ExitStack() as stack:
             namespace = stack.enter_context(supervisor.mount_namespace())
@@ -168,6 +179,7 @@ class Container:
         self, task: Task, root: Root, attachments: Sequence[Attachment], starts: threading.Semaphore
     ) -> socket.socket:
         """Returns the socket of a monitor that sits in the task's cgroups. The first task starts the container."""
+        adopted: Callable[[], socket.socket]
         with self.lock:
             if self.failure:
                 raise SdockerError(self.failure.message, self.failure.hint)
@@ -175,16 +187,18 @@ class Container:
                 if self.record.state == "starting":
                     with root.parts(self.plan, attachments) as parts, starts:
                         task.process.confirm()
-                        self._start(root, parts)
+                        adopted = self._start(task, root, parts).result
                     self.services.changed()
-                assert self.sandbox.control
-                held = sandbox.hold_task(self.sandbox.control, self.plan.hard_limits)
+                else:
+                    assert self.sandbox.control
+                    held = sandbox.hold_task(self.sandbox.control, self.plan.hard_limits)
+                    adopted = functools.partial(task.adopt, self.record, *held)
             except (SdockerError, OSError) as error:
                 # If this task died before anything was started, the next rank starts the container.
                 if self.lifecycle.is_attended(self.name) or not task.has_ended():
                     self.failure = error if isinstance(error, SdockerError) else sandbox.lost()
                 raise
-        return task.adopt(self.record, *held)
+        return adopted()
 
     def release(self) -> None:
         self.sandbox.close()

@@ -3,7 +3,7 @@
 import os
 from dataclasses import dataclass
 
-from ..common import names
+from ..common import caching, names
 from ..common.errors import SdockerError
 from ..plan.container import Caller
 from ..privileged.process import Process
@@ -31,9 +31,14 @@ def verify(process: Process, uid: int, gid: int) -> Peer:
     return Peer(process, uid, gid, tuple(sorted(set(map(int, status["Groups"])))))
 
 
+@caching.for_seconds(1)
+def _named(uid: int, gid: int, groups: tuple[int, ...]) -> Identity:
+    group_names = tuple((number, names.group(number)) for number in sorted({gid, *groups}))
+    return Identity(uid, gid, groups, *names.user(uid), group_names)
+
+
 def identity(peer: Peer) -> Identity:
-    groups = tuple((number, names.group(number)) for number in sorted({peer.gid, *peer.groups}))
-    return Identity(peer.uid, peer.gid, peer.groups, *names.user(peer.uid), groups)
+    return _named(peer.uid, peer.gid, peer.groups)
 
 
 def describe(peer: Peer, allocation: Allocation, user: Identity | None = None) -> Caller:

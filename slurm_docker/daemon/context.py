@@ -99,7 +99,7 @@ class Context:
             return schema.load(Identity, helper.answer(self.connection.progress).result)
 
     def caller(self) -> Caller:
-        allocation = cgroups.allocation(self.membership, self.place.job, self.place.step)
+        allocation = cgroups.allocation(self.membership, self.place.job, self.place.step, self.place)
         return callers.describe(self.peer, allocation, self.identity)
 
     def lasting_cgroups(self) -> list[cgroups.Cgroup] | None:

@@ -5,7 +5,7 @@ import socket
 import sys
 
 from ..common.errors import SdockerError
-from ..privileged.process import move_to_task
+from ..privileged.process import files_to_join
 from ..wire import helpers as jobs
 from ..wire.protocol import Delegate
 from ..wire.values import Identity
@@ -30,8 +30,8 @@ def hand_over(context: Context, request: Delegate) -> socket.socket:
         raise SdockerError("this task has to read its own command line")
     peer, task = context.peer, context.connection.socket.fileno()
     with context.node.delegates.one() as helper, open(peer.process.mount_namespace(), "rb") as namespace:
-        move_to_task(helper.process, peer.process, context.membership)
         user = Identity(peer.uid, peer.gid, peer.groups, "", "")
         caller = jobs.Caller(user, namespace.fileno(), peer.process.hard_limits())
-        helper.give(jobs.ActForTask(caller, task), [caller.mount_namespace, task])
+        job = jobs.ActForTask(caller, task, files_to_join(context.membership), peer.process.read("cgroup"))
+        helper.give(job, [caller.mount_namespace, task])
         return helper.let_go()

@@ -49,9 +49,6 @@ class Housekeeping:
 
     def _reap(self, thorough: bool) -> None:
         node, reaper = self.node, self.reaper
-        node.helpers.start()
-        if self.policy.for_reaping().tasks.delegate:
-            node.delegates.start()
         if thorough:
             node.state.tidy()
             reaper.reap_prolog_records()
@@ -73,6 +70,9 @@ class Housekeeping:
 
     def _refill(self, _: bool) -> None:
         config = self.policy.for_reaping()
+        self.node.helpers.keep_one_ready()
+        if config.tasks.delegate:
+            self.node.delegates.keep_one_ready()
         self.node.sandboxes.refill(config, self.node.engine(config))
 
     def _hold(self, thorough: bool) -> None:

@@ -114,7 +114,7 @@ def user_namespace(ids: IdMaps, owner: Identity | None = None, parent: int | Non
             syscalls.unshare(syscalls.USER_NAMESPACE)
         protocol.send(channel, protocol.Done())
         channel.recv(1)
-        return Answer()
+        os._exit(0)
 
     # Leaving a group can open a file that is closed to that group, so only a site's range allows it.
     texts = {"setgroups": "allow" if ids.has_range else "deny"}

@@ -3,18 +3,25 @@
 import contextlib
 import errno
 import fcntl
+import functools
 import os
 import resource
 import select
 import signal
 from collections.abc import Iterator, Sequence
 
+from ..common import kernel
 from ..common.errors import SdockerError
 from ..slurm.cgroups import Cgroup, of_membership
 from ..wire.values import Identity
 from . import syscalls
 
 NS_GET_USERNS, NS_GET_OWNER_UID = 0xB701, 0xB704
+
+
+@functools.cache
+def _own_namespace(kind: str) -> os.stat_result:
+    return os.stat(f"/proc/self/ns/{kind}")
 
 
 class Process:
@@ -47,8 +54,7 @@ class Process:
             syscalls.queue_signal(self.pidfd, number)
 
     def read(self, name: str) -> str:
-        with open(f"/proc/{self.pid}/{name}", errors="surrogateescape", newline="\n") as file:
-            text = file.read()
+        text = os.fsdecode(kernel.read(f"/proc/{self.pid}/{name}"))
         self.confirm()
         return text
 
@@ -66,13 +72,13 @@ class Process:
         return tuple(-1 if value == "unlimited" or int(value) >= 2**63 else int(value) for value in values)
 
     def shares_namespace(self, kind: str) -> bool:
-        same = os.path.samefile(f"/proc/{self.pid}/ns/{kind}", f"/proc/self/ns/{kind}")
+        same = os.path.samestat(os.stat(f"/proc/{self.pid}/ns/{kind}"), _own_namespace(kind))
         self.confirm()
         return same
 
     def _is_nodes(self, users: int) -> bool:
         """Whether a user namespace is ours, or like Slurm's namespace/linux: root's, with every id as on the node."""
-        if os.path.samestat(os.fstat(users), os.stat("/proc/self/ns/user")):
+        if os.path.samestat(os.fstat(users), _own_namespace("user")):
             return True
         is_own = os.path.samestat(os.fstat(users), os.stat(f"/proc/{self.pid}/ns/user"))
         is_whole = all(self.read(name).split() == ["0", "0", str(2**32 - 1)] for name in ("uid_map", "gid_map"))
@@ -80,11 +86,13 @@ class Process:
 
     @contextlib.contextmanager
     def user_namespace(self) -> Iterator[int]:
-        with open(f"/proc/{self.pid}/ns/user", "rb") as file:
+        with open(f"/proc/{self.pid}/ns/user", "rb", 0) as file:
             self.confirm()
             yield file.fileno()
 
     def has_nodes_ids(self) -> bool:
+        if self.shares_namespace("user"):
+            return True
         with self.user_namespace() as users:
             return self._is_nodes(users)
 
@@ -137,6 +145,23 @@ def raise_limits(shim: Process, hard_limits: Sequence[int]) -> None:
                 resource.prlimit(shim.pid, number, (soft, wanted))
 
 
+def join_cgroups(files: Sequence[str], membership: str) -> None:
+    """Moves this process, which has one thread. `membership` is what its /proc/self/cgroup must then say."""
+    for path in files:
+        kernel.write(path, b"0")
+    # A user may have renamed a cgroup of their own.
+    if os.fsdecode(kernel.read("/proc/self/cgroup")) != membership:
+        raise SdockerError("the task's cgroups changed while its container started", "try again")
+
+
+def files_to_join(cgroups: Sequence[Cgroup]) -> tuple[str, ...]:
+    """For a child of ours. A thread that moves itself by v1's `tasks` is spared a wait for an RCU grace period."""
+    own = of_membership(os.fsdecode(kernel.read("/proc/self/cgroup")))
+    return tuple(
+        f"{each.directory}/{'tasks' if each.controllers else 'cgroup.procs'}" for each in cgroups if each not in own
+    )
+
+
 def move_to_task(monitor: Process, caller: Process, cgroups: Sequence[Cgroup]) -> None:
     """The monitor is held: no user code runs in it before the caller gets its socket.
 
@@ -145,13 +170,13 @@ def move_to_task(monitor: Process, caller: Process, cgroups: Sequence[Cgroup]) -
     # What a process may not lower for itself has to be given to it.
     with contextlib.suppress(PermissionError):
         os.setpriority(os.PRIO_PROCESS, monitor.pid, os.getpriority(os.PRIO_PROCESS, caller.pid))
-    with contextlib.suppress(PermissionError), open(f"/proc/{monitor.pid}/oom_score_adj", "wb", buffering=0) as file:
+    score = caller.read("oom_score_adj").encode()
+    before = of_membership(monitor.read("cgroup"))
+    with contextlib.suppress(PermissionError):
+        kernel.write(f"/proc/{monitor.pid}/oom_score_adj", score)
+    for cgroup in (cgroup for cgroup in cgroups if cgroup not in before):
         monitor.confirm()
-        file.write(caller.read("oom_score_adj").encode())
-    for cgroup in cgroups:
-        with open(f"{cgroup.directory}/cgroup.procs", "wb", buffering=0) as file:
-            monitor.confirm()
-            file.write(str(monitor.pid).encode())
+        kernel.write(f"{cgroup.directory}/cgroup.procs", str(monitor.pid).encode())
     # Slurm may have swept the step just before the move, and a user may have renamed a cgroup of their own.
     caller.confirm()
     if of_membership(monitor.read("cgroup")) != [*cgroups]:

@@ -67,6 +67,8 @@ class Helpers:
         self._program = PROGRAM.format(module)
         self._lock = threading.Lock()
         self._parent: tuple[subprocess.Popen[bytes], socket.socket] | None = None
+        # The channel to a helper that was forked ahead of need.
+        self._spare: socket.socket | None = None
 
     def start(self) -> socket.socket:
         """The process that forks the helpers, unless it runs. It ends when we do."""
@@ -83,12 +85,32 @@ class Helpers:
                     )
             return self._parent[1]
 
+    def _fork(self) -> socket.socket:
+        ours, theirs = socket.socketpair()
+        with theirs:
+            socket.send_fds(self.start(), [b" "], [theirs.fileno()])
+        return ours
+
+    def keep_one_ready(self) -> None:
+        """For one thread."""
+        self.start()
+        if self._spare is None:
+            self._spare = self._fork()
+
+    def _take(self) -> socket.socket:
+        with self._lock:
+            spare, self._spare = self._spare, None
+        if spare:
+            poller = select.poll()
+            poller.register(spare, select.POLLRDHUP)
+            if not poller.poll(0):
+                return spare
+            spare.close()
+        return self._fork()
+
     @contextlib.contextmanager
     def one(self) -> Iterator[Helper]:
-        ours, theirs = socket.socketpair()
-        with ours:
-            with theirs:
-                socket.send_fds(self.start(), [b" "], [theirs.fileno()])
+        with self._take() as ours:
             greeting = children.receive(ours)
             pid = schema.load(int, schema.load(protocol.Done, greeting.body).result)
             with contextlib.closing(Process(pid, greeting.fds[0])) as process:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from ..common import mountinfo
+from ..common import caching, kernel, mountinfo
 from ..common.units import is_within
 from ..wire.values import Allocation
 
@@ -54,8 +54,14 @@ def parse(membership: str, mounts: list[mountinfo.Entry]) -> list[Cgroup]:
     return found
 
 
+@caching.for_seconds(2)
+def _mounts() -> list[mountinfo.Entry]:
+    return mountinfo.read(kind="cgroup")
+
+
+@caching.for_seconds(2)
 def of_membership(text: str) -> list[Cgroup]:
-    return parse(text, mountinfo.read(kind="cgroup"))
+    return parse(text, _mounts())
 
 
 def _is_roots(directory: str) -> bool:
@@ -90,28 +96,28 @@ def locate(cgroups: list[Cgroup]) -> Place | None:
 
 def read(path: str) -> str:
     try:
-        with open(path, errors="replace") as file:
-            return file.read().strip()
+        return kernel.read(path).decode(errors="replace").strip()
     except OSError:
         return ""
 
 
-def _values(cgroups: list[Cgroup], controller: str, v1_file: str, v2_file: str) -> list[str]:
+def _values(cgroups: list[Cgroup], controller: str, v1_file: str, v2_file: str) -> Iterator[str]:
     """A setting at every level from the task's upwards: Slurm puts limits on the step and the job."""
     v1 = [cgroup for cgroup in cgroups if controller in cgroup.controllers]
-    return [
+    return (
         value
         for cgroup in v1 or [cgroup for cgroup in cgroups if not cgroup.controllers]
         for directory in cgroup.upwards()
         if (value := read(f"{directory}/{v1_file if v1 else v2_file}"))
-    ]
+    )
 
 
-def _lowest(values: list[str]) -> int:
+def _lowest(values: Iterator[str]) -> int:
     return min((int(value) for value in values if value.isdigit()), default=UNLIMITED)
 
 
-def allocation(cgroups: list[Cgroup], job: int, step: str) -> Allocation:
+def allocation(cgroups: list[Cgroup], job: int, step: str, place: Place | None = None) -> Allocation:
+    place = place or locate(cgroups)
     cpus = _values(cgroups, "cpuset", "cpuset.effective_cpus", "cpuset.cpus.effective")
     nodes = _values(cgroups, "cpuset", "cpuset.effective_mems", "cpuset.mems.effective")
     memory = _lowest(_values(cgroups, "memory", "memory.limit_in_bytes", "memory.max"))
@@ -121,11 +127,11 @@ def allocation(cgroups: list[Cgroup], job: int, step: str) -> Allocation:
     return Allocation(
         job=job,
         step=step,
-        cpus="".join(cpus[:1]),
-        memory_nodes="".join(nodes[:1]),
+        cpus=next(cpus, ""),
+        memory_nodes=next(nodes, ""),
         memory=memory if memory < UNLIMITED else 0,
         memory_and_swap=total if total < UNLIMITED else 0,
-        run=os.stat(os.path.dirname(place.step_cgroup)).st_ino if (place := locate(cgroups)) else 0,
+        run=os.stat(os.path.dirname(place.step_cgroup)).st_ino if place else 0,
     )
 
 

@@ -5,6 +5,7 @@ import itertools
 import os
 import re
 
+from ..common import kernel
 from . import slurmd
 
 # slurmd makes the first only where it gets its files from the controller, and then ignores the others.
@@ -14,11 +15,14 @@ Line = list[tuple[str, str]]
 
 
 def directory() -> str | None:
-    if os.path.isfile(named := os.environ.get("SLURM_CONF", "")):
+    if (named := os.environ.get("SLURM_CONF")) and os.path.isfile(named):
         return os.path.dirname(named)
-    places = (*slurmd.directories(), *DIRECTORIES) if os.getuid() == 0 else DIRECTORIES
-    found = (path for path in sorted(places, key=CONFIGLESS.__ne__) if os.path.isfile(f"{path}/slurm.conf"))
-    return next(found, None) or next(filter(os.path.isdir, _beside_commands()), None)
+    # The later ones cost more to find.
+    for places in (lambda: DIRECTORIES, slurmd.directories, _beside_commands):
+        for path in places():
+            if os.path.isfile(f"{path}/slurm.conf"):
+                return path
+    return None
 
 
 def is_copy(path: str) -> bool:
@@ -29,7 +33,7 @@ def is_copy(path: str) -> bool:
 def _beside_commands() -> list[str]:
     """Where a Slurm that was built with --prefix has its files."""
     tops = (os.path.dirname(path) for path in os.get_exec_path() if os.path.exists(f"{path}/sinfo"))
-    return [f"{top}/etc" for top in tops if os.path.isfile(f"{top}/etc/slurm.conf")]
+    return [f"{top}/etc" for top in tops]
 
 
 def environment() -> dict[str, str]:
@@ -57,8 +61,7 @@ def read(name: str, top: str | None = None, depth: int = 0) -> list[Line]:
     if top is None or depth > 8:
         return []
     try:
-        with open(os.path.join(top, name), errors="replace") as file:
-            lines = parse(file.read())
+        lines = parse(kernel.read(os.path.join(top, name)).decode(errors="replace"))
     except OSError:
         return []
     result = []

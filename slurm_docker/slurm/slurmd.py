@@ -1,14 +1,11 @@
 """Where this node's Slurm is installed, as its running slurmd shows to root."""
 
 import contextlib
-import functools
 import os
 import re
-import time
 from typing import NamedTuple
 
-# Looking means reading all of /proc.
-REMEMBERED_SECONDS = 30
+from ..common import caching
 
 
 class Installation(NamedTuple):
@@ -20,7 +17,7 @@ class Installation(NamedTuple):
 def _of_process(path: str) -> Installation | None:
     # Not by its name, which a user can give to a setuid program.
     program = os.readlink(f"{path}/exe").removesuffix(" (deleted)")
-    if not program.endswith("/slurmd") or not os.path.samefile(f"{path}/ns/mnt", "/proc/self/ns/mnt"):
+    if not re.search(r"/slurmd(-wlm)?$", program) or not os.path.samefile(f"{path}/ns/mnt", "/proc/self/ns/mnt"):
         return None
     with open(f"{path}/status") as status, open(f"{path}/cmdline", "rb") as words, open(f"{path}/environ", "rb") as env:
         if "\nUid:\t0\t0\t0\t0\n" not in status.read():
@@ -30,19 +27,12 @@ def _of_process(path: str) -> Installation | None:
     return Installation(os.path.dirname(os.path.dirname(program)), os.fsdecode(named[1]) if named else "")
 
 
-@functools.lru_cache(maxsize=1)
-def _found(_period: int) -> Installation:
+@caching.for_seconds(2)
+def _running() -> list[Installation]:
     for pid in filter(str.isdecimal, os.listdir("/proc") if os.getuid() == 0 else ()):
         with contextlib.suppress(OSError, UnicodeError):
             if found := _of_process(f"/proc/{pid}"):
-                return found
-    # An exception is not remembered, and sdockerd starts before slurmd.
-    raise LookupError
-
-
-def _running() -> list[Installation]:
-    with contextlib.suppress(LookupError):
-        return [_found(int(time.monotonic() / REMEMBERED_SECONDS))]
+                return [found]
     return []
 
 

@@ -95,6 +95,9 @@ class ActForTask:
 
     caller: Caller
     task: int
+    # What it writes to in order to join the task's cgroups, and the text of the task's /proc/PID/cgroup.
+    cgroup_files: tuple[str, ...]
+    membership: str
 
 
 @dataclass(frozen=True)

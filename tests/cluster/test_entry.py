@@ -4,6 +4,7 @@ import json
 import signal
 
 import pytest
+from lab import driving
 
 # The control: Python alone, with no program of ours before it.
 BARE = "/opt/sdocker/bin/python -m slurm_docker"
@@ -41,3 +42,38 @@ def test_a_copy_of_the_program_says_what_to_do(user):
     assert "Usage" in user.out("ln -s /usr/local/bin/sdocker link; ./link --help")
     user.refused("cp /usr/local/bin/sdocker copy; ./copy --help", f"{user.directory}/_sdocker", "make a link")
     user.refused("/opt/sdocker/bin/_sdocker --help", "no command of its own")
+
+
+def test_a_task_starts_no_python(user):
+    user.out("sdocker tag lab/busybox stored; ln -s /usr/local/bin/sdocker docker")
+    with driving.replaced("/opt/sdocker/bin/_sdocker", None):
+        for line in (
+            "sdocker run --rm -v ./new:/n -e A=1 --cpus 1 lab/busybox",
+            "-n2 --gpus-per-task=1 sdocker run -u 0 stored",
+            "--mpi=pmix -n2 --container-image=lab/busybox --container-mounts=.",
+            "./docker run lab/busybox",
+        ):
+            assert {*user.out(f"umask 027; srun {line} echo ran").split()} == {"ran"}
+        assert user.out("stat -c %a new") == "750"
+        user.refused("srun sdocker run --pull never absent", "is not on this node")
+        with driving.policy("[tasks]\ndelegate = false"):
+            user.refused("srun sdocker run lab/busybox true", "_sdocker")
+
+
+def test_the_helper_is_the_user_in_the_tasks_cgroups(user, root):
+    driving.service("pause", "dockerd")
+    try:
+        task = user.start("srun sh -c 'echo pid $$; exec sdocker run lab/busybox true'")
+        pid = task.expect(r"pid (\d+)")[1]
+        helper = driving.until(lambda: root.run("pgrep -u user1 -f cli.delegated").stdout.strip(), "the helper")
+        facts = "grep -E '^(Uid|Gid|Groups|CapPrm|Cpus_allowed):' /proc/{0}/status; cat /proc/{0}/cgroup"
+        assert root.out(facts.format(helper)) == root.out(facts.format(pid))
+    finally:
+        driving.service("resume", "dockerd")
+    assert task.finish() == 0
+
+
+def test_the_tasks_own_descriptors_can_be_named(user):
+    user.write("task", "sdocker run --env-file <(echo A=1) -v /dev/fd/7:/f lab/busybox sh -c 'echo $A $(cat /f)' 7< f")
+    user.write("plain", "sdocker run -v /proc/self/fd/7:/f lab/busybox cat /f 7< f")
+    assert user.out("echo 2 > f; srun bash task; srun bash plain") == "1 2\n2"

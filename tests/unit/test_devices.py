@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from slurm_docker.admin.gpus import compared
 from slurm_docker.common.errors import SdockerError
 from slurm_docker.plan import devices, libraries
 from slurm_docker.plan.model import Device
@@ -84,3 +85,18 @@ def test_generic_resources_narrow_and_set_swarms_variables():
 def test_refused_generic_resources(name, value, words):
     with pytest.raises(SdockerError, match=words):
         choose(resources=((name, value),))
+
+
+@pytest.mark.parametrize(
+    ("check", "native", "inside", "status"),
+    [
+        ("kernel", {"found": ["a"]}, {"found": ["a"]}, "ok"),
+        ("kernel", {"found": ["a"]}, {"failed": "cuInit returned 100"}, "fail"),
+        ("nvml", {"found": ["a"]}, {"found": ["a", "b"]}, "fail"),
+        ("cuda", {"failed": "cuInit returned 3"}, {"failed": "cuInit returned 3"}, "fail"),
+        ("egl", {"found": ["NVIDIA"]}, {"missing": "libEGL.so.1"}, "fail"),
+        ("vulkan", {"found": []}, {"found": []}, "skip"),
+    ],
+)
+def test_the_gpu_test_compares_the_task_with_a_container(check, native, inside, status):
+    assert compared(check, native, inside).status == status

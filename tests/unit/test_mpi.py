@@ -1,4 +1,5 @@
 import contextlib
+import json
 import re
 import shlex
 from pathlib import Path
@@ -122,3 +123,13 @@ def test_a_damaged_file_never_crashes(start, size, filler):
 def test_the_run_policy_becomes_options():
     policy = "  runPolicy: {activeDeadlineSeconds: 61, suspend: true}\n"
     assert "#SBATCH --time=2\n#SBATCH --hold\n" in convert(EXAMPLE + policy).script
+
+
+@pytest.mark.parametrize(("copies", "count", "limit"), [(10, 10, "128 KiB"), (1, 2000, "1 MiB")])
+def test_variables_expand_only_so_far(copies, count, limit):
+    env = [{"name": "V0", "value": "x" * 1000}]
+    env += [{"name": f"V{n + 1}", "value": f"$(V{n})" * copies} for n in range(count)]
+    pod = {"template": {"spec": {"containers": [{"image": "a", "env": env}]}}}
+    job = {"apiVersion": "kubeflow.org/v1", "kind": "MPIJob", "metadata": {"name": "a"}}
+    with pytest.raises(SdockerError, match=limit):
+        mpijob.convert(json.dumps(job | {"spec": {"mpiReplicaSpecs": {"Launcher": pod, "Worker": pod}}}).encode())

@@ -1,6 +1,9 @@
 import contextlib
+import json
 import os
+import re
 import socket
+from pathlib import Path
 
 import pytest
 from hypothesis import given
@@ -110,3 +113,9 @@ def test_frozen_classes_behave_as_dataclasses_do():
             wrong()
     with pytest.raises(AttributeError):
         port.inside = 3
+
+
+def test_the_c_entry_speaks_this_protocol():
+    source = (Path(protocol.__file__).parents[1] / "entry.c").read_text()
+    path, text = (json.loads(re.search(f"#define {name} (.*)", source)[1]) for name in ("SOCKET", "DELEGATE"))
+    assert (path, protocol.decode(text.encode())) == (protocol.SOCKET, ("Delegate", {"programs": "%s"}))

@@ -5,7 +5,7 @@ import pwd
 
 import pytest
 
-from slurm_docker.cli import flags, options, run, spank
+from slurm_docker.cli import flags, options, parts, run, spank
 from slurm_docker.client import services
 from slurm_docker.common.errors import SdockerError
 from slurm_docker.plan.model import SLURM_COMMANDS
@@ -158,3 +158,22 @@ def test_mps_gets_its_pipes_and_shared_memory_unless_the_user_chose(tmp_path):
     assert ([mount.target for mount in request.mounts], request.ipc) == ([str(tmp_path)], "shared")
     chosen = RunRequest("a", mounts=(Mount("bind", str(tmp_path.parent), "/a"),), ipc="private")
     assert services.connected(chosen, host, {}) == (chosen, {})
+
+
+@pytest.mark.parametrize(
+    ("groups", "title", "own"),
+    [
+        (":", "[7.0+1]", {"IMAGE": "a", "WORKDIR": "/w"}),
+        (":", "[7.0]", {"IMAGE": "a"}),
+        ("1:0", "[7.3]", {"IMAGE": "a", "WORKDIR": "/w"}),
+        ("0-1:2", "[9.0]", {"IMAGE": "b"}),
+    ],
+)
+def test_a_part_of_a_step_finds_its_options(groups, title, own):
+    sent = {"S": groups, "0_IMAGE": "a", "1_WORKDIR": "/w", "2_IMAGE": "b"}
+    env = {parts.PART + key: value for key, value in sent.items()} | {f"{spank.PASSED}IMAGE": "last"}
+    env |= {f"{spank.PASSED}TITLE": title, "SLURM_JOB_ID_HET_GROUP_0": "7", "SLURM_JOB_ID_PACK_GROUP_2": "9"}
+    found = parts.with_own_options(env)
+    assert {name.removeprefix(spank.PASSED): found[name] for name in found if spank.PASSED in name} == own
+    with pytest.raises(SdockerError, match="which part"):
+        parts.with_own_options(env | {f"{spank.PASSED}TITLE": "[8.0]"})

@@ -1,0 +1,24 @@
+"""Reads and writes the small files of /proc and /sys with half of the system calls that `open` makes.
+
+sdockerd's threads hand the interpreter's lock around at each one, which is most of its work when many ranks start.
+"""
+
+import os
+
+
+def read(path: str) -> bytes:
+    fd, chunks = os.open(path, os.O_RDONLY), []
+    try:
+        while chunk := os.read(fd, 65536):
+            chunks.append(chunk)
+    finally:
+        os.close(fd)
+    return b"".join(chunks)
+
+
+def write(path: str, data: bytes) -> None:
+    fd = os.open(path, os.O_WRONLY)
+    try:
+        os.write(fd, data)
+    finally:
+        os.close(fd)
