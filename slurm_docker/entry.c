@@ -100,7 +100,9 @@ static void delegate(const char *directory, const char *called, int argc, char *
 {
     struct sockaddr_un address = {.sun_family = AF_UNIX, .sun_path = SOCKET};
     int daemon = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0), fds[RECEIVED_FDS];
+    struct ucred peer;
     if (connect(daemon, (struct sockaddr *)&address, sizeof address) ||
+        getsockopt(daemon, SOL_SOCKET, SO_PEERCRED, &peer, &(socklen_t){sizeof peer}) || peer.uid != 0 ||
         !send_task(daemon, directory, describe_task(called, argc, argv)))
         return;
     char answer[PATH_MAX + 64] = "", monitor[16], spec[16];

@@ -118,8 +118,10 @@ static int take_option(int index, const char *value, int remote)
             slurm_error("sdocker: --%s needs a value: %s", options[index].name, options[index].argument);
         return remote ? 0 : -1;
     }
+    free(options[index].value);
     options[index].value = strdup(value);
-    options[index].given = index == MOUNTS ? with_mount(options[index].given, value) : strdup(value);
+    if (!remote)
+        options[index].given = index == MOUNTS ? with_mount(options[index].given, value) : strdup(value);
     return 0;
 }
 

@@ -209,6 +209,16 @@ def _installed_prefix(target: Target, manifest: dict[str, str]) -> str | None:
     return None
 
 
+def _plugstacks(target: Target) -> list[str]:
+    directory = glob.escape(target.path(target.slurm_directory))
+    found = glob.glob(f"{directory}/plugstack.conf") + glob.glob(f"{directory}/plugstack.conf.d/*")
+    return ["/" + os.path.relpath(path, target.root) for path in found]
+
+
+def _has_pyxis(target: Target) -> bool:
+    return any(re.search(r"^[^#\n]*spank_pyxis", target.text(stack), re.MULTILINE) for stack in _plugstacks(target))
+
+
 def _write_files(target: Target, files: Files, manifest: dict[str, str]) -> Iterator[str]:
     try:
         for path, (content, mode) in files.items():
@@ -259,7 +269,7 @@ def install(target: Target, programs: str, plugin: bool, headers: str | None, pr
     if plugin:
         files[layout.PLUGIN] = (_build_plugin(headers, target.root == "/"), 0o755)
         # An upgrade keeps the prefix.
-        prefix = prefix or _installed_prefix(target, manifest) or "container"
+        prefix = prefix or _installed_prefix(target, manifest) or ("docker" if _has_pyxis(target) else "container")
         line = f"required {layout.PLUGIN} program={programs}/sdocker-spank prefix={prefix}"
         stack, plugstack_note = _plugstack(target, line, manifest)
         files |= stack
@@ -273,9 +283,7 @@ def _still_needed(target: Target, manifest: dict[str, str]) -> dict[str, str]:
     needed = {
         path: f"slurm.conf has {key}={path}" for key, path in layout.HOOKS.items() if path in target.slurm_values(key)
     }
-    directory = glob.escape(target.path(target.slurm_directory))
-    stacks = glob.glob(f"{directory}/plugstack.conf") + glob.glob(f"{directory}/plugstack.conf.d/*")
-    for stack in ("/" + os.path.relpath(path, target.root) for path in stacks):
+    for stack in _plugstacks(target):
         names_plugin = re.search(rf"^[^#\n]*{re.escape(layout.PLUGIN)}", target.text(stack), re.MULTILINE)
         if names_plugin and target.digest(stack) != manifest.get(stack):
             needed[layout.PLUGIN] = f"{stack} names it"

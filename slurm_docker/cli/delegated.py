@@ -3,9 +3,11 @@
 sdockerd keeps this module loaded in a fork server. A child of that joins the task's cgroups, and becomes the
 user before it reads a byte from entry.c. It answers with what the shim's client needs, or with an exit status.
 In any case that is out of the ordinary it just ends, and entry.c then starts Python in the task.
+A child can import nothing, so what other modules import lazily is imported here.
 """
 
 import contextlib
+import csv  # noqa: F401
 import glob  # noqa: F401
 import hashlib  # noqa: F401
 import os
@@ -21,8 +23,10 @@ from ..client import observe, sources
 from ..client import run as client
 from ..client.callbacks import User
 from ..client.site import Site
+from ..common import kernel
 from ..common.errors import SdockerError, report
 from ..privileged import children, forkserver, mounter, process, syscalls
+from ..slurm import controller  # noqa: F401
 from ..wire import operations, protocol, shim_protocol  # noqa: F401
 from ..wire.helpers import ActForTask
 from . import flags, parts, run, spank
@@ -30,6 +34,7 @@ from .options import parse
 
 # A file may be a pipe or one of the task's descriptors, and a limit is read from the process itself.
 FOR_THE_TASK = ("--env-file", "--label-file", "--ulimit", "--help", "--json")
+MAX_BYTES = 4 * 1024 * 1024
 # The answers, as entry.c has them.
 STARTED, STARTED_WITHOUT_STDIN, FAILED = b"S", b"N", b"F"
 
@@ -50,12 +55,12 @@ def _take_tasks_place(task: socket.socket) -> tuple[list[str], dict[str, str], i
     if not os.path.samestat(os.fstat(root), os.stat("/")):
         _decline()
     os.fchdir(directory)
-    with open(data, "rb") as file:
-        file.seek(0)
-        mask, parent, count, *words = os.fsdecode(file.read()).split("\0")
+    if (size := os.fstat(data).st_size) > MAX_BYTES:
+        _decline()
+    mask, parent, count, *words = os.fsdecode(os.pread(data, size, 0)).split("\0")
     host = dict(entry.split("=", 1) for entry in words[int(count) :] if "=" in entry[1:])
     os.umask(int(mask))
-    # Nothing here starts a program, so the variables need be nowhere but in this mapping.
+    # Setting each in the C library too would take a millisecond, and nothing here reads them there.
     os.environ = host | {observe.PARENT: parent}  # type: ignore[assignment]  # noqa: B003
     return words[: int(count)], host, errors
 
@@ -77,6 +82,9 @@ def _wanted(words: Sequence[str], host: Mapping[str, str]) -> tuple[client.Conta
 
 def _act(job: ActForTask) -> NoReturn:
     process.join_cgroups(job.cgroup_files, job.membership)
+    # sdockerd is spared by the OOM killer, and a user's process must not be.
+    with contextlib.suppress(PermissionError):
+        kernel.write("/proc/self/oom_score_adj", b"0")
     syscalls.enter_namespace(job.caller.mount_namespace)
     os.close(job.caller.mount_namespace)
     children.become(job.caller.identity, None, job.caller.hard_limits)

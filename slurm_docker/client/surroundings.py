@@ -48,7 +48,11 @@ def provided(request: RunRequest, command: Command, host: Mapping[str, str]) -> 
     given = command.env.get("TZ", host.get("TZ"))
     mounts, zone = _zone(given)
     passed = {name: host[name] for name in SITE_FILE_VARIABLES if name in host} | command.base_env
-    mounts += _named_paths(passed, [clean_path(mount.target) for mount in request.mounts if mount.kind == "bind"])
+    taken = [clean_path(mount.target) for mount in request.mounts if mount.kind == "bind"]
+    if is_within(ZONES_INSIDE, *taken):
+        # With the node's /etc, the container has its zone as the node does.
+        mounts, zone = [], {} if given is None else {"TZ": given}
+    mounts += _named_paths(passed, taken)
     if given is None:
         command = replace(command, defaults=command.defaults | zone)
     else:

@@ -15,11 +15,12 @@ class Admission:
         self._credit: dict[int, tuple[float, float]] = {}
 
     def enter(self, uid: int, limits: Limits, now: float | None = None) -> None:
-        """A burst may be as large as the cap on connections, as a node's ranks all start at once."""
+        """A node's ranks all start at once, and each asks twice if the helper that reads command lines declines."""
         now = time.monotonic() if now is None else now
+        burst = 2 * limits.connections_per_user
         with self._lock:
-            credit, then = self._credit.get(uid, (limits.connections_per_user, now))
-            credit = min(limits.connections_per_user, credit + (now - then) * limits.requests_per_second)
+            credit, then = self._credit.get(uid, (burst, now))
+            credit = min(burst, credit + (now - then) * limits.requests_per_second)
             if self._open[uid] >= limits.connections_per_user:
                 raise SdockerError(
                     f"you have {self._open[uid]} tasks and requests on this node, the site's limit",

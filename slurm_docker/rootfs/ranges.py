@@ -56,4 +56,6 @@ def owner(uid: int, policy: Ranges) -> int:
         if uid in found:
             with contextlib.suppress(KeyError):
                 return int(name) if name.isdecimal() else pwd.getpwnam(name).pw_uid
+            # With nss_slurm its owner is unknown here, and the range counts as one user.
+            return found.start
     return ids.owner_of_block(uid, policy) or uid

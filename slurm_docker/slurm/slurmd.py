@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import stat
 from typing import NamedTuple
 
 from ..common import caching
@@ -24,6 +25,12 @@ def _of_process(path: str) -> Installation | None:
             return None
         named = re.search(rb"\0-[A-Za-z]*?f\0?(/[^\0]+)", words.read())
         named = named or re.search(rb"(?:^|\0)SLURM_CONF=(/[^\0]+)", env.read())
+    # A user's own slurmd could have executed a setuid program meanwhile, or be a hard link to one.
+    if (
+        os.readlink(f"{path}/exe").removesuffix(" (deleted)") != program
+        or os.stat(f"{path}/exe").st_mode & stat.S_ISUID
+    ):
+        return None
     return Installation(os.path.dirname(os.path.dirname(program)), os.fsdecode(named[1]) if named else "")
 
 

@@ -5,7 +5,7 @@ import re
 import pytest
 from lab import driving, nodes
 
-pytestmark = pytest.mark.engine
+pytestmark = pytest.mark.slow
 JOB = "--mem=2G -c2"
 DOCKER = 'docker() { sdocker with-docker docker "$@"; }\n'
 UUIDS = [f"GPU-{digit * 8}-0000-4000-8000-000000000001" for digit in "1234"]

@@ -7,7 +7,7 @@ import pytest
 from lab import build
 from lab.settings import STATE
 
-pytestmark = pytest.mark.engine
+pytestmark = pytest.mark.slow
 JOB = "srun --mem=3G -c2"
 CLIENTS = """
 import docker

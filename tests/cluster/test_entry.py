@@ -49,7 +49,7 @@ def test_a_task_starts_no_python(user):
     with driving.replaced("/opt/sdocker/bin/_sdocker", None):
         for line in (
             "sdocker run --rm -v ./new:/n -e A=1 --cpus 1 lab/busybox",
-            "-n2 --gpus-per-task=1 sdocker run -u 0 stored",
+            "-n2 --gpus-per-task=1 sdocker run --gpus all --mount type=tmpfs,dst=/t -u 0 stored",
             "--mpi=pmix -n2 --container-image=lab/busybox --container-mounts=.",
             "./docker run lab/busybox",
         ):

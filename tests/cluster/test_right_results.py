@@ -93,6 +93,7 @@ def test_the_time_is_the_tasks(user, start):
     with driving.replaced("/etc/localtime", None):
         os.symlink("/usr/share/zoneinfo/Asia/Tokyo", link := nodes.path("node1", "/etc/localtime"))
         assert user.out(f"{start} {show}") == "10JST"
+        assert user.out(f"srun sdocker run -v /etc:/etc:ro -v /usr/share:/usr/share lab/debian {show}") == "10JST"
         link.unlink()
         link.write_bytes(nodes.path("node1", "/usr/share/zoneinfo/Asia/Tokyo").read_bytes())
         assert user.out(f"{start} {show}") == "10JST"

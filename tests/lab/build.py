@@ -145,6 +145,11 @@ def servers():
     return debian("servers", ["postgresql", "redis-server", "nginx", "gosu", "curl"], "--format=tar")
 
 
+def science():
+    """An archive for the recipes' tests."""
+    return debian("science", ["python3-torch", "python3-numpy", "python-is-python3", "jupyterlab"], "--format=tar")
+
+
 def large_image():
     """For the benchmark: an archive of over 1 GB, with tens of thousands of files."""
     packages = ["python3-scipy", "python3-pandas", "python3-matplotlib", "python3-sympy", "g++", "gfortran"]
@@ -178,11 +183,17 @@ def wheels(*extras):
 
 
 def docker_clients():
-    """A directory for PYTHONPATH on the nodes, with programs that talk to Docker's socket."""
-    wanted = ["miniwdl", "testcontainers", "redis"]
+    """A directory for PYTHONPATH on the nodes, with workflow engines and programs that talk to Docker's socket."""
+    wanted = ["miniwdl", "testcontainers", "redis", "snakemake"]
     version = (node_root() / "usr/bin/python3").readlink().name.removeprefix("python")
     install = ["-m", "pip", "install", "--only-binary=:all:", f"--python-version={version}"]
-    return cached("clients", (version, wanted), lambda path: run(tools(), *install, "--target", path, *wanted))
+
+    def make(path):
+        # One of Snakemake's needs is published only as source.
+        run(tools(), "-m", "pip", "wheel", "--wheel-dir", path / "wheels", "connection_pool")
+        run(tools(), *install, "--find-links", path / "wheels", "--target", path, *wanted)
+
+    return cached("clients", (version, wanted), make)
 
 
 def apptainer():

@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 from . import bench, build, cluster, demo, nodes, soak, vm
 from .settings import CHECKOUT, NAME, NODES, USERS, LabError, say, worker_lab
@@ -25,8 +26,13 @@ def _parser():
     bench_parser = commands.add_parser("bench", help="measure against no container, Docker and Apptainer")
     bench_parser.add_argument("--only", action="append", choices=bench.PARTS, help="can be repeated")
     bench_parser.add_argument("--rounds", type=int, default=7, help="jobs for a median, tripled for some (default: 7)")
-    soak_parser = commands.add_parser("soak", help="run many mixed jobs with random cancels, and look for leaks")
-    soak_parser.add_argument("--jobs", type=int, default=500)
+    bench_parser.add_argument(
+        "--chart", type=Path, metavar="FILE", help="draw the start times, as docs/start.svg has them"
+    )
+    soak_parser = commands.add_parser(
+        "soak", help="run many mixed jobs with random cancels and crashes, and look for leaks"
+    )
+    soak_parser.add_argument("--jobs", type=int, default=2000)
     commands.add_parser("vm", help="run `demo` or `test ...` inside QEMU, with cgroup v2 and systemd", add_help=False)
     run = commands.add_parser("exec", help="run a command on a node, in the user's home")
     run.add_argument("--node", choices=list(NODES), default="node1")
@@ -53,7 +59,7 @@ def _test(arguments):
     parser.add_argument("--labs", type=int, default=1 if arguments else 3)
     options, arguments = parser.parse_known_args(arguments)
     # With these, all would take more than CI's 25 minutes.
-    arguments = arguments or ["-m", "not engine"]
+    arguments = arguments or ["-m", "not slow"]
 
     def on_other_labs(action):
         return [
@@ -92,7 +98,7 @@ def _dispatch():
             demo.show()
     elif options.command == "bench":
         with _running():
-            bench.run(options.only, options.rounds)
+            bench.run(options.only, options.rounds, options.chart)
     elif options.command == "soak":
         with _running():
             soak.run(options.jobs)
