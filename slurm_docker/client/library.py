@@ -31,10 +31,12 @@ def _shown(name: str) -> str:
 
 class Library:
     def __init__(self, quiet: bool = False) -> None:
-        self.config, self.user = references.checked(config.read()), User(quiet=quiet)
+        self.user = User(quiet=quiet)
         # A login node has none.
         self.node = Site(self.user) if os.path.exists(protocol.SOCKET) else None
-        self.places = self.node.ask(op.ReadPlaces()) if self.node else places.of_node(self.config)
+        of_node = self.node.ask(op.ReadPlaces()) if self.node else None
+        self.config = references.checked(config.read())
+        self.places = of_node or places.of_node(self.config)
         self.stores = Stores(self.places)
 
     def allowed(self, text: str) -> str:

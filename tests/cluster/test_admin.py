@@ -105,7 +105,7 @@ def test_doctor_proves_isolation_in_a_job(anyone):
         ("/etc/cdi/nvidia.yaml", "570.86.15", "550.1.2", "cdi", "warn"),
         ("/lab/gpu/toolkit", "1.17.8", "1.16.0", "toolkit", "fail"),
         ("/etc/sdocker/config.toml", '#socket = "/var/run', 'socket = "/nowhere', "docker", "fail"),
-        ("/etc/sdocker/config.toml", "#site = []", 'site = [{ source = "/datsets" }]', "config", "warn"),
+        ("/etc/sdocker/config.toml", "\n[mounts]", '\n[mounts]\nsite = [{ source = "/datsets" }]', "config", "warn"),
         ("/etc/sdocker/config.toml", "#files = []", 'files = ["/dev/pts"]', "site-devices", "warn"),
         ("/etc/sdocker/config.toml", "#route", "rout", "config", "fail"),
     ],

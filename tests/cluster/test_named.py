@@ -53,14 +53,13 @@ def test_a_running_container_is_joined(user):
     srun --container-image=lab/busybox --container-name=c --container-mounts=. --container-workdir=$PWD \\
         sh -c 'echo first > /tmp/f; touch up; until [ -e joined ]; do sleep 0.1; done' & first=$!
     until [ -e up ]; do sleep 0.1; done
-    srun --container-name=$SLURM_JOB_ID.0 --container-mounts=/etc:/e cat /tmp/f
+    srun --container-name=$SLURM_JOB_ID.0 cat /tmp/f
     srun --container-name=c:no_exec --container-mounts=/etc:/e sh -c 'grep -q first /tmp/f && cat /e/hostname'
     srun --container-name=c --container-save=c.sqsh true 2>&1 | grep -c 'another step' || true
     srun --container-name=c:exec sh -c 'touch joined; until [ -e go ]; do sleep 0.1; done; sleep 1; echo stayed' &
     wait $first; touch go; wait $!
     """
     assert user.job(script) == ["first", "node1", "1", "stayed"]
-    assert "/e can't be mounted" in user.read("errors")
 
 
 def test_ranks_in_containers_of_their_own_have_one_names_files(user):

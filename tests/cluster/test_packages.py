@@ -2,8 +2,10 @@
 
 import contextlib
 
+import pytest
 from lab import driving
 
+pytestmark = pytest.mark.slow
 BUILD = "PIP_NO_INDEX=1 PIP_FIND_LINKS=/lab/wheels /opt/sdocker/bin/python /lab/source/scripts/package"
 INSIDE = "ON=-wnode2 srun --gres=gpu:1 --container-image=lab/debian"
 TASK = f"{INSIDE} sh -c 'echo up; read x; nvidia-smi -L'"

@@ -93,6 +93,9 @@ def test_admission_caps_connections_and_rate_for_each_user():
     with pytest.raises(SdockerError, match="limit"):
         gate.enter(1, limits, now=0)
     gate.enter(2, limits, now=0)
+    for _ in range(2):
+        gate.leave(1)
+        gate.enter(1, limits, now=0)
     gate.leave(1)
     with pytest.raises(SdockerError, match="a second"):
         gate.enter(1, limits, now=0.5)

@@ -21,6 +21,8 @@ def ask(kind, body, fds=()):
     answer = protocol.receive(connection, protocol.MAX_REPLY, max_fds=1)
     if answer.kind == "UsableDevices":
         return ask("UsableDevices", answer.body)
+    if answer.kind == "FindImage":
+        return ask("FoundImage", {})
     if answer.kind == "Failure":
         sys.exit(f"refused: {answer.body['message']}")
     return answer
