@@ -11,7 +11,7 @@ pytestmark = pytest.mark.slow
 RECIPES = dict(re.findall(r"^## (.*?)\n.*?```sh\n(.*?)```", (CHECKOUT / "docs/recipes.md").read_text(), re.S | re.M))
 # As the public image's does, it makes a database only in an empty directory.
 POSTGRES = """
-ln -s /usr/lib/postgresql/*/bin /pg
+ln -s /usr/lib/postgresql/*/bin /pg; install -d /run/postgresql
 cat > /entrypoint <<'END'
 #!/bin/bash -e
 [ -s $PGDATA/PG_VERSION ] || /pg/initdb -N -A scram-sha-256 -U postgres --pwfile <(echo "$POSTGRES_PASSWORD")
@@ -39,9 +39,9 @@ def output(user, title):
 
 @pytest.fixture
 def science(user):
-    """As a file in the user's store."""
+    """In the user's store. Debian builds PyTorch without libuv."""
     shutil.copy(build.science(), user.files / "science.tar")
-    user.out(f"sdocker import -c '{build.PATH}' -c 'WORKDIR /workspace' science.tar science")
+    user.out(f"sdocker import -c '{build.PATH}' -c 'WORKDIR /workspace' -c 'ENV USE_LIBUV=0' science.tar science")
 
 
 def test_every_recipe_has_a_test():

@@ -46,7 +46,7 @@ def files(bench):
         times[label].append(float(bench.user.out(f"{PAUSE}; srun -Q -w node1 --mem=2G ./timer x {command}").split()[1]))
 
     load = f"cd {bench.user.directory}; docker import -c '{build.PATH}' large.tar bench/large"
-    for _ in range(bench.rounds):
+    for _ in range(min(bench.rounds, 3)):
         # Each import has another ID.
         nodes.admin("node1", "sh", "-ec", load)
         measure("-u 0, its first use", "sdocker run -u 0 bench/large true")

@@ -25,7 +25,7 @@ def _parser():
     )
     bench_parser = commands.add_parser("bench", help="measure against no container, Docker and Apptainer")
     bench_parser.add_argument("--only", action="append", choices=bench.PARTS, help="can be repeated")
-    bench_parser.add_argument("--rounds", type=int, default=7, help="jobs for a median, tripled for some (default: 7)")
+    bench_parser.add_argument("--rounds", type=int, default=5, help="jobs for a median, tripled for some (default: 5)")
     bench_parser.add_argument(
         "--chart", type=Path, metavar="FILE", help="draw the start times, as docs/start.svg has them"
     )
