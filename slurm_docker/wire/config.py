@@ -185,8 +185,9 @@ def _check_numbers(config: Config) -> None:
     parse_size(config.stores.max_image_size, "stores.max_image_size")
     for section in ("docker", "images", "limits", "gpus"):
         for key, value in vars(getattr(config, section)).items():
-            if type(value) is int and not 1 <= value <= 1_000_000:
-                raise SdockerError(f"{section}.{key} must be between 1 and 1000000, not {value}")
+            least = 0 if key == "spare_sandboxes" else 1
+            if type(value) is int and not least <= value <= 1_000_000:
+                raise SdockerError(f"{section}.{key} must be between {least} and 1000000, not {value}")
 
 
 def _check_pool(ranges: Ranges) -> None:
