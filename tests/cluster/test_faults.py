@@ -40,6 +40,7 @@ def test_sdockerd_killed_in_the_middle_of_starts(user):
 def test_dockerd_killed(user):
     job = user.start(f"{RUN} {ECHO}")
     job.expect("up")
+    driving.await_full_pool()
     driving.service("kill", "dockerd")
     try:
         user.refused(f"{RUN} lab/busybox true", "Docker is not running")

@@ -157,6 +157,7 @@ def test_refusals(anyone, script, words):
 
 
 def test_docker_down(user, direct):
+    driving.await_full_pool()
     driving.service("stop", "dockerd")
     try:
         for who in (user, direct):

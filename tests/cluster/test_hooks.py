@@ -26,6 +26,7 @@ def set_immutable(directory, on):
 
 @contextlib.contextmanager
 def without(*names):
+    driving.await_full_pool()
     driving.service("kill", *names)
     try:
         yield

@@ -85,6 +85,7 @@ def test_tasks_exec_and_logs_go_on_while_docker_restarts(user):
     task.expect("up")
     job.expect("entered\n")
     user.wait_for("before", "followed")
+    driving.await_full_pool()
     driving.service("restart", "dockerd")
     assert task.finish() == 5 and task.seen.startswith("up\n") and "sdocker" not in task.seen
     assert job.finish() == 0 and job.seen.endswith("entered\nleft\nagain\n3\nbefore\nafter\n")
@@ -100,6 +101,7 @@ def test_without_live_restore_the_task_and_the_doctor_say_so(user):
         assert "systemctl reload docker" in user.run("sdocker doctor").stdout
         job = user.start(f"srun sdocker run {ECHO}")
         job.expect("up")
+        driving.await_full_pool()
         driving.service("restart", "dockerd")
         assert job.finish() != 0 and "restarted Docker without live-restore" in job.seen
 

@@ -230,6 +230,20 @@ def standing(node="node1"):
     return found
 
 
+def await_full_pool(node="node1"):
+    """For a test that ends dockerd. Killed halfway through a create, Docker leaves a directory that it never lists."""
+
+    def is_full():
+        directories = nodes.path(node, "/var/lib/docker/containers").iterdir()
+        return (
+            sum(name.startswith("sdocker-0-") for name in standing(node).values()) == 4
+            and all((each / "config.v2.json").exists() for each in directories)
+            and not nodes.admin(node, "docker", "ps", "--quiet", "--filter=status=created").strip()
+        )
+
+    until(is_full, "the sandboxes and the holds to start")
+
+
 def containers(node="node1"):
     """Docker's names for those that are or were some job's."""
     listed = nodes.admin(node, "docker", "ps", "--all", "--format={{.Names}} {{.State}}").splitlines()
