@@ -7,6 +7,7 @@ import threading
 from ..common.errors import OutsideJob
 from ..containers import extern
 from ..containers.container import Services
+from ..containers.entered import EnteredCgroups
 from ..containers.files import Files
 from ..containers.job import Job
 from ..containers.lifecycle import Lifecycle
@@ -49,6 +50,7 @@ class Node:
         self.files = Files(self.lifecycle.records)
         self.images = ImageCache(f"{STATE}/images", self.files.images_in_use)
         self.sandboxes = Sandboxes(self.state)
+        self.entered = EnteredCgroups()
         self.pool = Pool(Services(self.state, self.lifecycle, self.sandboxes, self._wake))
         self.health_lock = threading.Lock()
         # One for each thread that has work when a container starts or ends.
@@ -83,6 +85,7 @@ class Context:
     @functools.cached_property
     def place(self) -> cgroups.Place:
         if place := cgroups.locate(self.membership):
+            self.node.entered.note(place.job, self.membership)
             return place
         raise OutsideJob
 

@@ -53,6 +53,7 @@ class Housekeeping:
             node.state.tidy()
             reaper.reap_prolog_records()
         extern.reap(reaper.jobs)
+        node.entered.reap()
         config = impatient(self.policy.for_reaping())
         reaper.reap_records(config)
         causes_of_strays = shapes.file_version(config.docker.socket), node.sandboxes.strays

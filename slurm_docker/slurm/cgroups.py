@@ -83,6 +83,16 @@ def _of_slurm(cgroup: Cgroup) -> re.Match[str] | None:
     return match if match and all(map(_is_roots, cgroup.upwards(match["top"]))) else None
 
 
+def job_directories(cgroups: list[Cgroup]) -> list[str]:
+    """The job's own in each hierarchy, as far as they still exist."""
+    found = []
+    for cgroup in cgroups:
+        with contextlib.suppress(FileNotFoundError):
+            if match := _of_slurm(cgroup):
+                found.append(match["top"])
+    return found
+
+
 def locate(cgroups: list[Cgroup]) -> Place | None:
     # These last, as from Slurm 25.05 on they have no process of the extern step to show that the job goes on.
     for cgroup in sorted(cgroups, key=lambda cgroup: bool({"freezer", "cpuacct"} & {*cgroup.controllers})):

@@ -5,9 +5,11 @@ import fcntl
 import json
 import os
 import struct
+import subprocess
+from pathlib import Path
 
 import pytest
-from lab import driving, nodes
+from lab import cgroups, driving, nodes
 
 HOLD = "srun --gres=gpu:{} sdocker run lab/busybox sh -c 'echo job $SLURM_JOB_ID.; cat'"
 
@@ -114,6 +116,26 @@ def test_a_reboot_leaks_nothing(user, root):
         )
     driving.settle()
     assert user.out("srun sdocker run lab/busybox echo again") == "again"
+
+
+@pytest.mark.skipif(cgroups.is_v2(), reason="with cgroup v2, Slurm kills whatever is in a step's cgroup")
+@pytest.mark.parametrize("run", ["sdocker run lab/busybox", ""])
+def test_a_cgroup_that_was_busy_when_its_job_ended_is_removed(user, run):
+    """The stand-in is for a helper that enters after Slurm's last kill. The control has no container."""
+    job = user.start(f"srun {run} sh -c 'echo job $SLURM_JOB_ID.; cat'")
+    number = job.expect(r"job (\d+)\.")[1]
+    (top,) = Path(cgroups.tops()["cpuset"]).glob(f"node1/*/uid_*/job_{number}")
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as late:
+        (top / "step_0/task_0/cgroup.procs").write_text(str(late.pid))
+        job.finish()
+        user.wait_job(number)
+        driving.until(lambda: not nodes.admin("node1", "ps", "-e").count("slurmstepd"), "Slurm to give up")
+        assert top.exists() and late.poll() is None
+    if not run:
+        user.out("sleep 5")
+        for path in ("step_0/task_0", "step_0", "."):
+            (top / path).rmdir()
+    driving.until(lambda: not top.exists(), "the job's cgroup to go")
 
 
 def test_without_the_prolog_the_controller_answers(user, other):
