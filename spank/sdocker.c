@@ -110,6 +110,17 @@ static char *with_mount(const char *earlier, const char *value)
     return ends_with(earlier, value) ? strdup(earlier) : joined(earlier, ",", value);
 }
 
+/* sbatch reads a script's #SBATCH lines first, and then lets what an enclosing job has handed on win over them. */
+static void forget_inherited(const char *option, const char *value)
+{
+    char *name = joined("SLURM_SPANK_" SLURMS_COPY, "", option);
+    for (char *dash; (dash = strchr(name, '-'));)
+        *dash = '_';
+    if (getenv(name) && strcmp(getenv(name), value))
+        unsetenv(name);
+    free(name);
+}
+
 static int take_option(int index, const char *value, int remote)
 {
     value = options[index].argument ? value : "1";
@@ -118,6 +129,8 @@ static int take_option(int index, const char *value, int remote)
             slurm_error("sdocker: --%s needs a value: %s", options[index].name, options[index].argument);
         return remote ? 0 : -1;
     }
+    if (spank_context() == S_CTX_ALLOCATOR && options[index].argument)
+        forget_inherited(options[index].name, value);
     free(options[index].value);
     options[index].value = strdup(value);
     if (!remote)

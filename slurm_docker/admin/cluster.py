@@ -18,7 +18,9 @@ PROGRAM = f"{INSIDE}/shim"
 
 def _run(argv: list[str]) -> "subprocess.CompletedProcess[str]":
     try:
-        env, null = conf.environment(), subprocess.DEVNULL
+        # Where sdockerd is down, root would get direct mode, and users would not.
+        env = {**conf.environment(), **({"SDOCKER_MODE": "site"} if os.getuid() == 0 else {})}
+        null = subprocess.DEVNULL
         return subprocess.run(argv, stdin=null, capture_output=True, text=True, errors="replace", env=env, check=False)
     except OSError as error:
         raise SdockerError(f"can't run {argv[0]}: {error.strerror}", "run this on a node of the cluster") from None

@@ -142,6 +142,16 @@ def _saving(path: str, host: Mapping[str, str]) -> Callable[[Description, Starte
     return command
 
 
+def _without(mounts: list[Mount], path: str) -> list[Mount]:
+    """Root's home is mounted at /root, and goes by either name."""
+    kept = [each for each in mounts if not is_within(clean_path(each.target), path)]
+    kept = [each for each in kept if each.origin == "user" or not is_within(each.source, path)]
+    for each in kept:
+        if each.kind == "bind" and is_within(path, clean_path(each.target)) and len(kept) == len(mounts):
+            tell(f"warning: {path} is no mount but a part of the one at {each.target}; to hide it, mount tmpfs:{path}")
+    return kept
+
+
 def _requested_mounts(settings: Settings, here: str) -> tuple[list[Mount], tuple[str, ...]]:
     """With the targets of `umount:`, each of which takes away what was mounted before it, at or below that path."""
     mounts: list[Mount] = []
@@ -154,7 +164,7 @@ def _requested_mounts(settings: Settings, here: str) -> tuple[list[Mount], tuple
             mounts.append(found)
         else:
             unmounts.append(target := clean_path(os.path.join(here, text.split(":")[1])))
-            mounts = [each for each in mounts if not is_within(clean_path(each.target), target)]
+            mounts = _without(mounts, target)
     # Of two for one target the first holds, and that must be the user's.
     return sorted(mounts, key=lambda each: each.origin != "user"), tuple(unmounts)
 
@@ -247,6 +257,18 @@ def _run_outside(settings: Settings, argv: Sequence[str]) -> NoReturn:
         raise SdockerError(f"can't execute {argv[0]}: {error.strerror}", "this part runs on the node itself") from None
 
 
+def _absolute(text: str, here: str) -> str:
+    """Of a list of mounts, or an image."""
+    return re.sub(r"(^|[,:])(?=\.)", lambda start: f"{start[1]}{here}/", text)
+
+
+def _for_later_steps(host: Mapping[str, str], here: str) -> dict[str, str]:
+    """Slurm hands a job's options on to each srun, which may be started in another directory."""
+    handed_on = re.compile(r"SLURM_SDOCKER_MOUNTS|SLURM_SPANK_.*_sdocker_\w+_(mounts|image)")
+    names = () if {*",:"} & {*here} else filter(handed_on.fullmatch, host)
+    return {**host, **{name: _absolute(host[name], here) for name in names}}
+
+
 def start(words: Sequence[str]) -> None:
     given = observe.environment()
     settings = Settings(host := parts.with_own_options(given))
@@ -256,4 +278,4 @@ def start(words: Sequence[str]) -> None:
         _run_outside(settings, argv)
     wanted = build(argv, host)
     sources.check(wanted.request.mounts, ())
-    run.start(wanted, host)
+    run.start(wanted, _for_later_steps(host, wanted.request.task.directory))

@@ -52,7 +52,8 @@ def provided(request: RunRequest, command: Command, host: Mapping[str, str]) -> 
     if is_within(ZONES_INSIDE, *taken):
         # With the node's /etc, the container has its zone as the node does.
         mounts, zone = [], {} if given is None else {"TZ": given}
-    mounts += _named_paths(passed, taken)
+    named = _named_paths(passed, taken)
+    mounts += [each for each in named if each.kind != "bind" or not is_within(each.target, *request.unmounts)]
     if given is None:
         command = replace(command, defaults=command.defaults | zone)
     else:

@@ -6,6 +6,7 @@ import zlib
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from ..common import kernel
 from ..slurm.conf import expand
 from ..wire.values import Mount
 
@@ -25,6 +26,10 @@ class Rank(NamedTuple):
     nodes: str
 
 
+def _own_cgroups() -> str:
+    return os.fsdecode(kernel.read("/proc/self/cgroup"))
+
+
 def rank(env: Mapping[str, str]) -> Rank | None:
     """mpirun's variables come first, because its ranks run inside one of Slurm's steps."""
 
@@ -37,7 +42,9 @@ def rank(env: Mapping[str, str]) -> Rank | None:
     if "MPI_LOCALRANKID" in env:
         return read("PMI_SIZE", "PMI_RANK", "MPI_LOCALRANKID", "PMI_KVSNAME", "SLURM_JOB_NODELIST")
     # The batch and interactive steps have numbers just below 2**32.
-    if re.fullmatch(r"[0-9]{1,9}", env.get("SLURM_STEP_ID", "")) and "SLURM_STEP_NUM_TASKS" in env:
+    is_step = re.fullmatch(r"[0-9]{1,9}", env.get("SLURM_STEP_ID", "")) and "SLURM_STEP_NUM_TASKS" in env
+    # A script that was submitted from a step has that step's variables.
+    if is_step and "/step_batch" not in _own_cgroups():
         return read("SLURM_STEP_NUM_TASKS", "SLURM_PROCID", "SLURM_LOCALID", "SLURM_STEP_ID", "SLURM_STEP_NODELIST")
     return None
 
@@ -50,8 +57,7 @@ def has_own_order(env: Mapping[str, str]) -> bool:
     """Whether this is a step whose ranks need not follow its list of nodes, which Slurm always sorts."""
     if _is_mpiruns(env) or env.get("SLURM_STEP_NUM_NODES", "1") == "1":
         return False
-    with open("/proc/self/cgroup") as file:
-        is_heterogeneous = "SLURM_HET_SIZE" in env or re.search(r"/step_\d+\+", file.read())
+    is_heterogeneous = "SLURM_HET_SIZE" in env or re.search(r"/step_\d+\+", _own_cgroups())
     return bool(is_heterogeneous) or env.get("SLURM_DISTRIBUTION", "").startswith("arbitrary")
 
 

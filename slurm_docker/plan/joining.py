@@ -51,9 +51,13 @@ def _unmet(request: RunRequest, running: Description) -> list[str]:
     shown = {(mount.target, mount.source, mount.read_only) for mount in running.mounts}
     homes = (running.identity.home, "/root")
     wanted = [m for m in request.mounts if m.origin == "user" or (m.kind == "bind" and m.target in homes)]
-    unmet = [f"a mount at {m.target}" for m in wanted if (clean_path(m.target), m.source, m.read_only) not in shown]
+    unmet = [
+        f"{m.source or m.kind} mounted {'read-only' if m.read_only else 'writable'} at {m.target}"
+        for m in wanted
+        if (clean_path(m.target), m.source, m.read_only) not in shown
+    ]
     kept = [m.target for m in running.mounts if m.kind == "bind" and m.target not in [each.target for each in wanted]]
-    unmet += [f"no mount at {target}" for target in kept if is_within(target, *request.unmounts)]
+    unmet += [f"{target} unmounted" for target in kept if is_within(target, *request.unmounts)]
     lacking = {
         "a network of its own": request.network == "none" and running.network != "none",
         "an IPC namespace of its own": request.ipc == "private" and running.host_ipc,
@@ -88,6 +92,8 @@ def make(
     warnings = container.privilege_warnings(request, caller.identity, config) + _warnings(request, running)
     own = {gpu.uuid for gpu in selection.gpus}
     shared = tuple(gpu for gpu in running.gpus if gpu.uuid in own)
+    if request.reuse != "guest" and len(shared) < len(own):
+        warnings += (f"{request.name} is running, and has only {len(shared)} of this task's {len(own)} GPUs",)
     present = [gpu for gpu in running.gpus if gpu in shared or gpus.can_open(request.task, gpu)]
     return replace(
         running,

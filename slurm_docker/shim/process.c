@@ -131,7 +131,7 @@ void exec_command(const struct spec *spec)
             fail(EXIT_SDOCKER, NULL, "can't write %s: %m", file[0]);
     }
     if (chdir(spec->directory))
-        fail(EXIT_SDOCKER, "name another with -w; it must be in the image or mounted", "can't enter the working directory %s: %m", spec->directory);
+        fail(EXIT_SDOCKER, "name one that is in the image or is mounted", "can't enter the working directory %s: %m", spec->directory);
     if (strchr(name, '/')) {
         execve(name, spec->argv, spec->envp);
         refuse(name);

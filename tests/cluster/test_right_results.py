@@ -38,6 +38,15 @@ def test_the_doctor_finds_a_node_without_the_plugin(user):
     assert done.returncode == 1 and "fail  node2         it lacks the plugin" in done.stdout
 
 
+def test_the_doctor_run_by_root_finds_a_node_without_sdockerd(root):
+    driving.service("stop", "sdockerd", node="node2")
+    try:
+        done = root.run("sdocker doctor --all-nodes")
+    finally:
+        driving.service("start", "sdockerd", node="node2")
+    assert done.returncode == 1 and "fail  node2" in done.stdout and "ok    node1" in done.stdout
+
+
 def test_variables_hold_without_export_and_options_win_over_them(user):
     forms = "PYXIS_CONTAINER_IMAGE=lab/busybox PYXIS_CONTAINER_MOUNTS=.:/a"
     assert user.out(f"{forms} srun --export=NONE {ONE}") == "1 busybox /a"
@@ -56,6 +65,9 @@ def test_master_addr_is_rank_zeros_node(users):
         f"salloc -N2 srun -N1 -wnode2 {show} : -N1 -wnode1 {show}",
     ):
         assert lines(user.out(line)) == ["0 node2 node2", "1 node1 node2"], line
+    on_host = "sh -c 'until [ -e done ]; do sleep 0.1; done'"
+    line = f"srun -wnode1 {on_host} : -wnode2 {BUSYBOX} sh -c 'echo $MASTER_ADDR; touch /a/done'"
+    assert user.out(line) == "node1"
     assert "rank 0 runs on node2" in user.run(f"salloc -N2 mpirun --map-by seq --hostfile hosts {show}").stderr
 
 
@@ -68,8 +80,8 @@ def test_a_join_refuses_what_it_cannot_have(user):
         "unshare=net": "a network of its own",
         "unshare=uts": "a host name",
         "readonly": "read-only",
-        "mounts=.:/b": "a mount at /b",
-        "mount-home": "a mount at /home/user1",
+        "mounts=.:/b": "mounted writable at /b",
+        "mount-home": "mounted writable at /home/user1",
     }.items():
         user.refused(f"{step} --container-{option} true", words, "c:no_exec")
     assert user.out(f"{step}:no_exec --container-unshare=net ls /sys/class/net") == "lo"
@@ -80,6 +92,10 @@ def test_umount_takes_a_mount_away(user):
     with driving.policy('[mounts]\nsite = [{ source = "/etc", target = "/site" }]'):
         assert len(user.out(f"{SRUN} --container-mount-home {look}").split()) == 2
         assert user.out(f"{SRUN} --container-mount-home --container-mounts=umount:$HOME,umount:/site {look}") == ""
+    as_root = f"{SRUN} --container-mount-home --container-remap-root"
+    assert user.out(f"{as_root} ls /root") and not user.out(f"{as_root} --container-mounts=umount:$HOME ls /root")
+    assert "a part of the one at /a" in user.run(f"srun {BUSYBOX},umount:/a/part true").stderr
+    user.out(f"mkdir t; TMPDIR=$PWD/t {SRUN} --container-mounts=umount:$PWD/t mktemp; rmdir t")
 
 
 @pytest.mark.parametrize("start", ["srun sdocker run lab/debian", "srun --container-image=lab/debian"])
@@ -112,6 +128,24 @@ def test_sbatch_from_a_container_inherits_no_stray_options(user):
     options = "--container-mounts=. --container-workdir=$PWD --container-slurm-commands --container-writable"
     assert user.out(f"{SRUN} {options} sbatch -Q --wait -o out --wrap 'echo ran'; cat out").splitlines()[-1:] == ["ran"]
     assert user.read("out") == "ran\n"
+
+
+def test_a_scripts_own_options_win_over_the_enclosing_jobs(user):
+    user.write("inner", f"#!/bin/sh\n#SBATCH --container-image=lab/busybox --container-mounts=.:/b\n{ONE}")
+    user.write("plain", f"#!/bin/sh\n{TWO}")
+    submit = "sbatch -Q --wait -o one inner; sbatch -Q --wait -o two plain"
+    user.out(f"salloc {DEBIAN} --container-mounts=.:/a sh -c '{submit}'")
+    assert (user.read("one"), user.read("two")) == ("1 busybox /b\n", "2 dash /a\n")
+
+
+def test_a_jobs_relative_mounts_stay_where_they_were(user):
+    user.out("mkdir sub; touch sub/inner")
+    assert user.job("cd /a/sub; srun ls /a/sub", f"{DEBIAN} --container-mounts=.:/a") == ["inner"]
+
+
+def test_a_script_submitted_from_a_step_is_no_rank(user):
+    user.write("job", "#!/bin/sh\necho $SLURM_STEP_NUM_TASKS; sdocker run lab/busybox sh -c 'echo ${RANK-none}'")
+    assert user.out("srun sbatch -Q --wait -o out job; cat out") == "1\nnone"
 
 
 def test_what_ranks_change_is_said(user):
