@@ -1,6 +1,7 @@
 """Many mixed jobs, with random cancels and crashes. Fails if anything is left, a node drains, or sdockerd grows."""
 
 import collections
+import contextlib
 import itertools
 import random
 import secrets
@@ -42,6 +43,21 @@ JOBS = [
 ]
 
 
+@contextlib.contextmanager
+def _no_job_starting():
+    """Slurm itself drains a node whose slurmd is killed while a job's prolog is on its way."""
+
+    def partition(state):
+        nodes.admin("node1", "scontrol", "update", "partitionname=main", f"state={state}")
+
+    partition("down")
+    try:
+        driving.until(lambda: "Prolog" not in nodes.admin("node1", "squeue", "--format=%r"), "the prologs to end")
+        yield
+    finally:
+        partition("up")
+
+
 class Crashes:
     """Kills a daemon or the FUSE servers of a node now and then, and starts the daemon again."""
 
@@ -55,8 +71,9 @@ class Crashes:
         if victim == "squashfuse_ll":
             subprocess.run(nodes.command(["pkill", "-KILL", "-x", victim], node, "root"))
         else:
-            driving.service("kill", victim, node=node)
-            driving.service("start", victim, node=node)
+            with _no_job_starting() if victim == "slurmd" else contextlib.nullcontext():
+                driving.service("kill", victim, node=node)
+                driving.service("start", victim, node=node)
         span[1] = time.monotonic() + 1
         self.counts[victim] += 1
 
@@ -155,7 +172,7 @@ def run(jobs):
             user.program("world.c", "mpicc.openmpi", "app")
             user.out("sdocker tag lab/busybox stored; sdocker save -o image.sqsh stored")
         _rounds(users, jobs)
-    except AssertionError as error:
+    except (AssertionError, subprocess.TimeoutExpired) as error:
         raise LabError(str(error)) from None
     finally:
         for user in users.values():
