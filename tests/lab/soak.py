@@ -1,7 +1,6 @@
 """Many mixed jobs, with random cancels and crashes. Fails if anything is left, a node drains, or sdockerd grows."""
 
 import collections
-import contextlib
 import itertools
 import random
 import secrets
@@ -12,10 +11,10 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 from . import driving, nodes
+from .crashes import Crashes
 from .settings import NODES, USERS, LabError
 
 ROUNDS, AT_ONCE = 5, 6
-CRASH_SECONDS = (10, 30)
 SETUP = """
 export SDOCKER_STORE=$PWD/store
 commit() { sdocker run --name c -u 0 stored touch /$SLURM_JOB_ID && sdocker commit c made && sdocker run made true; }
@@ -41,48 +40,6 @@ JOBS = [
     (1, "--mem=1G sdocker with-docker --image lab/busybox docker run --rm lab/busybox true", 0),
     (2, "env SDOCKER_MODE=direct sdocker run lab/busybox true", 0),
 ]
-
-
-@contextlib.contextmanager
-def _no_job_starting():
-    """Slurm itself drains a node whose slurmd is killed while a job's prolog is on its way."""
-
-    def partition(state):
-        nodes.admin("node1", "scontrol", "update", "partitionname=main", f"state={state}")
-
-    partition("down")
-    try:
-        driving.until(lambda: "Prolog" not in nodes.admin("node1", "squeue", "--format=%r"), "the prologs to end")
-        yield
-    finally:
-        partition("up")
-
-
-class Crashes:
-    """Kills a daemon or the FUSE servers of a node now and then, and starts the daemon again."""
-
-    def __init__(self):
-        self.counts, self.spans, self._dice = collections.Counter(), [], random.Random(0)
-
-    def _one(self):
-        victim = self._dice.choice(["sdockerd", "dockerd", "slurmd", "squashfuse_ll"])
-        node, span = self._dice.choice([*NODES]), [time.monotonic(), float("inf")]
-        self.spans.append(span)
-        if victim == "squashfuse_ll":
-            subprocess.run(nodes.command(["pkill", "-KILL", "-x", victim], node, "root"))
-        else:
-            with _no_job_starting() if victim == "slurmd" else contextlib.nullcontext():
-                driving.service("kill", victim, node=node)
-                driving.service("start", victim, node=node)
-        span[1] = time.monotonic() + 1
-        self.counts[victim] += 1
-
-    def until(self, done):
-        while not done.wait(self._dice.uniform(*CRASH_SECONDS)):
-            self._one()
-
-    def were_since(self, start):
-        return any(end > start for _, end in self.spans)
 
 
 def _one(users, crashes, seed):
@@ -147,6 +104,7 @@ def _rounds(users, jobs):
     crashes, outcomes, sizes = Crashes(), collections.Counter(), []
     for index in range(ROUNDS):
         outcomes.update(_batch(users, crashes, range(index, jobs, ROUNDS), crashing=index < ROUNDS - 2))
+        crashes.remove_what_docker_forgot()
         _check_idle(users)
         # The reaper has a descriptor or two open now and then.
         sizes.append({node: min(_footprint(node) for _ in range(20)) for node in NODES})
@@ -154,7 +112,8 @@ def _rounds(users, jobs):
             f"{node} {fds} descriptors, {n} threads, {kib / 1024:.1f} MiB" for node, (fds, n, kib) in sizes[-1].items()
         )
         print(
-            f"{outcomes.total()} jobs: {dict(outcomes)}; killed {dict(crashes.counts)}; nothing left; {shown}",
+            f"{outcomes.total()} jobs: {dict(outcomes)}; killed {dict(crashes.counts)}; "
+            f"Docker forgot {crashes.forgotten} containers; nothing else left; {shown}",
             flush=True,
         )
     for node, (which, slack) in itertools.product(NODES, enumerate((1, 1, 1.1))):
