@@ -23,12 +23,13 @@ class EnteredCgroups:
     def reap(self) -> None:
         for job, membership in self._entered.copy().items():
             left = cgroups.job_directories(membership)
-            if not left:
-                if self._entered[job] is membership:
-                    del self._entered[job]
-            elif not any(map(cgroups.is_populated, left)) and self._jobs.has_ended(job, ""):
-                for directory in left:
-                    with contextlib.suppress(OSError):
-                        for path in reversed([*cgroups.tree(directory)]):
-                            os.rmdir(path)
+            if left and (any(map(cgroups.is_populated, left)) or not self._jobs.has_ended(job, "")):
+                continue
+            # One try is enough, since nothing can enter the cgroups of a job that has ended.
+            for directory in left:
+                with contextlib.suppress(OSError):
+                    for path in reversed([*cgroups.tree(directory)]):
+                        os.rmdir(path)
+            if self._entered[job] is membership:
+                del self._entered[job]
         self._jobs.keep_only({*self._entered.copy()})

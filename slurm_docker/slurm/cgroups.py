@@ -87,7 +87,8 @@ def job_directories(cgroups: list[Cgroup]) -> list[str]:
     """The job's own in each hierarchy, as far as they still exist."""
     found = []
     for cgroup in cgroups:
-        with contextlib.suppress(FileNotFoundError):
+        # Gone, or too long: under Slurm 22.05 the user can name the cgroups below a step.
+        with contextlib.suppress(OSError):
             if match := _of_slurm(cgroup):
                 found.append(match["top"])
     return found

@@ -158,3 +158,8 @@ def test_includes_agrees_with_expand(hostlist, data):
     names = conf.expand(hostlist)
     name = data.draw(st.sampled_from([*names, "a2", "a02", "a9", "a09", "b-10"]))
     assert conf.includes(hostlist, name) == (name in names)
+
+
+def test_a_path_too_long_for_the_kernel_is_no_jobs_directory():
+    path = "/sys/fs/cgroup/freezer" + "/nested" * 600 + "/slurm/uid_1/job_1/step_0"
+    assert cgroups.job_directories([cgroups.Cgroup(("freezer",), "/sys/fs/cgroup/freezer", path)]) == []
