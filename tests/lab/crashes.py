@@ -36,6 +36,12 @@ def _cgroups_of(container):
     return [Path(path) for path in driving.leftovers() if path.startswith("/sys/") and path.endswith(container)]
 
 
+def _dockers_mounts(node):
+    """Of containers' layers. sdocker makes none there."""
+    points = (line.split()[4] for line in Path(f"/proc/{nodes.init_pid(node)}/mountinfo").read_text().splitlines())
+    return {point for point in points if point.startswith("/var/lib/docker/overlay2/")}
+
+
 def _remove_forgotten(node, container):
     """Says whether anything was left. It must hold nothing of a job, or of sdocker's."""
     cgroups, directory = _cgroups_of(container), nodes.path(node, f"{CONTAINERS}/{container}")
@@ -55,6 +61,7 @@ class Crashes:
         self.counts, self.spans, self._dice = collections.Counter(), [], random.Random(0)
         # The containers that a node's dockerd had when it was killed, and how many of those it left behind.
         self._at_kills, self.forgotten = collections.defaultdict(set), 0
+        self._mounts_at_kills = collections.defaultdict(set)
 
     def _one(self):
         victim = self._dice.choice(["sdockerd", "dockerd", "slurmd", "squashfuse_ll"])
@@ -67,6 +74,7 @@ class Crashes:
                 driving.service("kill", victim, node=node)
                 if victim == "dockerd":
                     self._at_kills[node].update(os.listdir(nodes.path(node, CONTAINERS)))
+                    self._mounts_at_kills[node] |= _dockers_mounts(node)
                 driving.service("start", victim, node=node)
         span[1] = time.monotonic() + 1
         self.counts[victim] += 1
@@ -79,7 +87,7 @@ class Crashes:
         return any(end > start for _, end in self.spans)
 
     def remove_what_docker_forgot(self):
-        """Killed halfway through a create or a start, dockerd leaves a directory, cgroups or a waiting `runc init`.
+        """Killed halfway through a create or a start, dockerd leaves a directory, a mount, cgroups or `runc init`.
 
         It does so without sdocker too, and then doesn't list that container, so no client of Docker's can remove it.
         """
@@ -88,3 +96,7 @@ class Crashes:
             driving.until(lambda node=node: not driving.containers(node), "the jobs' containers to go")
             listed = nodes.admin(node, "docker", "ps", "--all", "--quiet", "--no-trunc").split()
             self.forgotten += sum(_remove_forgotten(node, each) for each in containers - {*listed})
+            for point in self._mounts_at_kills.pop(node) & _dockers_mounts(node):
+                if any(f" {point} " in entry for entry in driving.leftovers()):
+                    nodes.admin(node, "umount", point)
+                    self.forgotten += 1

@@ -113,7 +113,7 @@ def _rounds(users, jobs):
         )
         print(
             f"{outcomes.total()} jobs: {dict(outcomes)}; killed {dict(crashes.counts)}; "
-            f"Docker forgot {crashes.forgotten} containers; nothing else left; {shown}",
+            f"Docker forgot {crashes.forgotten} containers or mounts; nothing else left; {shown}",
             flush=True,
         )
     for node, (which, slack) in itertools.product(NODES, enumerate((1, 1, 1.1))):
