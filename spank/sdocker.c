@@ -114,8 +114,9 @@ static char *with_mount(const char *earlier, const char *value)
 static void forget_inherited(const char *option, const char *value)
 {
     char *name = joined("SLURM_SPANK_" SLURMS_COPY, "", option);
-    for (char *dash; (dash = strchr(name, '-'));)
-        *dash = '_';
+    for (char *letter = name; *letter; letter++)
+        if (*letter == '-')
+            *letter = '_';
     if (getenv(name) && strcmp(getenv(name), value))
         unsetenv(name);
     free(name);
