@@ -117,7 +117,9 @@ def _docker(config: Config, engine: Engine) -> Iterator[Finding]:
 def _lacking_for_files() -> str:
     if cgroups.read("/proc/sys/user/max_user_namespaces") in ("", "0"):
         return "set the sysctl user.max_user_namespaces above 0"
-    if not shutil.which("squashfuse_ll", path=driver.SYSTEM_PATH):
+    server = shutil.which("squashfuse_ll", path=driver.SYSTEM_PATH)
+    # Old releases, such as Debian 12's, can't give the files an owner.
+    if not server or b"uid=" not in subprocess.run([server, "-h"], capture_output=True, timeout=10, check=False).stderr:
         return "install squashfuse, 0.5 or later"
     with contextlib.suppress(OSError):
         if os.stat("/dev/fuse").st_mode & 0o006 == 0o006:
