@@ -108,7 +108,9 @@ def test_autofs(users, root):
     user.out("mkdir data store; echo found > data/f")
     root.write("map", f"* -fstype=bind :{user.directory}/&\n")
     root.write("master", f"/auto file:{root.directory}/map --timeout=600\n")
-    pid = root.start("echo pid $$; exec automount --foreground --dont-check-daemon $PWD/master").expect(r"pid (\d+)")[1]
+    # The kernel knows the daemon by its process group, and ours has no number inside the node.
+    daemon = root.start("echo pid $$; exec setsid automount --foreground --verbose --dont-check-daemon $PWD/master")
+    pid = daemon.expect(r"pid (\d+)")[1]
 
     def mounted():
         return root.out("grep -c ' /auto/' /proc/self/mountinfo || true") != "0"
@@ -117,7 +119,7 @@ def test_autofs(users, root):
         driving.until(lambda: root.out(f"kill -USR1 {pid}") or not mounted(), "the automounts to expire")
 
     try:
-        driving.until(lambda: " /auto " in root.out("cat /proc/self/mountinfo"), "automount")
+        daemon.expect("mounted indirect on /auto")
         user.out("sdocker tag lab/busybox stored")
         for flag in ("-v /auto/data:/auto/data", "-v /auto:/auto"):
             expire()
