@@ -5,7 +5,7 @@ import shutil
 import subprocess
 
 import pytest
-from lab import build, driving, nodes
+from lab import build, cleanup, driving, nodes
 from lab.settings import IN_VM
 
 # One node, so that a test knows where to look. `ON=` lifts that.
@@ -38,7 +38,7 @@ def users():
         for node in ("node1", "node2"):
             shutil.rmtree(nodes.path(node, f"/var/cache/sdocker/sdocker-cache-{user.uid}"), ignore_errors=True)
     try:
-        driving.settle()
+        cleanup.settle()
     except AssertionError:
         # A drained node or a control's container should fail one test, and not hang all the later ones.
         for node in ("node1", "node2"):
@@ -86,9 +86,9 @@ def own_images():
     """For a test whose users leave images."""
     yield
     driving.cancel_jobs()
-    driving.settle()
+    cleanup.settle()
     for node in ("node1", "node2"):
-        if tags := driving.private_tags(node):
+        if tags := cleanup.private_tags(node):
             nodes.admin(node, "docker", "rmi", "--force", *tags)
 
 

@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from lab import driving, nodes
+from lab import driving, nodes, overrides, versions
 
 FILES = {
     "etc/sdocker/config.toml",
@@ -80,7 +80,7 @@ def test_doctor_on_a_healthy_node(user):
     assert {name: each["status"] for name, each in found.items() if each["status"] != "ok"} == {
         "docker-group": "warn",
         "isolation": "skip",
-        **({"store": "warn"} if driving.has_unprunable_pulls() else {}),
+        **({"store": "warn"} if versions.has_unprunable_pulls() else {}),
     }
     assert {"docker", "cgroups", "devices", "gres", "driver", "squashfs", "plugin", "prolog", "epilog"} <= set(found)
     assert "docker1" in found["docker-group"]["detail"] and "570.86.15" in found["driver"]["detail"]
@@ -112,9 +112,9 @@ def test_doctor_proves_isolation_in_a_job(anyone):
 )
 def test_doctor_finds_faults(root, path, old, new, check, status):
     if check == "cdi":
-        driving.require_cdi()
+        versions.require_cdi()
     text = new if check == "gres" else nodes.path("node1", path).read_text().replace(old, new)
-    with driving.replaced(path, text, mode=0o755):
+    with overrides.replaced(path, text, mode=0o755):
         # Only in direct mode does Docker run the toolkit's hooks.
         assert doctor(root, "SDOCKER_MODE=direct" * (check == "toolkit"))[check]["status"] == status
 
@@ -133,7 +133,7 @@ def test_doctor_finds_a_plugin_for_another_slurm(root):
     )
     root.refused("sdocker admin install --slurm-include .", "23.11")
     root.out("sdocker admin install --root stage --slurm-include .")
-    with driving.replaced(
+    with overrides.replaced(
         "/etc/slurm/plugstack.conf", f"required {root.directory}/stage/usr/local/lib/sdocker/spank_sdocker.so"
     ):
         assert "built for Slurm 23.11" in doctor(root)["plugin"]["detail"]

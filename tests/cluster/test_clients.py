@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from lab import driving
+from lab import overrides
 
 AS_DOCKER = 'eval "$(sdocker as-docker ./bin)"\n'
 WORKFLOW = """
@@ -109,7 +109,7 @@ def test_cwltool_runs_a_workflow(user):
 def test_a_public_sequence_gives_dockers_results(user, docker, script, options):
     options += " --nodelist=node[1-2]" * bool(options)
     ours = user.job(AS_DOCKER + script, options)
-    with driving.no_standing_containers():
+    with overrides.no_standing_containers():
         assert ours and ours == docker.job(script, options)
 
 

@@ -5,14 +5,14 @@ import json
 import re
 
 import pytest
-from lab import driving, nodes
+from lab import cleanup, driving, nodes, overrides
 
 
 def like_docker(user, docker, script):
     """The lines that a script prints with sdocker, which must be those that it prints with Docker."""
     script = 'status() { "$@" 2>/dev/null && echo "status 0" || echo "status $?"; }\n' + script
     ours = user.job(f'eval "$(sdocker as-docker ./bin)"\n{script}')
-    with driving.no_standing_containers() if "docker ps" in script else contextlib.nullcontext():
+    with overrides.no_standing_containers() if "docker ps" in script else contextlib.nullcontext():
         assert ours == docker.job(script)
     return ours
 
@@ -111,7 +111,7 @@ def test_a_detached_container_ends_however_the_job_does(user, ending):
         f"""sdocker run -d lab/busybox sh -c 'trap "" TERM; sleep 600'; {ending}; sleep 600""", "--gres=gpu:1"
     )
     assert re.match(r"[0-9a-f]{64}\n", user.wait_job(job))
-    driving.settle()
+    cleanup.settle()
 
 
 def test_a_requeued_job_can_use_its_name_again(user, root):
@@ -171,9 +171,9 @@ def test_stats_inspect_and_a_terminal_log(user):
 
 
 def test_what_stays_is_removed_without_the_epilog(user):
-    with driving.replaced("/etc/sdocker/epilog", '#!/bin/sh\nrm -f "/run/sdocker/jobs/$SLURM_JOB_ID"', mode=0o755):
+    with overrides.replaced("/etc/sdocker/epilog", '#!/bin/sh\nrm -f "/run/sdocker/jobs/$SLURM_JOB_ID"', mode=0o755):
         user.job("sdocker run lab/busybox true; sdocker run -d lab/busybox true; sdocker run -d lab/busybox sleep 600")
-        driving.settle()
+        cleanup.settle()
 
 
 def test_direct_mode_says_what_needs_the_daemon(direct):

@@ -4,7 +4,7 @@ import json
 import re
 
 import pytest
-from lab import driving, nodes
+from lab import driving, nodes, overrides, versions
 
 OPENABLE = """for f in $(find /dev -type b -o -type c |
     grep -E 'nvidia[0-9]|cap[0-9]|kfd|dri|infin|fpga|ssd|extra' | sort); do
@@ -26,7 +26,7 @@ def two_jobs(users, options, script, flags=""):
 
 
 def unconstrained():
-    return driving.reconfigured("/etc/slurm/cgroup.conf", lambda text: text.replace("Devices=yes", "Devices=no"))
+    return overrides.reconfigured("/etc/slurm/cgroup.conf", lambda text: text.replace("Devices=yes", "Devices=no"))
 
 
 def instance(number, layout=2):
@@ -40,12 +40,12 @@ def test_mig(user, other, direct):
     slice_of_a_card = "--gres=gpu:1g.10gb:1"
     for who in (user, other, direct):
         who.program("cuda.c")
-    with driving.devices("mig", "2"):
-        for route in driving.routes():
-            with driving.route(route):
+    with overrides.devices("mig", "2"):
+        for route in versions.routes():
+            with overrides.route(route):
                 assert two_jobs((user, direct), slice_of_a_card, script) == [instance(1), instance(2)]
         # Slurm's own numbering is the judge of ours. In the lab, 22.05 starts no step on the whole cards.
-        for gres in ("1g.10gb:2", *["3"] * (driving.slurm_release() > "23")):
+        for gres in ("1g.10gb:2", *["3"] * (versions.slurm_release() > "23")):
             slurms, listed = user.out(
                 f"srun --gres=gpu:{gres} sh -c 'echo $SLURM_STEP_GPUS; sdocker gpus --json'"
             ).split("\n", 1)
@@ -64,7 +64,7 @@ def test_mig(user, other, direct):
 def test_a_driver_upgrade_under_sdockerd(user, root, route):
     user.write("look", "nvidia-smi -L >&2 && grep -o 'libcuda.so.[0-9]*[.][0-9.]*' /proc/self/mountinfo | sort -u")
     show = "srun --gres=gpu:1 sdocker run lab/debian sh look"
-    with driving.route(route):
+    with overrides.route(route):
         assert user.out(show) == "libcuda.so.570.86.15"
         try:
             # The CDI spec still names the old files.
@@ -75,11 +75,11 @@ def test_a_driver_upgrade_under_sdockerd(user, root, route):
 
 
 def test_shards_and_mps(user, other, root):
-    driving.require_slurm("23.02", "shards that get their GPU in the lab")
+    versions.require_slurm("23.02", "shards that get their GPU in the lab")
     script = "nvidia-smi -L | cut -c 23-30; "
     script += "echo $CUDA_VISIBLE_DEVICES $SLURM_SHARDS_ON_NODE $CUDA_MPS_ACTIVE_THREAD_PERCENTAGE"
     script += "; ls /tmp/nvidia-mps 2> /dev/null; readlink /proc/self/ns/ipc"
-    with driving.devices("shards"), driving.replaced("/tmp/nvidia-mps/control", ""):
+    with overrides.devices("shards"), overrides.replaced("/tmp/nvidia-mps/control", ""):
         host = root.out("readlink /proc/self/ns/ipc")
         first, second = (lines[:-1] for lines in two_jobs((user, other), "--gres=shard:2", script))
         assert first[1:] == second[1:] == ["0 2"] and {first[0], second[0]} == {"GPU-1111", "GPU-2222"}
@@ -94,7 +94,7 @@ def test_amd(user, other, direct):
         uuids = ",".join(f"GPU-a0d{number}" for number in numbers)
         return [f"0,1 0,1 {uuids}", *(f"/dev/dri/renderD{128 + number}" for number in numbers), "/dev/kfd"]
 
-    with driving.devices("amd"):
+    with overrides.devices("amd"):
         usual = "--device=/dev/kfd --group-add user1"
         assert two_jobs((user, direct), "--gres=gpu:2", script) == [has(0, 1), has(2, 3)]
         with unconstrained():
@@ -112,14 +112,14 @@ def test_amd(user, other, direct):
 
 
 def test_infiniband_and_other_gres(user, other, direct, root):
-    driving.require_slurm("23.02", "a device filter for a GRES that has no plugin")
+    versions.require_slurm("23.02", "a device filter for a GRES that has no plugin")
 
     def has(number):
         verbs = [f"/dev/infiniband/{name}" for name in ("rdma_cm", f"uverbs{number}", "uverbs2")]
         return [f"/dev/fpga{number}", *verbs, f"/dev/ssd{number}"]
 
     gres, look = "--gres=nic:1,fpga:1,ssd:1", "lab/debian sh look < /dev/null"
-    with driving.devices("others"):
+    with overrides.devices("others"):
         assert two_jobs((user, direct), gres, OPENABLE) == [has(0), has(1)]
         with unconstrained():
             assert "/dev/fpga1" in user.out(f"srun {gres} sh look < /dev/null")
@@ -148,7 +148,7 @@ def test_infiniband_and_other_gres(user, other, direct, root):
         for asked in ("SSD=2", "seat=4", "fpga=1"):
             user.refused(f"srun --gres=ssd:1,seat:3 sdocker run --generic-resource {asked} {look}", asked, "--gres")
 
-        if "cdi" not in driving.routes():
+        if "cdi" not in versions.routes():
             return
         kind = [
             {
@@ -163,8 +163,8 @@ def test_infiniband_and_other_gres(user, other, direct, root):
         ]
         spec = json.dumps({"cdiVersion": "0.5.0", "kind": "example.com/fpga", "devices": kind})
         with (
-            driving.replaced("/etc/cdi/fpga.json", spec),
-            driving.policy('[devices]\ncdi_kinds = ["example.com/fpga"]'),
+            overrides.replaced("/etc/cdi/fpga.json", spec),
+            overrides.policy('[devices]\ncdi_kinds = ["example.com/fpga"]'),
         ):
             driving.until(
                 lambda: not root.run("docker run --rm --device example.com/fpga=0 lab/busybox").returncode, "Docker"
@@ -182,7 +182,7 @@ def test_a_sites_devices_come_only_where_the_task_can_open_them(user, docker, ro
     )
     try:
         assert user.out("srun sdocker run lab/debian sh look") == ""
-        with driving.policy('[devices]\nfiles = ["/dev/extra/*", "/dev/extra/shut/*"]'):
+        with overrides.policy('[devices]\nfiles = ["/dev/extra/*", "/dev/extra/shut/*"]'):
             assert user.out("srun sdocker run lab/debian sh look") == "/dev/extra/open"
             # A client that claims them all.
             user.program("forge.py")
@@ -211,7 +211,7 @@ def test_the_loaders_cache_on_the_binds_route(anyone):
     find = "ldconfig -p | grep -E 'lib(cuda|nvidia-ml|c).so.[16] ' | sed 's/.* => //' | grep -v gnu/libc.so"
     unaided = "env -u LD_LIBRARY_PATH nvidia-smi -L > /dev/null"
     found = ["/usr/local/nvidia/lib64/libnvidia-ml.so.1", "/usr/local/nvidia/lib64/libcuda.so.1"]
-    with driving.route("binds"):
+    with overrides.route("binds"):
         run = "srun --gres=gpu:1 sdocker run"
         assert anyone.out(f'{run} lab/debian sh -ec "{find}; {unaided}"').split() == found
         assert anyone.out(f'{run} -u 0 lab/debian sh -ec "{find}; ldconfig; {find}; {unaided}"').split() == found * 2
@@ -229,8 +229,8 @@ def test_newer_compatibility_libraries_win(user, version, wins):
     setup += f"mv /libcuda libcuda.so.{version}; ln -s libcuda.so.* libcuda.so.1"
     try:
         with (
-            driving.route("binds"),
-            driving.image("test/compat", setup, ["ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64"], "test/base"),
+            overrides.route("binds"),
+            overrides.image("test/compat", setup, ["ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64"], "test/base"),
         ):
             done = user.run("srun --gres=gpu:1 sdocker run -e LD_DEBUG=libs test/compat ./cuda")
     finally:

@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from lab import driving, nodes
+from lab import nodes, overrides, versions
 
 RUN = "srun --gres=gpu:1 sdocker run"
 SPEC = "/etc/cdi/nvidia.yaml"
@@ -13,7 +13,7 @@ ROUTES = pytest.mark.parametrize("route", ["cdi", "hook", "binds"])
 def edited_spec(**changes):
     spec = json.loads(nodes.path("node1", SPEC).read_text())
     spec["containerEdits"] |= changes
-    return driving.replaced(SPEC, json.dumps(spec))
+    return overrides.replaced(SPEC, json.dumps(spec))
 
 
 def test_a_specs_links_files_and_variables_arrive(user):
@@ -26,7 +26,7 @@ def test_a_specs_links_files_and_variables_arrive(user):
 
 
 def test_a_specs_hooks_and_groups_are_left_out(user, docker):
-    driving.require_cdi()
+    versions.require_cdi()
     mark = nodes.path("node1", "/run/lab/hook-ran")
     hook = {"hookName": "createRuntime", "path": "/bin/touch", "args": ["touch", "/run/lab/hook-ran"]}
     with edited_spec(hooks=[hook]):
@@ -42,14 +42,14 @@ def test_a_specs_hooks_and_groups_are_left_out(user, docker):
 def test_nvidia_smi_may_be_a_script_that_calls_the_real_one(user, root, route):
     root.out("install -D /usr/bin/nvidia-smi /usr/local/nvidia/bin/nvidia-smi")
     script = '#!/bin/sh\nexec /usr/local/nvidia/bin/nvidia-smi "$@"\n'
-    with driving.replaced("/usr/bin/nvidia-smi", script, mode=0o755), driving.route(route):
+    with overrides.replaced("/usr/bin/nvidia-smi", script, mode=0o755), overrides.route(route):
         assert "GPU 0" in user.out(f"{RUN} lab/debian nvidia-smi -L")
     root.out("rm -r /usr/local/nvidia/bin")
 
 
 @ROUTES
 def test_an_images_requirements_hold_by_every_route(user, route):
-    with driving.image("test/new", changes=["ENV NVIDIA_REQUIRE_CUDA=cuda>=13.0"]), driving.route(route):
+    with overrides.image("test/new", changes=["ENV NVIDIA_REQUIRE_CUDA=cuda>=13.0"]), overrides.route(route):
         user.refused(f"{RUN} test/new true", "cuda>=13.0", "570.86.15")
         assert user.run(f"{RUN} -e NVIDIA_DISABLE_REQUIRE=1 test/new true").returncode == 0
         assert user.run("srun sdocker run test/new true").returncode == 0

@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from lab import driving, nodes
+from lab import cleanup, nodes, overrides
 
 pytestmark = pytest.mark.slow
 JOB = "--mem=2G -c2"
@@ -63,7 +63,7 @@ def test_one_engine_serves_the_jobs_steps_and_ends_with_it(user):
     )
     assert lines == ["not running", "1", "/tmp/f", "not running", "1", "box"]
     assert (user.files / "made").stat().st_uid == user.uid and int(user.read("cgroups"))
-    driving.settle()
+    cleanup.settle()
     assert processes() == ""
 
 
@@ -103,7 +103,7 @@ def test_compose_and_two_users_at_once(user, docker):
     """
     assert docker.job(DOCKER + script, JOB) == ["1", "1", "1"]
     user.out(f"scancel --signal=KILL {job}")
-    driving.settle()
+    cleanup.settle()
     assert processes() == ""
 
 
@@ -148,22 +148,22 @@ def test_a_job_that_is_ended_in_a_build_leaves_nothing(user, root, end):
         user.wait_for("under way")
         root.out(f"scancel --signal=KILL {job}" if end == "kill" else f"scontrol update job={job} EndTime=now")
     assert "under way" in user.wait_job(job)
-    driving.settle()
+    cleanup.settle()
     assert processes() == "" and "unnamed" not in user.out("sdocker images")
 
 
 def test_where_it_cannot_run_one_message_says_why(user, other, users):
     other.refused("srun sdocker with-docker true", "user2 has no range", "/etc/subuid")
-    with driving.replaced("/dev/net/tun", None):
+    with overrides.replaced("/dev/net/tun", None):
         user.refused("srun sdocker compose up", "/dev/net/tun", "modprobe tun")
         assert "modprobe tun" in user.run("sdocker doctor").stdout
-    with driving.replaced("/usr/bin/slirp4netns", None):
+    with overrides.replaced("/usr/bin/slirp4netns", None):
         user.refused("srun sdocker with-docker true", "install slirp4netns")
-    with driving.policy('[engine]\ndirectory = "/var/lib/engines"'):
+    with overrides.policy('[engine]\ndirectory = "/var/lib/engines"'):
         user.refused("srun sdocker with-docker true", "is on overlay", "local disk")
-    with driving.policy('[registries]\ndeny = ["example.org"]'):
+    with overrides.policy('[registries]\ndeny = ["example.org"]'):
         user.refused("srun sdocker with-docker true", 'engine.use = "allow"')
-    with driving.policy('[engine]\nsubnet = "10.77.0.0/18"'):
+    with overrides.policy('[engine]\nsubnet = "10.77.0.0/18"'):
         user.refused("srun sdocker with-docker true", "has routes into all of 10.77.0.0/18")
-    with driving.policy("[ranges]\npool_start = 1000000\npool_first_uid = 2004\npool_users = 1"):
+    with overrides.policy("[ranges]\npool_start = 1000000\npool_first_uid = 2004\npool_users = 1"):
         assert users("user3").out(f"srun {JOB} sdocker with-docker docker ps -q") == ""

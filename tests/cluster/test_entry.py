@@ -4,7 +4,7 @@ import json
 import signal
 
 import pytest
-from lab import driving
+from lab import driving, overrides
 
 # The control: Python alone, with no program of ours before it.
 BARE = "/opt/sdocker/bin/python -m slurm_docker"
@@ -47,7 +47,7 @@ def test_a_copy_of_the_program_says_what_to_do(user):
 
 def test_a_task_starts_no_python(user):
     user.out("sdocker tag lab/busybox stored; ln -s /usr/local/bin/sdocker docker")
-    with driving.replaced("/opt/sdocker/bin/_sdocker", None):
+    with overrides.replaced("/opt/sdocker/bin/_sdocker", None):
         for line in (
             "sdocker run --rm -v ./new:/n -e A=1 --cpus 1 lab/busybox",
             "-n2 --gpus-per-task=1 sdocker run --gpus all --mount type=tmpfs,dst=/t -u 0 stored",
@@ -57,7 +57,7 @@ def test_a_task_starts_no_python(user):
             assert {*user.out(f"umask 027; srun {line} echo ran").split()} == {"ran"}
         assert user.out("stat -c %a new") == "750"
         user.refused("srun sdocker run --pull never absent", "is not on this node")
-        with driving.policy("[tasks]\ndelegate = false"):
+        with overrides.policy("[tasks]\ndelegate = false"):
             user.refused("srun sdocker run lab/busybox true", "_sdocker")
 
 

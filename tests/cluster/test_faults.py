@@ -5,7 +5,7 @@ import json
 import secrets
 
 import pytest
-from lab import driving, nodes
+from lab import cleanup, driving, nodes, overrides, versions
 
 RUN = "srun sdocker run"
 PRUNE = "docker image prune --force --filter label=none-has-this"
@@ -40,7 +40,7 @@ def test_sdockerd_killed_in_the_middle_of_starts(user):
 def test_dockerd_killed(user):
     job = user.start(f"{RUN} {ECHO}")
     job.expect("up")
-    driving.await_full_pool()
+    cleanup.await_full_pool()
     driving.service("kill", "dockerd")
     try:
         user.refused(f"{RUN} lab/busybox true", "Docker is not running")
@@ -52,7 +52,7 @@ def test_dockerd_killed(user):
 def test_dockerd_hung(user, direct):
     job = user.start(f"srun --gres=gpu:1 sdocker run {ECHO}")
     job.expect("up")
-    with driving.policy("[docker]\ntimeout_seconds = 2"):
+    with overrides.policy("[docker]\ntimeout_seconds = 2"):
         driving.service("pause", "dockerd")
         try:
             for who in (user, direct):
@@ -69,7 +69,7 @@ def test_nvml_hung(user, root):
         "CUDA_VISIBLE_DEVICES= sdocker run lab/debian echo no GPU'"
     )
     job.expect("ready")
-    with driving.policy("[gpus]\nnvml_timeout_seconds = 1"), driving.replaced("/run/lab/nvml-hangs", ""):
+    with overrides.policy("[gpus]\nnvml_timeout_seconds = 1"), overrides.replaced("/run/lab/nvml-hangs", ""):
         root.out("touch /dev/nvidiactl")  # As a reloaded driver would, this outdates the cached inventory.
         job.finish()
     assert "driver did not answer" in job.seen and job.seen.endswith("no GPU\n")
@@ -80,7 +80,7 @@ def test_nvml_hung(user, root):
 def registry(user, fault, megabytes=4):
     """Half of a layer must be more than the 1 MiB that containerd buffers before it reports progress."""
     path = f"test/{secrets.token_hex(4)}"
-    with driving.image(f"node1:5000/{path}", f"head -c {megabytes}000000 /dev/urandom > /large"):
+    with overrides.image(f"node1:5000/{path}", f"head -c {megabytes}000000 /dev/urandom > /large"):
         nodes.admin("node1", "docker", "push", f"node1:5000/{path}")
     user.program("bad_registry.py")
     server = user.start(f"python3 bad_registry.py {fault}")
@@ -102,14 +102,14 @@ def sharing(name):
     [("stall", "nothing arrived for 2 s"), ("corrupt", "verification failed"), ("429", "limits pulls")],
 )
 def test_a_bad_registry(user, fault, words, is_shared):
-    if fault == "corrupt" and driving.has_containerd_store():
+    if fault == "corrupt" and versions.has_containerd_store():
         words = "unexpected commit digest"
     if fault == "corrupt" and not is_shared:
         words = "damaged"
     # The corrupt registry pauses until the file `errors` shows that all ranks have come.
     seconds = 2 if fault == "stall" else 30
     policy = f"[images]\npull_stall_seconds = {seconds}"
-    with registry(user, fault) as (name, server), driving.policy(policy + sharing(name) * is_shared):
+    with registry(user, fault) as (name, server), overrides.policy(policy + sharing(name) * is_shared):
         errors = user.refused(f"set -o pipefail; srun -n4 sdocker run {name} true 2>&1 | tee errors >&2", words)
     assert errors.count("pulling") == 1 and errors.count("sdocker: error") == 4
     # Docker itself asks up to twice for each of our three tries.
@@ -121,14 +121,14 @@ def test_a_bad_registry(user, fault, words, is_shared):
 
 
 def test_a_slow_pull_shows_progress_and_can_be_cancelled(user, other):
-    with registry(user, "slow") as (name, _), driving.policy(sharing(name)):
+    with registry(user, "slow") as (name, _), overrides.policy(sharing(name)):
         first = user.start(f"srun --job-name=impatient sdocker run {name} true")
         first.expect("pulling")
         second = other.start(f"{RUN} {name} echo got it")
         second.expect("waiting for another")
         user.out("scancel --signal=KILL --name=impatient")
         assert second.finish() == 0 and "got it" in second.seen and "iB of " in second.seen
-    driving.settle()
+    cleanup.settle()
     nodes.admin("node1", "docker", "rmi", name)
 
 
@@ -139,16 +139,16 @@ def small_disk(root, size, floor, more=""):
     def edit(text):
         return json.dumps(json.loads(text) | {"data-root": "/small"})
 
-    with driving.image("node1:5000/test/small"):
+    with overrides.image("node1:5000/test/small"):
         nodes.admin("node1", "docker", "push", "node1:5000/test/small")
         root.out(f"mkdir /small; mount -t tmpfs -o size={size} tmpfs /small")
         try:
             with (
-                driving.reconfigured("/etc/docker/daemon.json", edit, "dockerd"),
-                driving.policy(f'[images]\nmin_free_space = "{floor}"\n[docker]\nspare_containers = false{more}'),
+                overrides.reconfigured("/etc/docker/daemon.json", edit, "dockerd"),
+                overrides.policy(f'[images]\nmin_free_space = "{floor}"\n[docker]\nspare_containers = false{more}'),
             ):
                 yield
-                driving.until(lambda: not driving.containers() and not driving.standing(), "the containers to go")
+                driving.until(lambda: not cleanup.containers() and not cleanup.standing(), "the containers to go")
         finally:
             root.out("umount --lazy /small; rmdir /small")
 
@@ -160,7 +160,7 @@ def test_dockers_disk_is_full(user, root):
 
 
 def test_a_pull_that_is_stopped_at_the_floor_gives_its_space_back(user, root):
-    driving.require_prunable_pulls()
+    versions.require_prunable_pulls()
     with registry(user, "trickle", 50) as (large, _), small_disk(root, "60m", "50m", sharing(large)):
         user.refused(f"{RUN} {large} true", "/small", "the site keeps")
         driving.until(lambda: user.run(f"{RUN} node1:5000/test/small echo next").stdout == "next\n", "room for a pull")
@@ -169,16 +169,16 @@ def test_a_pull_that_is_stopped_at_the_floor_gives_its_space_back(user, root):
 @pytest.fixture
 def leases(root):
     """By these Docker holds the layers that it is working on. A prune drops them."""
-    if not driving.has_containerd_store():
+    if not versions.has_containerd_store():
         pytest.skip("only the containerd store needs a prune")
-    driving.require_prunable_pulls()
+    versions.require_prunable_pulls()
     socket = "$(ls /run/docker/containerd/containerd.sock /run/containerd/containerd.sock 2> /dev/null)"
     root.out(PRUNE)
     return lambda: set(root.out(f"ctr --address {socket} --namespace moby leases list --quiet").split())
 
 
 def ask_for_a_prune(user):
-    with driving.policy('[images]\nevict_below = "1000t"'):
+    with overrides.policy('[images]\nevict_below = "1000t"'):
         # The first leaves a broken pull, for the second to prune.
         for _ in range(2):
             assert "not found" in user.run("sdocker pull node1:5000/mistyped").stderr
@@ -186,7 +186,7 @@ def ask_for_a_prune(user):
 
 def test_a_prune_waits_for_a_pull(user, other, root, leases):
     before = leases()
-    with registry(user, "stall") as (name, server), driving.policy(sharing(name)):
+    with registry(user, "stall") as (name, server), overrides.policy(sharing(name)):
         pulling = other.start(f"srun sdocker pull {name}")
         server.expect("GET .*/blobs/")
         (held,) = leases() - before
@@ -213,7 +213,7 @@ def test_a_stalled_save_neither_delays_a_prune_nor_suffers_from_it(user, other, 
 
 
 def test_control_the_containerd_store_keeps_a_stopped_pull(user, root):
-    if not driving.has_containerd_store():
+    if not versions.has_containerd_store():
         pytest.skip("only the containerd store has this fault")
 
     def megabytes():
@@ -226,7 +226,7 @@ def test_control_the_containerd_store_keeps_a_stopped_pull(user, root):
         root.out("docker pull node1:5000/test/small; sleep 3")
         assert megabytes() >= 10 and large not in root.out("docker images")
         root.out("docker image prune --force")
-        if driving.has_unprunable_pulls():
+        if versions.has_unprunable_pulls():
             root.out("sleep 3")
             assert megabytes() >= 10
         else:
@@ -264,7 +264,7 @@ def test_requeue(user, root):
     user.wait_for("start 0.")
     root.out(f"scontrol requeue {job}")
     driving.until(lambda: user.out(f"squeue --noheader --jobs={job} --format=%t") == "PD", "the requeue")
-    driving.settle()
+    cleanup.settle()
     root.out(f"for _ in $(seq 60); do grep -q 'start 1' {user.directory}/out && break; sleep 1; done")
     user.wait_for("start 1.")
 
@@ -281,8 +281,8 @@ def test_preemption_of_an_interactive_job(user, other):
 
 def test_job_container_tmpfs(user, direct, root):
     with (
-        driving.replaced("/etc/slurm/job_container.conf", "AutoBasePath=true\nBasePath=/var/spool/jobtmp\n"),
-        driving.reconfigured("/etc/slurm/slurm.conf", lambda text: text + "JobContainerType=job_container/tmpfs\n"),
+        overrides.replaced("/etc/slurm/job_container.conf", "AutoBasePath=true\nBasePath=/var/spool/jobtmp\n"),
+        overrides.reconfigured("/etc/slurm/slurm.conf", lambda text: text + "JobContainerType=job_container/tmpfs\n"),
     ):
         private = "echo private > /tmp/f; echo shared > /dev/shm/f;"
         assert (

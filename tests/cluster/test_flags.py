@@ -3,13 +3,13 @@
 import json
 
 import pytest
-from lab import driving
+from lab import cleanup, driving, overrides
 
 RUN = "srun sdocker run"
 
 
 def test_identity_and_home(anyone):
-    with driving.image(
+    with overrides.image(
         "test/user", "echo app:x:1000:1000::/app:/bin/sh >> /etc/passwd", ["USER 1000", "ENV HOME=/root"]
     ):
         script = "whoami; id -G; grep -c ^app: /etc/passwd; echo ~; touch ~/.new made /project/$$ && rm /project/$$"
@@ -50,7 +50,7 @@ def test_mount_spellings(anyone):
 
 def test_environment(anyone):
     anyone.write("vars", b"\xef\xbb\xbf# comment\r\n\r\nA=from file \r\nB=from file\r\nPASSED\r\n")
-    with driving.image("test/env", changes=["ENV X=image Y=image"]):
+    with overrides.image("test/env", changes=["ENV X=image Y=image"]):
         host = "X=host Y=host PASSED=yes SECRET=no NCCL_DEBUG=INFO LD_LIBRARY_PATH=/host PATH=/host:$PATH"
         flags = """--env-file vars -e B='$(flag) "q"' -eY --env=EMPTY= -e UNSET"""
         env = dict(line.split("=", 1) for line in anyone.out(f"{host} {RUN} {flags} test/env env").splitlines())
@@ -69,7 +69,7 @@ def test_environment(anyone):
 
 def test_text_survives_an_ascii_locale(user):
     user.write("vars", "FILE=é✓\n")
-    with driving.image("test/text", changes=["ENV IMAGE=ü"]):
+    with overrides.image("test/text", changes=["ENV IMAGE=ü"]):
         ascii_only = "LC_ALL=C PYTHONCOERCECLOCALE=0 PYTHONUTF8=0"
         assert (
             user.out(f"{ascii_only} {RUN} --env-file vars -e FLAG=ß test/text sh -c 'echo $FILE $IMAGE $FLAG ñ'")
@@ -78,7 +78,7 @@ def test_text_survives_an_ascii_locale(user):
 
 
 def test_working_directory(anyone):
-    with driving.image("test/workdir", changes=["WORKDIR /app"]):
+    with overrides.image("test/workdir", changes=["WORKDIR /app"]):
         script = "sdocker run lab/busybox pwd; sdocker run test/workdir pwd; sdocker run -w /new/one test/workdir pwd;"
         script += "sdocker run -w $PWD/made lab/busybox pwd; cd /usr/lib; sdocker run lab/busybox pwd"
         lines = anyone.out(f"srun bash -ec '{script}'").split()
@@ -87,7 +87,7 @@ def test_working_directory(anyone):
 
 
 def test_entrypoint_and_command(anyone):
-    with driving.image("test/entry", changes=['ENTRYPOINT ["echo", "entry"]', 'CMD ["default"]']):
+    with overrides.image("test/entry", changes=['ENTRYPOINT ["echo", "entry"]', 'CMD ["default"]']):
         cases = [
             "test/entry",
             "test/entry --rm -v 'a  b'",
@@ -157,7 +157,7 @@ def test_refusals(anyone, script, words):
 
 
 def test_docker_down(user, direct):
-    driving.await_full_pool()
+    cleanup.await_full_pool()
     driving.service("stop", "dockerd")
     try:
         for who in (user, direct):

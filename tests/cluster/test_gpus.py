@@ -5,7 +5,7 @@ import json
 import re
 
 import pytest
-from lab import driving, nodes
+from lab import driving, nodes, overrides, versions
 
 # node1's, in PCI order.
 UUIDS = [f"GPU-{digit * 8}-0000-4000-8000-000000000001" for digit in "1234"]
@@ -50,26 +50,26 @@ def test_control_plain_docker_sees_all_four(docker):
 @pytest.mark.parametrize("route", ["cdi", "hook", "binds"])
 def test_each_route_brings_the_driver(anyone, first_gpu_taken, route):
     if route == "cdi":
-        driving.require_cdi()
+        versions.require_cdi()
     with contextlib.ExitStack() as node:
         if route != "cdi":
-            node.enter_context(driving.replaced("/etc/cdi/nvidia.yaml", None))
+            node.enter_context(overrides.replaced("/etc/cdi/nvidia.yaml", None))
         if route == "binds":
-            node.enter_context(driving.replaced(HOOK, None))
+            node.enter_context(overrides.replaced(HOOK, None))
         plan = json.loads(anyone.out("srun --gres=gpu:2 sdocker run --dry-run --json lab/debian"))
         assert plan["driver_route"] == ("binds" if (route, anyone.mode) == ("hook", "site") else route)
         assert holds(anyone.out(f"srun --gres=gpu:2 sdocker run lab/debian {LOOK}"), 1, 2)
 
 
 def test_stale_cdi_spec_is_passed_over(user, docker):
-    driving.require_cdi()
+    versions.require_cdi()
     spec = nodes.path("node1", "/etc/cdi/nvidia.yaml").read_text()
     stale = spec.replace(UUIDS[0], "x").replace(UUIDS[1], UUIDS[0]).replace('"x"', f'"{UUIDS[1]}"')
-    with driving.replaced("/etc/cdi/nvidia.yaml", stale):
+    with overrides.replaced("/etc/cdi/nvidia.yaml", stale):
         control = f"docker run --rm --device nvidia.com/gpu={UUIDS[0]} lab/debian nvidia-smi -L"
         driving.until(lambda: UUIDS[1] in docker.run(control).stdout, "Docker to obey the stale spec")
         assert holds(user.out(f"srun --gres=gpu:1 sdocker run lab/debian {LOOK}"), 0)
-        with driving.policy('[gpus]\nroute = "cdi"'):
+        with overrides.policy('[gpus]\nroute = "cdi"'):
             user.refused("srun --gres=gpu:1 sdocker run lab/debian true", "stale")
 
 
@@ -146,14 +146,14 @@ def test_gpus_command_in_direct_mode(direct, first_gpu_taken):
 
 
 def test_handwritten_gres_conf_numbers_by_file(user):
-    with driving.reconfigured("/etc/slurm/gres.conf", lambda _: "Name=gpu File=/dev/nvidia[0-3]\n"):
+    with overrides.reconfigured("/etc/slurm/gres.conf", lambda _: "Name=gpu File=/dev/nvidia[0-3]\n"):
         assert user.out("srun --gres=gpu:1 sdocker gpus").splitlines()[1].split()[:2] == ["0", "0"]
         assert holds(user.out(f"srun --gres=gpu:1 sdocker run lab/debian {LOOK}"), 1)
 
 
 def test_node_without_constrain_devices(user, direct, other):
     direct.program("cuda.c")
-    with driving.reconfigured("/etc/slurm/cgroup.conf", lambda text: text.replace("Devices=yes", "Devices=no")):
+    with overrides.reconfigured("/etc/slurm/cgroup.conf", lambda text: text.replace("Devices=yes", "Devices=no")):
         other.start("srun --gres=gpu:1 sh -c 'echo held; sleep 600'").expect("held")
         assert user.out("srun env CUDA_VISIBLE_DEVICES=0,1,2,3 ./cuda").split() == UUIDS
         for who in (user, direct):
@@ -175,7 +175,7 @@ def test_node_without_gpus_or_driver(anyone):
         job = anyone.start('srun bash -c "echo ready; read; CUDA_VISIBLE_DEVICES=0 sdocker run lab/debian ls /dev"')
         job.expect("ready")
         for file in files:
-            node.enter_context(driving.replaced(file.relative_to(nodes.path("node1", "/")), None))
+            node.enter_context(overrides.replaced(file.relative_to(nodes.path("node1", "/")), None))
         job.process.stdin.write(b"\n")
         job.process.stdin.flush()
         assert job.finish() == 0
@@ -186,7 +186,7 @@ def test_nvidia_as_default_runtime_adds_nothing(user, docker):
     def edit(text):
         return json.dumps(json.loads(text) | {"default-runtime": "nvidia"})
 
-    with driving.reconfigured("/etc/docker/daemon.json", edit, "dockerd"):
+    with overrides.reconfigured("/etc/docker/daemon.json", edit, "dockerd"):
         assert docker.out("srun docker run --rm lab/debian nvidia-smi -L").count("GPU-") == 4
         assert holds(user.out(f"srun sdocker run lab/debian {LOOK}"))
         assert holds(user.out(f"srun --gres=gpu:1 sdocker run lab/debian {LOOK}"), 0)

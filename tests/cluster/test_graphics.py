@@ -6,7 +6,7 @@ import struct
 from pathlib import Path
 
 import pytest
-from lab import driving
+from lab import driving, overrides, versions
 
 RUN = "srun --gres=gpu:1 --mem=2G sdocker run"
 GRAPHICS = "-e NVIDIA_DRIVER_CAPABILITIES=graphics,compute,utility"
@@ -30,7 +30,7 @@ def user(users):
     user = users("user1", DISPLAY)
     if not user.out("find /usr/lib/*-linux-gnu -maxdepth 1 -name 'libgallium-*'"):
         pytest.skip("before 24.2, Mesa loads its renderer by a path, and so can't stand in for NVIDIA's driver")
-    with driving.devices("graphics"):
+    with overrides.devices("graphics"):
         server = user.start(
             "xauth add :7 . $(mcookie); "
             "Xvfb :7 -screen 0 520x520x24 -auth cookies -fbdir . -noreset -displayfd 1 & cat; kill $!; wait"
@@ -67,8 +67,8 @@ def cube(counts):
 
 
 def test_graphics(user, other):
-    for route in driving.routes():
-        with driving.route(route):
+    for route in versions.routes():
+        with overrides.route(route):
             draws(user, f"{RUN} {GRAPHICS} lab/graphics glxgears", gears, f"glxgears-{route}")
             draws(
                 user,

@@ -9,7 +9,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from lab import cgroups, driving, nodes
+from lab import cgroups, cleanup, driving, nodes, overrides
 
 HOLD = "srun --gres=gpu:{} sdocker run lab/busybox sh -c 'echo job $SLURM_JOB_ID.; cat'"
 
@@ -28,7 +28,7 @@ def set_immutable(directory, on):
 
 @contextlib.contextmanager
 def without(*names):
-    driving.await_full_pool()
+    cleanup.await_full_pool()
     driving.service("kill", *names)
     try:
         yield
@@ -42,7 +42,7 @@ def test_prolog_records_the_jobs_gpus(user, other):
 
 
 def test_hooks_are_safe_twice_and_start_no_python_without_containers(root):
-    with driving.replaced("/opt/sdocker/bin/sdocker", "#!/bin/sh\necho started", mode=0o755):
+    with overrides.replaced("/opt/sdocker/bin/sdocker", "#!/bin/sh\necho started", mode=0o755):
         for name in ("prolog", "prolog", "epilog", "epilog"):
             done = hook(root, name, 99999)
             assert (done.returncode, done.stdout, done.stderr) == (0, "", "")
@@ -56,7 +56,7 @@ def test_epilog_removes_containers_without_sdockerd(user, other):
     with without("sdockerd"):
         user.out(f"scancel --signal=KILL {number}")
         user.wait_job(number)
-        assert [name for name in driving.containers() if f"-{number}-" in name] == []
+        assert [name for name in cleanup.containers() if f"-{number}-" in name] == []
         assert bystander.finish() == 0
 
 
@@ -75,7 +75,7 @@ def test_epilog_passes_while_docker_is_down(user, root):
 def test_epilog_fails_only_for_a_gpu_container_that_cannot_be_removed(user, root, gpus):
     job = user.start(HOLD.format(gpus))
     number = job.expect(r"job (\d+)\.")[1]
-    (name,) = [name for name in driving.containers() if not name.endswith("probe")]
+    (name,) = [name for name in cleanup.containers() if not name.endswith("probe")]
     # An immutable directory among its files makes Docker's removal fail.
     blocked = "/var/lib/docker/containers/" + root.out(f"docker inspect --format '{{{{.Id}}}}' {name}") + "/blocked"
     nodes.path("node1", f"{blocked}/x").mkdir(parents=True)
@@ -92,15 +92,15 @@ def test_epilog_fails_only_for_a_gpu_container_that_cannot_be_removed(user, root
 
 
 def test_a_missed_epilog_leaks_nothing(user, root):
-    with driving.replaced("/etc/sdocker/epilog", "#!/bin/sh", mode=0o755):
+    with overrides.replaced("/etc/sdocker/epilog", "#!/bin/sh", mode=0o755):
         job = user.start(HOLD.format(1))
         number = job.expect(r"job (\d+)\.")[1]
         with without("sdockerd"):
             user.out(f"scancel --signal=KILL {number}")
             user.wait_job(number)
             root.out(f"touch --date='-5 minutes' /run/sdocker/jobs/{number}")
-            assert driving.containers()
-        driving.settle()
+            assert cleanup.containers()
+        cleanup.settle()
 
 
 def test_a_reboot_leaks_nothing(user, root):
@@ -114,7 +114,7 @@ def test_a_reboot_leaks_nothing(user, root):
         record.write_text(
             json.dumps(json.loads(record.read_text()) | {"shim_pid": int(driving.service("pid", "munged"))})
         )
-    driving.settle()
+    cleanup.settle()
     assert user.out("srun sdocker run lab/busybox echo again") == "again"
 
 
@@ -145,5 +145,5 @@ def test_without_the_prolog_the_controller_answers(user, other):
     user.program("forge.py")
     look = f"srun --gres=gpu:2 /opt/sdocker/bin/python forge.py '{json.dumps(view)}' [] sh -c 'echo /dev/nvidia[0-9]'"
     with_prolog = user.out(look)
-    with driving.replaced("/etc/sdocker/prolog", "#!/bin/sh", mode=0o755):
+    with overrides.replaced("/etc/sdocker/prolog", "#!/bin/sh", mode=0o755):
         assert user.out(look) == with_prolog == "/dev/nvidia0 /dev/nvidia3"

@@ -7,7 +7,7 @@ import secrets
 import tarfile
 
 import pytest
-from lab import driving, nodes
+from lab import cleanup, driving, nodes, overrides, versions
 
 pytestmark = pytest.mark.usefixtures("own_images")
 ALL_IMAGES = "docker images -a --format '{{.Repository}} {{.ID}}' | grep -v sdocker.invalid/hold | sort"
@@ -18,7 +18,7 @@ ACCOUNT = "ada:$2b$04$abcdefghijklmnopqrstuu2r9OfJnfCsdneAXAGHnS4UpFFP8WIrW\n"
 
 def archive(who, text, name="test/made:1", path="image.tar"):
     """A `docker save` archive of an image that the node no longer has."""
-    with driving.image(name, f"echo {text} > /version"):
+    with overrides.image(name, f"echo {text} > /version"):
         nodes.admin("node1", "sh", "-c", f"docker save {name} > {who.directory}/{path}")
 
 
@@ -64,7 +64,7 @@ def test_load_and_save(user, other, docker):
 
 
 def test_an_archives_tags_replace_nobodys_image(user, other, docker):
-    with driving.image("test/shared", "echo real > /version"):
+    with overrides.image("test/shared", "echo real > /version"):
         for who in (user, docker):
             archive(who, "forged")
             who.program("archive.py")
@@ -73,13 +73,13 @@ def test_an_archives_tags_replace_nobodys_image(user, other, docker):
         assert (user.out(f"sdocker load -i forged.tar >&2; {show}"), other.out(show)) == ("forged", "real")
         docker.out("docker tag test/shared test/real; docker load -i forged.tar")
         assert other.out(show) == "forged"
-        driving.settle()
+        cleanup.settle()
         docker.out("docker rmi test/real")
 
 
 @pytest.mark.parametrize(("kind", "words"), [("claimed", "a layer is not the sha256:"), ("stacked", "damaged")])
 def test_a_claimed_digest_gets_nobody_anothers_layer(user, other, docker, kind, words):
-    if kind == "stacked" and not driving.has_containerd_store():
+    if kind == "stacked" and not versions.has_containerd_store():
         pytest.skip("only the containerd store has this fault")
     archive(user, "secret")
     user.program("archive.py")
@@ -103,10 +103,10 @@ def test_bad_files_and_the_policy(user):
     )
     for name in ("cut.tar", "cut.tgz", "text", "empty", "missing"):
         user.refused(f"srun sdocker run ./{name} true", name)
-    with driving.policy('[images]\nallow = ["lab"]'):
+    with overrides.policy('[images]\nallow = ["lab"]'):
         user.refused("srun sdocker run image.tar true", "policy does not allow images from files")
         assert "policy" in user.run("sdocker load -i image.tar").stderr
-    assert not driving.private_tags()
+    assert not cleanup.private_tags()
 
 
 def test_a_file_in_direct_mode(direct):
@@ -123,7 +123,7 @@ def private_registry(root):
     settings += "REGISTRY_AUTH_HTPASSWD_PATH=accounts REGISTRY_STORAGE_FILESYSTEM_ROOTDIRECTORY=$PWD/data"
     server = root.start(f"{settings} docker-registry serve /lab/node/etc/registry.yml &> log & echo up; cat; kill $!")
     driving.until(lambda: "listening" in root.read("log"), "the registry")
-    with driving.image(name, f"echo {name} > /version"):
+    with overrides.image(name, f"echo {name} > /version"):
         root.out(f"export DOCKER_CONFIG=$PWD; docker login -u ada -p secret node1:5001; docker push {name}")
     yield name
     server.finish()
@@ -165,7 +165,7 @@ def test_the_classic_builder_where_the_site_allows_it_and_has_no_ranges(users, o
     user.out("touch hidden shown; sdocker tag lab/busybox base")
     build, before = "srun sdocker build --build-arg BASE=base -t made .", docker.out(ALL_IMAGES)
     assert "has no range" in user.run(build).stderr
-    with driving.policy("[images]\nbuild = true"):
+    with overrides.policy("[images]\nbuild = true"):
         assert user.out(build).endswith("Successfully tagged made:latest")
         assert user.out("srun sdocker run made") == "shown" and "made" not in other.out(NAMES)
         image_id = user.out("sdocker images -q made")
@@ -178,7 +178,7 @@ def test_the_classic_builder_where_the_site_allows_it_and_has_no_ranges(users, o
         other.write("Dockerfile", "FROM lab/busybox\nRUN echo started; sleep 600")
         other.start("srun sdocker build .").expect("\nstarted")
         other.out("scancel --me --signal=KILL")
-    driving.settle()
+    cleanup.settle()
     user.out("sdocker rmi made")
     docker.out("docker rmi $(docker images -q 'sdocker.invalid/2004/base')")
     assert docker.out(ALL_IMAGES) == before
@@ -186,13 +186,13 @@ def test_the_classic_builder_where_the_site_allows_it_and_has_no_ranges(users, o
 
 def test_an_image_is_not_evicted_while_it_is_being_saved(user, other, root):
     name = f"node1:5000/evict/saved{secrets.token_hex(4)}"
-    with driving.image(name, "head -c 20000000 /dev/urandom > /data"):
+    with overrides.image(name, "head -c 20000000 /dev/urandom > /data"):
         root.out(f"docker push {name}")
     other.out(f"sdocker pull {name}; mkfifo go; sdocker save {name} > whole.tar")
     stall = "{ head -c 1; echo begun >&2; read < go; cat; }"
     saving = other.start(f"set -o pipefail; sdocker save {name} | {stall} > stalled.tar")
     saving.expect("begun")
-    with driving.policy('[images]\nevict_below = "1000t"'):
+    with overrides.policy('[images]\nevict_below = "1000t"'):
         # The first leaves a broken pull, for the second to prune.
         for _ in range(2):
             user.run("sdocker pull node1:5000/mistyped")
@@ -210,41 +210,41 @@ def test_an_image_is_not_evicted_while_it_is_being_saved(user, other, root):
 
 def test_an_image_that_is_evicted_just_as_it_is_found_is_pulled_again(user, other, root):
     name = f"node1:5000/evict/late{secrets.token_hex(4)}"
-    with driving.image(name, "echo late > /version"):
+    with overrides.image(name, "echo late > /version"):
         root.out(f"docker push {name}")
     other.out(f"sdocker pull {name}")
     root.program("late_answer.py")
     relay = root.start(f"python3 late_answer.py /run/late.sock /images/{name}")
     relay.expect("listening")
-    with driving.policy('[docker]\nsocket = "/run/late.sock"'):
+    with overrides.policy('[docker]\nsocket = "/run/late.sock"'):
         task = other.start(f"srun sdocker run {name} cat /version")
         relay.expect("holding HTTP/1.1 200")
     # sdockerd waits only 10 s for that answer, so little else is done meanwhile.
-    with driving.policy('[images]\nevict_below = "1000t"'):
+    with overrides.policy('[images]\nevict_below = "1000t"'):
         user.run("sdocker pull node1:5000/mistyped")
     relay.process.stdin.write(b"go\n")
     relay.process.stdin.flush()
     assert task.finish() == 0 and "pulling" in task.seen and task.seen.endswith("late\n"), task.seen
     assert f"evicted the image {name}" in nodes.path("node1", "/var/log/lab/sdockerd.log").read_text()
-    driving.settle()
+    cleanup.settle()
     relay.finish()
     root.out(f"docker rmi {name}")
 
 
 def test_eviction_and_reaping_follow_a_new_policy_with_no_request(user, root):
     name = f"node1:5000/evict/idle{secrets.token_hex(4)}"
-    with driving.image(name, f"echo {name} > /version"):
+    with overrides.image(name, f"echo {name} > /version"):
         root.out(f"docker push {name}")
     user.out(f"sdocker pull {name}")
     log, missing = nodes.path("node1", "/var/log/lab/sdockerd.log"), f"/run/{secrets.token_hex(4)}.sock"
     # Without Docker, sdockerd tries every few seconds and not once a minute, which spares this test the wait.
-    with driving.policy(f'[docker]\nsocket = "{missing}"'):
+    with overrides.policy(f'[docker]\nsocket = "{missing}"'):
         driving.service("restart", "sdockerd")
         driving.until(lambda: re.search(f"can't evict yet: .*{missing}", log.read_text()), "sdockerd to miss Docker")
         root.out("docker create --name sdocker-1-0123456789ab --label sdocker.job=1 lab/busybox")
         nodes.path("node1", "/etc/sdocker/config.toml").write_text('[images]\nevict_below = "1000t"')
         driving.until(lambda: f"evicted the image {name}" in log.read_text(), "the eviction")
-        driving.until(lambda: not driving.containers(), "the stray to be reaped")
+        driving.until(lambda: not cleanup.containers(), "the stray to be reaped")
     assert name not in user.out(NAMES)
 
 
@@ -253,7 +253,7 @@ def test_eviction_takes_the_least_recently_used_of_its_own(user, root):
         key: f"node1:5000/evict/{key}{secrets.token_hex(4)}" for key in ("old", "new", "busy", "adopted", "admins")
     }
     for name in names.values():
-        with driving.image(name, f"echo {name} > /version"):
+        with overrides.image(name, f"echo {name} > /version"):
             root.out(f"docker push {name}")
     old, new, busy, adopted, admins = names.values()
     root.out(f"docker pull {admins}")
@@ -262,12 +262,12 @@ def test_eviction_takes_the_least_recently_used_of_its_own(user, root):
     user.out(f"srun sdocker run {new} true")
     holder = user.start(f"srun sdocker run {busy} sh -c 'echo up; cat'")
     holder.expect("up")
-    driving.until(lambda: len(driving.containers()) == 1, "the other container to go")
-    with driving.policy('[images]\nevict_below = "1000t"'):
+    driving.until(lambda: len(cleanup.containers()) == 1, "the other container to go")
+    with overrides.policy('[images]\nevict_below = "1000t"'):
         user.run("sdocker pull node1:5000/any")
     log = nodes.path("node1", "/var/log/lab/sdockerd.log").read_text()
     assert log.index(f"evicted the image {old}") < log.index(f"evicted the image {new}")
     assert {key for key, name in names.items() if name in user.out(NAMES)} == {"busy", "adopted", "admins"}
     holder.finish()
-    driving.settle()
+    cleanup.settle()
     root.out(f"docker rmi {busy} {adopted} test/adopted {admins}")

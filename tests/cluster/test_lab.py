@@ -4,7 +4,7 @@ import subprocess
 import sys
 import sysconfig
 
-from lab import driving, host
+from lab import host, versions
 from lab.settings import CHECKOUT, OPTIONS
 
 
@@ -51,4 +51,4 @@ def test_docker_runs_as_the_labs_options_say(root):
     if OPTIONS["systemd"]:
         assert root.out("systemctl is-active docker slurmd sdockerd").split() == ["active"] * 3
     if OPTIONS["containerd"]:
-        assert driving.has_containerd_store()
+        assert versions.has_containerd_store()

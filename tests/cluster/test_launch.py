@@ -1,7 +1,7 @@
 """`sdocker launch`, `sdocker submit`, and Slurm's commands inside a container."""
 
 import pytest
-from lab import driving
+from lab import cleanup, driving, versions
 
 INSIDE = "srun sdocker run --slurm-commands lab/busybox sh"
 
@@ -34,7 +34,7 @@ def test_remote_steps_end_with_the_launcher(user):
     user.write("script", "ssh node2 'touch up; sleep 600' & until [ -e up ]; do sleep .1; done")
     user.batch("sdocker launch lab/busybox sh script; echo ended; sleep 600", "-N2")
     user.wait_for("ended")
-    driving.until(lambda: not driving.containers("node2"), "the remote container to go while the job still runs")
+    driving.until(lambda: not cleanup.containers("node2"), "the remote container to go while the job still runs")
 
 
 def test_launch_refusals(user):
@@ -124,7 +124,7 @@ spec:
 @pytest.mark.parametrize(("version", "mpi"), [("v1alpha2", "openmpi"), ("v1", "mpich")])
 def test_mpijob_with_more_workers_than_nodes(user, version, mpi):
     if mpi == "mpich":
-        driving.require_mpich_across_nodes()
+        versions.require_mpich_across_nodes()
     user.program("world.c", f"mpicc.{mpi}", "app")
     user.write("rank", 'echo "$TEXT $(hostname) $(nvidia-smi -L | wc -l) $SLURM_JOB_NAME"')
     user.write(

@@ -4,7 +4,7 @@ import random
 import signal
 
 import pytest
-from lab import driving, nodes
+from lab import cleanup, driving, nodes, overrides, versions
 
 
 def test_exit_status(anyone):
@@ -73,8 +73,8 @@ def test_signals_arrive_exactly_once(anyone, launch, cancel):
 
 
 def test_signals_arrive_once_when_slurm_signals_every_process(user, direct):
-    driving.require_slurm("23.11", "SignalChildrenProcesses")
-    with driving.reconfigured("/etc/slurm/cgroup.conf", lambda text: text + "SignalChildrenProcesses=yes\n"):
+    versions.require_slurm("23.11", "SignalChildrenProcesses")
+    with overrides.reconfigured("/etc/slurm/cgroup.conf", lambda text: text + "SignalChildrenProcesses=yes\n"):
         for who in (user, direct):
             for launch, cancel in (("srun", ""), ("", "--full")):
                 assert count_signals(who, launch, cancel) == ONCE
@@ -88,7 +88,7 @@ def test_scancel_ends_a_command_that_ignores_term(anyone):
     anyone.out("scancel --name=stubborn")
     job.expect(f"\n{signal.SIGTERM}\n")
     job.finish()
-    driving.settle()
+    cleanup.settle()
 
 
 def test_sigkill_at_any_moment_leaves_nothing(anyone):
@@ -96,7 +96,7 @@ def test_sigkill_at_any_moment_leaves_nothing(anyone):
     kills = "for delay in $(seq 0.02 0.03 0.8); do timeout -s KILL $delay sdocker run lab/busybox sleep 600; done"
     job = anyone.start(f"srun bash -c '{kills}; echo done; cat' 2>/dev/null")
     job.expect("done")
-    driving.until(lambda: not driving.containers(), lambda: f"{driving.containers()} to go while the job still runs")
+    driving.until(lambda: not cleanup.containers(), lambda: f"{cleanup.containers()} to go while the job still runs")
 
 
 def test_scancel_kill_of_starting_ranks_leaves_nothing(anyone):
@@ -105,13 +105,13 @@ def test_scancel_kill_of_starting_ranks_leaves_nothing(anyone):
         job.expect("go")
         anyone.out(f"sleep {delay}; scancel --signal=KILL --name=doomed")
         assert job.finish() != 0
-    driving.settle()
+    cleanup.settle()
 
 
 def test_docker_kill_by_an_admin_ends_the_task(user):
     job = user.start("srun sdocker run --pid host lab/busybox sh -c 'echo up; sleep 600'")
     job.expect("up")
-    nodes.admin("node1", "docker", "kill", *[name for name in driving.containers() if not name.endswith("probe")])
+    nodes.admin("node1", "docker", "kill", *[name for name in cleanup.containers() if not name.endswith("probe")])
     assert job.finish() == 137
 
 

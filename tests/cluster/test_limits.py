@@ -4,7 +4,7 @@ import json
 import re
 import time
 
-from lab import driving, nodes
+from lab import cleanup, driving, nodes
 
 
 def hog(megabytes, seconds=0):
@@ -18,7 +18,7 @@ def test_in_direct_mode_docker_gets_the_steps_cpuset_and_memory(direct):
     )
     cpus = job.expect(r"list:\s+(\S+)\n")[1]
     job.expect("up")
-    (name,) = [name for name in driving.containers() if not name.endswith("probe")]
+    (name,) = [name for name in cleanup.containers() if not name.endswith("probe")]
     limits = json.loads(nodes.admin("node1", "docker", "inspect", name))[0]["HostConfig"]
     assert (limits["CpusetCpus"], limits["Memory"], limits["MemorySwap"]) == (cpus, 300 << 20, 300 << 20)
 

@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from lab import driving, nodes
+from lab import cleanup, driving, nodes, overrides, versions
 from lab.settings import CHECKOUT, NODES
 
 WORLD = "size 4 sum 6 on node1 node1 node2 node2"
@@ -23,7 +23,7 @@ EXAMPLES = re.findall(r"```(sh|yaml)\n(.*?)```", (CHECKOUT / "docs/mpi.md").read
 def job(user, script, options=TWO_BY_TWO):
     """The output of a batch job that has both MPIs' builds of the test program."""
     if "./mpich" in script and "-w node1" not in options:
-        driving.require_mpich_across_nodes()
+        versions.require_mpich_across_nodes()
     user.setup += "\nON="
     for name in ("openmpi", "mpich"):
         user.program("world.c", f"mpicc.{name}", name)
@@ -96,9 +96,9 @@ def test_shared_memory_between_containers_with_tcp_off(user, launch):
     no_tcp = "export OMPI_MCA_pml=ob1 OMPI_MCA_btl=self,vader OMPI_MCA_smsc=cma UCX_TLS=self,sm;"
     log = nodes.path("node1", "/var/log/sdocker/audit.log")
     before = len(log.read_text().splitlines()) if log.exists() else 0
-    with driving.image("test/other", base="lab/openmpi"):
+    with overrides.image("test/other", base="lab/openmpi"):
         assert job(user, f"{no_tcp} {launch}", "-w node1 -n2 --gres=gpu:2") == "size 2 sum 1 on node1 node1\nstatus 0\n"
-    driving.settle()
+    cleanup.settle()
     assert len(log.read_text().splitlines()) == before + 2
 
 
@@ -116,7 +116,7 @@ def test_log_driver(anyone):
         "srun sdocker run --log-driver json-file lab/busybox sh -c 'echo out; echo err >&2; cat; exit 3' 2>errors"
     )
     run.expect("out")
-    (name,) = [name for name in driving.containers() if not name.endswith("probe")]
+    (name,) = [name for name in cleanup.containers() if not name.endswith("probe")]
     driving.until(
         lambda: sorted(nodes.admin("node1", "docker", "logs", name).split()) == ["err", "out"], "Docker's log"
     )

@@ -1,7 +1,7 @@
 """pyxis's --container-name and --container-save, and .sqsh files."""
 
 import pytest
-from lab import driving, nodes
+from lab import cleanup, driving, nodes, overrides
 
 pytestmark = pytest.mark.usefixtures("own_images")
 ERROR = "2>&1 | grep -o 'sdocker: error: .*' || true"
@@ -23,8 +23,8 @@ def test_files_last_between_steps_with_other_mounts(user):
     assert "/bin/sh" in bad_mount and lines == ["A", "B", "/bin/new"] and listed == "c"
     assert "already in use" in taken and "no running container" in not_running
     user.refused("srun --container-name=c true", "no container named c", "one job")
-    driving.settle()
-    assert not [tag for tag in driving.private_tags() if "/job/" in tag]
+    cleanup.settle()
+    assert not [tag for tag in cleanup.private_tags() if "/job/" in tag]
 
 
 def test_files_last_if_docker_hangs_as_the_step_ends(user):
@@ -35,7 +35,7 @@ def test_files_last_if_docker_hangs_as_the_step_ends(user):
     """
     job = user.batch(script)
     user.wait_for("up")
-    (name,) = driving.containers()
+    (name,) = cleanup.containers()
     log = nodes.path("node1", "/var/log/lab/sdockerd.log")
     driving.service("pause", "dockerd")
     try:
@@ -76,7 +76,7 @@ def test_ranks_in_containers_of_their_own_have_one_names_files(user):
 
 def test_save_and_run_the_file_on_another_node(user):
     changes = ["ENV X='a b'", "WORKDIR /var", 'ENTRYPOINT ["echo", "it\'s"]', 'CMD ["default"]']
-    with driving.image("test/saved", changes=changes):
+    with overrides.image("test/saved", changes=changes):
         touch = "sh -c 'sleep $SLURM_PROCID; echo rank > /bin/$SLURM_PROCID'"
         user.out(f"srun -n2 --container-image=test/saved --container-remap-root --container-save=my.sqsh {touch}")
     assert [path.name for path in user.files.iterdir()] == ["my.sqsh"]

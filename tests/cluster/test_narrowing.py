@@ -1,6 +1,6 @@
 """The flags that take a part of what the task has, and those that ask for more."""
 
-from lab import driving
+from lab import overrides
 
 HOG = "lab/debian sh -c 'for _ in 1 2; do dd if=/dev/zero of=/dev/null bs=60M count=100 2> /dev/null & done; wait'"
 SERVE = "lab/busybox httpd -f -p 8000 -h /site"
@@ -44,7 +44,7 @@ def test_published_ports(user):
     assert user.job(script) == ["0.0.0.0:18080->8000/tcp", "1", "a", "1"]
     user.refused("srun sdocker run -p 80:8000 lab/busybox true", "Permission denied")
     user.refused("srun sdocker run -p 8080:80 lab/busybox true", "below 1024")
-    with driving.policy("[networks]\npublish = false"):
+    with overrides.policy("[networks]\npublish = false"):
         user.refused("srun sdocker run -p 8000 lab/busybox true", "policy")
 
 
@@ -56,7 +56,7 @@ def test_asking_for_privileges_grants_none(user, docker):
     control = docker.out(f"docker run --rm {flags.removeprefix('--privileged')} {show}")
     assert asked.stdout.strip() == user.out(f"srun sdocker run {show}") != control
     assert "going on without --privileged, --cap-add=SYS_ADMIN" in asked.stderr and "project" not in asked.stderr
-    with driving.policy('[privileges]\nflags = "refuse"'):
+    with overrides.policy('[privileges]\nflags = "refuse"'):
         user.refused(f"srun sdocker run {flags} {show}", "policy refuses --privileged")
 
 

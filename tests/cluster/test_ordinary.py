@@ -1,7 +1,7 @@
 """Images as people publish them: built as root, and counting on owning their files."""
 
 import pytest
-from lab import driving
+from lab import overrides
 
 HOMES = """
 mkdir -p /root/conda/bin /app /data /home/app/.local/bin; chmod 700 /root /home/app
@@ -48,7 +48,7 @@ SERVERS = {
 @pytest.mark.parametrize("name", SERVERS)
 def test_a_server_answers_as_the_caller_and_as_root(user, servers, name):
     script, changes, request, answer = SERVERS[name]
-    with driving.image(f"test/{name}", script, ['ENTRYPOINT ["/entrypoint"]', "VOLUME /data", *changes], servers):
+    with overrides.image(f"test/{name}", script, ['ENTRYPOINT ["/entrypoint"]', "VOLUME /data", *changes], servers):
         lines = user.job(f"""
         for flags in "" "-u 0"; do
             sdocker run -d --name server --network none $flags test/{name} > id
@@ -73,7 +73,7 @@ def test_a_server_answers_as_the_caller_and_as_root(user, servers, name):
 def test_the_images_files_are_the_callers(users, docker, caller):
     user = users(caller)
     script = "sh -ec '/root/conda/bin/tool; /home/app/.local/bin/own; touch made /data/made; rm /bin/wc; id -u'"
-    with driving.image("test/homes", HOMES, ["WORKDIR /app", "VOLUME /data"]):
+    with overrides.image("test/homes", HOMES, ["WORKDIR /app", "VOLUME /data"]):
         assert user.out(f"srun sdocker run test/homes {script}").split() == ["ran", "ran", str(user.uid)]
         assert user.out("srun sdocker run test/homes ls /app /bin/wc").split() == ["/bin/wc", "/app:"]
         assert "denied" in docker.run(f"docker run --rm -u {user.uid} test/homes {script}").stderr
@@ -84,7 +84,7 @@ def test_the_images_files_are_the_callers(users, docker, caller):
 def test_home_shows_the_images_users_home_and_the_mounts(user):
     user.write("here", "current\n")
     relative = user.directory.rpartition("/")[2]
-    with driving.image("test/root", HOMES), driving.image("test/app", HOMES, ["USER app"]):
+    with overrides.image("test/root", HOMES), overrides.image("test/app", HOMES, ["USER app"]):
         script = f"sh -ec 'echo $HOME; ~/.local/bin/own; cat ~/{relative}/here'"
         assert user.out(f"srun sdocker run test/app {script}").split() == ["/home/user1", "ran", "current"]
         user.out("srun sdocker run -v ./cache:/root/.cache test/root sh -ec '~/conda/bin/tool; echo kept > ~/.cache/f'")
@@ -95,7 +95,7 @@ def test_home_shows_the_images_users_home_and_the_mounts(user):
 
 def test_a_named_user_is_the_caller_and_the_others_are_the_ranges(user, other):
     script = "sh -ec 'id -u; echo $HOME $USER; ~/.local/bin/own; touch made; stat -c %u /bin/busybox'"
-    with driving.image("test/homes", HOMES):
+    with overrides.image("test/homes", HOMES):
         assert user.out(f"srun sdocker run -u app test/homes {script}").split() == [
             "999",
             "/home/app",
@@ -118,7 +118,7 @@ def test_no_filter_unless_the_site_asks(user):
     native = user.out(f"srun {show}").split()
     assert user.out(f"srun sdocker run lab/debian {show}").split()[:3] == native[:3]
     assert user.run("srun sdocker run --security-opt seccomp=unconfined lab/debian true").stderr == ""
-    with driving.policy('[privileges]\nfilter = "docker"'):
+    with overrides.policy('[privileges]\nfilter = "docker"'):
         _, mode, status, masked = user.out(f"srun sdocker run lab/debian {show}").split()
         assert (mode, status) == ("2", "1") and int(masked)
         assert user.out("srun sdocker run -u 0 lab/debian id -u") == "0"
@@ -128,8 +128,8 @@ def test_a_node_without_user_namespaces(user):
     user.program("no_userns.c")
     unit, wrapped = "/etc/systemd/system/sdockerd.service", f"ExecStart={user.directory}/no_userns "
     with (
-        driving.image("test/homes", HOMES),
-        driving.reconfigured(unit, lambda text: text.replace("ExecStart=", wrapped), "sdockerd"),
+        overrides.image("test/homes", HOMES),
+        overrides.reconfigured(unit, lambda text: text.replace("ExecStart=", wrapped), "sdockerd"),
     ):
         script = "sh -ec '/home/app/.local/bin/own; echo saved > /data/f'"
         assert user.out(f"srun --container-image=test/homes --container-save=./a.sqsh {script}") == "ran"
@@ -146,5 +146,5 @@ def test_owners_and_the_home_outlast_steps_as_others_and_a_save(user):
     sdocker run -u app ./a.sqsh sh -ec '~/.local/bin/own; stat -c %u /data /home/app/p /bin/busybox'
     sdocker run -d -u 0 --name d -v /sys:/sys:ro test/app sleep 600 > id; sdocker exec -u app -w / d id -G
     """
-    with driving.image("test/app", HOMES, ["USER app", "VOLUME /never-made"]):
+    with overrides.image("test/app", HOMES, ["USER app", "VOLUME /never-made"]):
         assert user.job(script) == ["root", "plain", "ran", "999", "999", "0", "999"]

@@ -2,13 +2,13 @@
 
 import json
 
-from lab import driving, nodes
+from lab import cleanup, nodes, overrides
 
 RUN = "srun sdocker run"
 
 
 def test_images_and_registries(anyone):
-    with driving.policy(
+    with overrides.policy(
         '[images]\nallow = ["lab", "node1:5000"]\ndeny = ["lab/debian"]\n[registries]\ndeny = ["node1:5000"]'
     ):
         assert anyone.out(f"{RUN} lab/busybox echo allowed") == "allowed"
@@ -31,7 +31,7 @@ def test_mounts_variables_and_networks(anyone):
         [networks]
         allow = ["host"]
     """
-    with driving.policy(text):
+    with overrides.policy(text):
         assert (
             anyone.out(f"{RUN} -e OTHER=mine lab/busybox sh -c 'ls /site/gres.conf; echo $SITE $OTHER'")
             == "/site/gres.conf\nsite mine"
@@ -47,9 +47,9 @@ def test_mounts_variables_and_networks(anyone):
 
 
 def test_a_broken_or_writable_policy_refuses_all(user):
-    with driving.policy("[images]\nalow = []"):
+    with overrides.policy("[images]\nalow = []"):
         user.refused(f"{RUN} lab/busybox true", "config.toml", "images.alow", "did you mean allow?")
-    with driving.replaced("/etc/sdocker/config.toml", "", mode=0o666):
+    with overrides.replaced("/etc/sdocker/config.toml", "", mode=0o666):
         user.refused(f"{RUN} lab/busybox true", "only root")
     user.out(f"{RUN} lab/busybox true")
 
@@ -60,7 +60,7 @@ def test_one_audit_line_for_each_container(user):
         "sleep 1; exit 3'"
     )
     ranks = sorted(line.split() for line in done.stdout.splitlines())
-    driving.settle()
+    cleanup.settle()
     log = nodes.path("node1", "/var/log/sdocker/audit.log")
     lines = [line for line in map(json.loads, log.read_text().splitlines()) if line["job"] == int(ranks[0][0])]
     image = nodes.admin("node1", "docker", "images", "--quiet", "--no-trunc", "lab/busybox").strip()

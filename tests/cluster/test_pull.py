@@ -5,7 +5,7 @@ import re
 import secrets
 
 import pytest
-from lab import driving, nodes
+from lab import cleanup, nodes, overrides, versions
 
 
 def manifest_requests(name):
@@ -14,7 +14,7 @@ def manifest_requests(name):
 
 
 def publish(name, text):
-    with driving.image(name, f"echo {text} > /version"):
+    with overrides.image(name, f"echo {text} > /version"):
         nodes.admin("node1", "docker", "push", name)
 
 
@@ -23,7 +23,7 @@ def published():
     name = f"node1:5000/test/{secrets.token_hex(4)}"
     publish(name, "first")
     yield name
-    driving.settle()
+    cleanup.settle()
     for node in ("node1", "node2"):
         nodes.admin(node, "docker", "rmi", "--force", name)
         nodes.admin(node, "docker", "image", "prune", "--force")
@@ -53,7 +53,7 @@ def test_a_pull_never_replaces_an_admins_image(user, published, source):
     script = f"docker tag lab/busybox {published}"
     if source == "pulled":
         # So that it has a digest, of another repository.
-        with driving.image(elsewhere):
+        with overrides.image(elsewhere):
             nodes.admin("node1", "docker", "push", elsewhere)
         script = f"docker pull {elsewhere}; docker tag {elsewhere} {published}"
     nodes.admin("node1", "sh", "-ec", script)
@@ -70,7 +70,7 @@ def test_a_pull_never_replaces_an_image_that_an_admin_pulled(user, other, publis
     nodes.admin("node1", "docker", "tag", published, "test/kept")
     publish(published, "second")
     nodes.admin("node1", "sh", "-ec", f"docker tag test/kept {published}; docker rmi test/kept")
-    if not driving.has_containerd_store():
+    if not versions.has_containerd_store():
         assert user.out(f"srun sdocker run --pull always {published} cat /version") == "second"
     assert other.out(f"srun sdocker run {published} cat /version") == "first"
 
@@ -80,7 +80,7 @@ def test_root_connects_to_no_registry_that_the_site_does_not_share(user, other, 
     server = user.start("python3 bad_registry.py trickle 127.0.0.1")
     port = server.expect(r"port (\d+)\.")[1]
     local = published.replace("node1:5000", f"localhost:{port}")
-    with driving.policy(f'[registries]\nshared = ["localhost:{port}"]'):
+    with overrides.policy(f'[registries]\nshared = ["localhost:{port}"]'):
         assert user.out(f"srun sdocker run {local} cat /version") == "first"
         user.run(f"echo secret | sdocker login -u ada --password-stdin localhost:{port}; rm -r ~/.docker")
         other.refused(f"srun sdocker run --pull never {local} true", "not on this node")

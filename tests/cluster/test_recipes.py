@@ -4,7 +4,7 @@ import re
 import shutil
 
 import pytest
-from lab import build, driving, nodes
+from lab import build, nodes, overrides
 from lab.settings import CHECKOUT, NODES, STATE
 
 pytestmark = pytest.mark.slow
@@ -78,10 +78,10 @@ def test_mpi(user):
 def test_database_and_compose(user, servers):
     user.setup += "\nON=--nodelist=node1"
     settings = ["ENV PGDATA=/var/lib/postgresql/data", 'ENTRYPOINT ["/entrypoint"]', 'CMD ["/pg/postgres"]']
-    with driving.image("postgres:17", POSTGRES, [*settings, "STOPSIGNAL SIGINT"], base=servers):
+    with overrides.image("postgres:17", POSTGRES, [*settings, "STOPSIGNAL SIGINT"], base=servers):
         for count in (1, 2):
             assert re.search(rf"-\n +{count}\n", output(user, "A database beside a job"))
-    with driving.image("redis", base=servers):
+    with overrides.image("redis", base=servers):
         assert re.search(r"worker-1 +\| 1\n", output(user, "Compose"))
 
 

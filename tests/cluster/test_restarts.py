@@ -4,7 +4,7 @@ import contextlib
 import json
 
 import pytest
-from lab import driving, nodes
+from lab import cleanup, driving, nodes, overrides
 
 RECORDS = "/var/lib/sdocker/containers"
 ECHO = "lab/busybox sh -c 'echo up; cat; exit 5'"
@@ -14,7 +14,7 @@ def after_the_reaper_has_looked(docker):
     """It looks for strays once it has been through the records."""
     docker.out("docker create --name sdocker-1-0123456789ab --label sdocker.job=1 lab/busybox")
     driving.service("start", "sdockerd")
-    driving.until(lambda: "sdocker-1-0123456789ab" not in driving.containers(), "the reaper")
+    driving.until(lambda: "sdocker-1-0123456789ab" not in cleanup.containers(), "the reaper")
 
 
 @pytest.mark.parametrize("change", [{"added_later": 1}, {"version": 99}], ids=["key", "version"])
@@ -85,7 +85,7 @@ def test_tasks_exec_and_logs_go_on_while_docker_restarts(user):
     task.expect("up")
     job.expect("entered\n")
     user.wait_for("before", "followed")
-    driving.await_full_pool()
+    cleanup.await_full_pool()
     driving.service("restart", "dockerd")
     assert task.finish() == 5 and task.seen.startswith("up\n") and "sdocker" not in task.seen
     assert job.finish() == 0 and job.seen.endswith("entered\nleft\nagain\n3\nbefore\nafter\n")
@@ -97,11 +97,11 @@ def test_without_live_restore_the_task_and_the_doctor_say_so(user):
         return json.dumps(json.loads(text) | {"live-restore": False})
 
     assert "systemctl reload docker" not in user.run("sdocker doctor").stdout
-    with driving.reconfigured("/etc/docker/daemon.json", edit, "dockerd"):
+    with overrides.reconfigured("/etc/docker/daemon.json", edit, "dockerd"):
         assert "systemctl reload docker" in user.run("sdocker doctor").stdout
         job = user.start(f"srun sdocker run {ECHO}")
         job.expect("up")
-        driving.await_full_pool()
+        cleanup.await_full_pool()
         driving.service("restart", "dockerd")
         assert job.finish() != 0 and "restarted Docker without live-restore" in job.seen
 

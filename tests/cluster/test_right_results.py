@@ -3,7 +3,7 @@
 import os
 
 import pytest
-from lab import driving, nodes
+from lab import driving, nodes, overrides
 
 SRUN = "srun --container-image=lab/busybox"
 # It prints the part's label, which shell it has, and which of /a and /b are there.
@@ -31,7 +31,7 @@ def test_each_part_of_a_heterogeneous_step_has_its_own_options(users):
 
 def test_the_doctor_finds_a_node_without_the_plugin(user):
     assert user.out("sdocker doctor --all-nodes").split()[:2] == ["ok", "node1"]
-    with driving.replaced("/etc/slurm/plugstack.conf.d/sdocker.conf", None, "node2"):
+    with overrides.replaced("/etc/slurm/plugstack.conf.d/sdocker.conf", None, "node2"):
         # Slurm itself gives no sign.
         assert user.out(f"ON=-wnode2 {SRUN} {ONE}") == "1 dash host"
         done = user.run("sdocker doctor --all-nodes")
@@ -89,7 +89,7 @@ def test_a_join_refuses_what_it_cannot_have(user):
 
 def test_umount_takes_a_mount_away(user):
     look = f"sh -c 'ls -d {user.directory} /site/passwd 2> /dev/null; true'"
-    with driving.policy('[mounts]\nsite = [{ source = "/etc", target = "/site" }]'):
+    with overrides.policy('[mounts]\nsite = [{ source = "/etc", target = "/site" }]'):
         assert len(user.out(f"{SRUN} --container-mount-home {look}").split()) == 2
         assert user.out(f"{SRUN} --container-mount-home --container-mounts=umount:$HOME,umount:/site {look}") == ""
     as_root = f"{SRUN} --container-mount-home --container-remap-root"
@@ -106,7 +106,7 @@ def test_the_time_is_the_tasks(user, start):
         assert user.out(f"TZ={zone} {start} sh -c 'rm -rf /usr/share/zoneinfo; {show}'") == user.out(
             f"TZ={zone} {show}"
         )
-    with driving.replaced("/etc/localtime", None):
+    with overrides.replaced("/etc/localtime", None):
         os.symlink("/usr/share/zoneinfo/Asia/Tokyo", link := nodes.path("node1", "/etc/localtime"))
         assert user.out(f"{start} {show}") == "10JST"
         assert user.out(f"srun sdocker run -v /etc:/etc:ro -v /usr/share:/usr/share lab/debian {show}") == "10JST"
@@ -120,7 +120,7 @@ def test_no_variable_names_a_path_that_is_missing_inside(user):
     given = "TMPDIR=$PWD/scratch NCCL_TOPO_FILE=$PWD/topo SSL_CERT_FILE=/etc/ssl/certs/ca-certificates.crt MINE=/opt"
     show = "sh -ec 'mktemp > /dev/null; echo $(cat $NCCL_TOPO_FILE) ${SSL_CERT_FILE-unset} $MINE'"
     assert user.out(f"{given} {SRUN} {show}; ls scratch | wc -l") == "topology unset /opt\n1"
-    with driving.policy('[mounts]\nroots = ["/srv"]'):
+    with overrides.policy('[mounts]\nroots = ["/srv"]'):
         assert user.out(f"TMPDIR=$PWD/scratch {SRUN} mktemp").startswith(f"{user.directory}/scratch/")
 
 

@@ -1,7 +1,7 @@
 """Root inside, which on the node is the caller."""
 
 import pytest
-from lab import driving
+from lab import overrides
 
 pytestmark = pytest.mark.usefixtures("own_images")
 
@@ -66,7 +66,7 @@ def test_root_inside_keeps_groups_devices_and_cgroups(user):
 
 
 def test_direct_modes_copy_has_no_setuid_or_device_files(direct, docker):
-    with driving.image("test/armed", "cp /bin/busybox /armed; chmod 6755 /armed; mknod -m 666 /zero c 1 5"):
+    with overrides.image("test/armed", "cp /bin/busybox /armed; chmod 6755 /armed; mknod -m 666 /zero c 1 5"):
         show = "test/armed sh -c 'stat -c %a /armed; ls /zero'"
         assert docker.out(f"docker run --rm {show}").split() == ["6755", "/zero"]
         assert direct.run(f"srun sdocker run -u 0 {show}").stdout == "755\n"
@@ -74,7 +74,7 @@ def test_direct_modes_copy_has_no_setuid_or_device_files(direct, docker):
 
 def test_ids_come_from_the_range_or_the_pool_or_are_one(users):
     script = "sh -ec 'mkdir -m 700 made; touch made/f; chown -R 999:999 made; setpriv --reuid 7 id -u'"
-    with driving.policy("[ranges]\npool_start = 1000000\npool_first_uid = 2004\npool_users = 10"):
+    with overrides.policy("[ranges]\npool_start = 1000000\npool_first_uid = 2004\npool_users = 10"):
         for name, inside, owner in (("user1", "7", 100998), ("user3", "7", 1000998), ("user2", "0", 2002)):
             user = users(name)
             assert user.out(f"srun sdocker run -u 0 lab/debian {script}") == inside

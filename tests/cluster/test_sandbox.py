@@ -5,7 +5,7 @@ import os
 import re
 
 import pytest
-from lab import driving, nodes
+from lab import cleanup, driving, nodes, overrides, versions
 
 WAIT = "sh -c 'echo up; read _; cat /content; ls /bin | wc -l'"
 
@@ -15,7 +15,7 @@ def docker(*words):
 
 
 def blank():
-    return {name for name in driving.standing().values() if name.startswith("sdocker-0-")}
+    return {name for name in cleanup.standing().values() if name.startswith("sdocker-0-")}
 
 
 def test_a_task_takes_a_ready_sandbox_that_is_used_once(user, root):
@@ -32,20 +32,20 @@ def test_a_task_takes_a_ready_sandbox_that_is_used_once(user, root):
     user.refused("sdocker admin ps", "only root")
     task.finish()
     driving.until(lambda: len(blank()) == 4 and row["sandbox"] not in docker("ps", "-a"), "a new sandbox")
-    with driving.policy("[docker]\nspare_containers = false"):
+    with overrides.policy("[docker]\nspare_containers = false"):
         driving.until(lambda: not blank(), "the sandboxes to go")
         assert user.out("srun sdocker run lab/busybox echo ok") == "ok"
 
 
 def test_a_ready_sandbox_has_the_nodes_current_hosts(user):
     driving.until(blank, "a sandbox")
-    with driving.replaced("/etc/hosts", nodes.path("node1", "/etc/hosts").read_text() + "10.77.0.9 new\n"):
+    with overrides.replaced("/etc/hosts", nodes.path("node1", "/etc/hosts").read_text() + "10.77.0.9 new\n"):
         assert user.out("srun sdocker run lab/busybox grep -c new /etc/hosts") == "1"
 
 
 def test_an_images_links_and_variables_never_reach_root(user):
     links = "rm /etc/group /etc/passwd; ln -s /dev/ptmx /etc/group; ln -s /dev/mqueue/planted /etc/passwd"
-    with driving.image("test/links", links, ["ENV MARK=of-the-image", "VOLUME /dev/.sdocker"]):
+    with overrides.image("test/links", links, ["ENV MARK=of-the-image", "VOLUME /dev/.sdocker"]):
         task = user.start("srun sdocker run --ipc host test/links sh -c 'id -un; echo $MARK; cat'")
         task.expect("user1\nof-the-image")
         seen = docker("inspect", *docker("ps", "-q").split())
@@ -58,7 +58,7 @@ def test_an_images_links_and_variables_never_reach_root(user):
 
 
 def test_layers_outlast_an_admins_rmi_and_prune(user):
-    with driving.image("test/doomed", "echo whole > /content"):
+    with overrides.image("test/doomed", "echo whole > /content"):
         image_id = docker("inspect", "--format={{.Id}}", "test/doomed").strip()
         task = user.start(f"srun sdocker run test/doomed {WAIT}")
         task.expect("up")
@@ -72,7 +72,7 @@ def test_layers_outlast_an_admins_rmi_and_prune(user):
 
 
 def test_an_image_whose_layers_cannot_be_used_is_converted_once(user):
-    if driving.has_containerd_store():
+    if versions.has_containerd_store():
         pytest.skip("only the classic store limits the layers")
     dockerfile = "FROM lab/busybox\n" + "".join(f"COPY f /f{number}\n" for number in range(121))
     nodes.admin("node1", "sh", "-ec", "mkdir -p /tmp/deep; echo deep > /tmp/deep/f")

@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 
 import pytest
-from lab import driving, nodes
+from lab import driving, nodes, overrides
 
 RUN = "sdocker run --rm lab/debian"
 GPUS = f"{RUN} sh -c 'nvidia-smi -L | wc -l'"
@@ -37,9 +37,9 @@ def slurmd_of_node2(root, prepare, start, undo):
 def test_configless_slurm(user, root):
     stack, line = "/etc/slurm/plugstack.conf", "required /usr/local/lib/sdocker/spank_sdocker.so program=/opt/sdocker"
     with (
-        driving.replaced(stack, None),
-        driving.replaced("/usr/local/lib/sdocker/installed.json", None),
-        driving.reconfigured(
+        overrides.replaced(stack, None),
+        overrides.replaced("/usr/local/lib/sdocker/installed.json", None),
+        overrides.reconfigured(
             "/etc/slurm/slurm.conf", lambda text: text + "SlurmctldParameters=enable_configless\n", "slurmctld"
         ),
     ):
@@ -79,9 +79,9 @@ def test_a_user_whom_only_a_job_can_look_up(user, root):
         stack.callback(root.out, "rm /usr/lib/libnss_job.so.2", "node2")
         for path in ("/etc/passwd", "/etc/group"):
             others = re.sub(r"(?m)^(user1|project):.*\n", "", nodes.path("node2", path).read_text())
-            stack.enter_context(driving.replaced(path, others, "node2"))
+            stack.enter_context(overrides.replaced(path, others, "node2"))
         stack.enter_context(
-            driving.replaced("/etc/nsswitch.conf", "passwd: job files\ngroup: job files\nhosts: files\n", "node2")
+            overrides.replaced("/etc/nsswitch.conf", "passwd: job files\ngroup: job files\nhosts: files\n", "node2")
         )
         assert root.run("id 2001", "node2").returncode == 1
         show = (

@@ -1,7 +1,7 @@
 """pyxis's options on srun, sbatch and salloc."""
 
 import pytest
-from lab import driving, nodes
+from lab import cleanup, driving, nodes, overrides
 
 SRUN = "srun --container-image=lab/busybox"
 INSIDE = "sh -c 'readlink /bin/sh'"
@@ -32,7 +32,7 @@ def test_parity_with_plain_srun(user):
 
 
 def test_the_command_is_looked_up_in_the_image(user):
-    with driving.image(
+    with overrides.image(
         "test/only", "mkdir /app; printf '#!/bin/sh\\necho image' > /app/gcc; chmod +x /app/gcc", ["ENV PATH=/app:/bin"]
     ):
         assert (
@@ -43,11 +43,11 @@ def test_the_command_is_looked_up_in_the_image(user):
 
 
 def test_image_spellings(user):
-    with driving.image("node1:5000/test/spelled"):
+    with overrides.image("node1:5000/test/spelled"):
         nodes.admin("node1", "docker", "push", "node1:5000/test/spelled")
         for name in ("node1:5000#test/spelled", "docker://me@node1:5000#test/spelled:latest", "dockerd://lab/busybox"):
             assert user.out(f"ON= srun -w node2 --container-image='{name}' {INSIDE}") == "busybox"
-    driving.settle()
+    cleanup.settle()
     nodes.admin("node2", "docker", "rmi", "node1:5000/test/spelled")
 
 
@@ -66,7 +66,7 @@ def test_mounts_and_workdir(user):
 
 def test_environment_and_entrypoint(user):
     entry = "printf '#!/bin/sh\\necho entry $X; exec \"$@\"' > /entry; chmod +x /entry"
-    with driving.image("test/entry", entry, ["ENV X=image", 'ENTRYPOINT ["/entry"]', "WORKDIR /var"]):
+    with overrides.image("test/entry", entry, ["ENV X=image", 'ENTRYPOINT ["/entry"]', "WORKDIR /var"]):
         srun = "X=job Y=job LD_LIBRARY_PATH=/host srun --container-image=test/entry"
         show = "sh -c 'echo $X $Y $LD_LIBRARY_PATH $LANG $PWD'"
         assert user.out(f"{srun} --no-container-entrypoint {show}") == "image job /var"
@@ -144,7 +144,7 @@ def test_forged_option_variables_drain_no_node(user):
 
 def test_another_prefix(user):
     stack = "/etc/slurm/plugstack.conf.d/sdocker.conf"
-    with driving.reconfigured(stack, lambda text: text.replace("prefix=container", "prefix=docker")):
+    with overrides.reconfigured(stack, lambda text: text.replace("prefix=container", "prefix=docker")):
         assert user.out(f"srun --docker-image=lab/busybox --no-docker-entrypoint {INSIDE}") == "busybox"
         assert user.out(f"PYXIS_CONTAINER_IMAGE=lab/busybox srun {INSIDE}") == "dash"
         assert "unrecognized option" in user.run(f"{SRUN} true").stderr

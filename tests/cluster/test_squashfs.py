@@ -4,7 +4,7 @@ import os
 import signal
 
 import pytest
-from lab import driving, nodes
+from lab import cleanup, driving, nodes, overrides
 
 SAVE = "srun --container-image=lab/busybox --container-save=./image.sqsh sh -c 'head -c 2000000 /dev/urandom > /late'"
 
@@ -29,7 +29,7 @@ def test_one_server_in_the_job_serves_all_ranks(user):
     (server,) = servers()
     assert "/job_" in nodes.path("node1", f"/proc/{server}/cgroup").read_text()
     assert f"Uid:\t{user.uid}\t" in nodes.path("node1", f"/proc/{server}/status").read_text()
-    assert not driving.private_tags()
+    assert not cleanup.private_tags()
     assert task.finish() == 0
     driving.until(lambda: not servers(), "the server to end")
 
@@ -94,7 +94,7 @@ def test_setuid_and_device_files_in_a_file_are_dead(user, root):
 
 
 def test_without_fuse_a_file_is_unpacked_once_for_the_job(user):
-    with driving.replaced("/dev/fuse", None):
+    with overrides.replaced("/dev/fuse", None):
         lines = user.job("for _ in 1 2; do sdocker run ./image.sqsh sh -ec 'rm /late; id -un'; done")
         assert "can't be mounted here" in user.run("sdocker doctor").stdout
     assert lines == ["user1"] * 2 and user.read("errors").count("unpacking") == 1
@@ -103,7 +103,7 @@ def test_without_fuse_a_file_is_unpacked_once_for_the_job(user):
 def test_with_an_old_squashfuse_a_file_is_unpacked_and_the_doctor_says_why(user):
     assert "install squashfuse" not in user.run("sdocker doctor").stdout
     old = "#!/bin/sh\necho 'fuse: unknown option(s)' >&2; exit 1\n"
-    with driving.replaced("/usr/bin/squashfuse_ll", old, mode=0o755):
+    with overrides.replaced("/usr/bin/squashfuse_ll", old, mode=0o755):
         assert user.job("sdocker run ./image.sqsh ls /late") == ["/late"] and "unpacking" in user.read("errors")
         assert "install squashfuse, 0.5 or later" in user.run("sdocker doctor").stdout
 

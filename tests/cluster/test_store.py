@@ -5,7 +5,7 @@ import re
 import secrets
 
 import pytest
-from lab import driving, nodes
+from lab import cleanup, nodes, overrides
 
 STORE = "export SDOCKER_STORE=$PWD/store"
 NODE2 = "ON= srun -w node2"
@@ -19,7 +19,7 @@ def keeper(users):
 
 def publish(script="echo first > /version", name=None):
     name = name or f"node1:5000/test/{secrets.token_hex(4)}"
-    with driving.image(name, script):
+    with overrides.image(name, script):
         nodes.admin("node1", "docker", "push", name)
     return name
 
@@ -89,7 +89,7 @@ def test_all_ranks_run_one_version_or_say_so(user, has_digest):
     assert done.returncode == 0 and len(versions) == 2 - has_digest and ("another image" in done.stderr) != has_digest
     # The control: by itself each node runs its own.
     assert user.out(f"srun {show}") != user.out(f"{NODE2} {show}")
-    driving.settle()
+    cleanup.settle()
     for node in ("node1", "node2"):
         nodes.admin(
             node,
@@ -111,7 +111,7 @@ def test_a_commit_runs_on_another_node_and_in_plain_docker(users, docker, caller
     change += "; chown 9:9 /srv/db/f; ln /srv/db/f /hard; chmod 600 /etc/passwd"
     show = "sh -c 'cat /hard; ls -d /gone /renamed /bin/wc /emptied/* /moved/* 2> /dev/null"
     show += "; stat -c %u /srv/db /hard; echo $A'"
-    with driving.image("test/base", prepare, ["ENV A=kept"]):
+    with overrides.image("test/base", prepare, ["ENV A=kept"]):
         user.job(f"""
         sdocker run --name c -u 0 test/base sh -ec '{change}'
         sdocker commit -m 'a note' -c 'CMD ["echo", "default"]' -c 'WORKDIR /srv' c {name}
@@ -143,7 +143,7 @@ def test_many_commits_stay_a_short_stack(keeper):
     sdocker run grown sh -c 'ls /f*'; sdocker image prune > id; sdocker run grown sh -c 'ls /f*'
     """)
     assert lines == ["/f10", "/f9"] * 2 and len(layers(keeper)) <= 8
-    with driving.replaced("/dev/fuse", None):
+    with overrides.replaced("/dev/fuse", None):
         assert keeper.out("srun sdocker run grown sh -c 'ls /f*'").split() == ["/f10", "/f9"]
 
 
@@ -178,7 +178,7 @@ def test_an_image_survives_rmi_while_a_job_reads_it(keeper):
     removal = keeper.run("sdocker rmi mine; sdocker image prune")
     assert "may be reading it" in removal.stderr and "Deleted" not in removal.stdout and layers(keeper)
     assert task.finish() == 0 and int(task.seen.split()[-1]) > 50e6
-    driving.settle()
+    cleanup.settle()
     usage = json.loads(keeper.out("sdocker system df --format json").splitlines()[0])
     assert usage["Size"] == usage["Reclaimable"] != "0B"
     assert keeper.out("sdocker image prune").endswith(usage["Size"]) and not layers(keeper)
@@ -186,7 +186,7 @@ def test_an_image_survives_rmi_while_a_job_reads_it(keeper):
 
 def test_a_login_node_needs_no_docker_and_no_daemon(user):
     name = publish()
-    with driving.replaced("/run/sdocker/socket", None):
+    with overrides.replaced("/run/sdocker/socket", None):
         script = (
             f"sdocker pull -q {name}; sdocker tag {name} mine; sdocker save mine | sdocker load; sdocker rmi {name}"
         )
@@ -200,7 +200,7 @@ def test_the_sites_store_is_read_by_all_and_changed_by_none(user, root):
     name = publish()
     root.out(f"mkdir -m 755 /home/site; SDOCKER_STORE=/home/site sdocker pull {name}")
     try:
-        with driving.policy('[stores]\nsite = ["/home/site"]\nuser = "{home}/' + user.files.name + '/{user}"'):
+        with overrides.policy('[stores]\nsite = ["/home/site"]\nuser = "{home}/' + user.files.name + '/{user}"'):
             assert user.out(f"srun -n2 sdocker run {name} cat /version") == "first\nfirst" and downloads(name) == [1, 1]
             assert "site's store" in user.run(f"sdocker rmi {name}").stderr
             user.out(f"sdocker tag lab/busybox {name}")
@@ -224,9 +224,9 @@ def test_many_writers_and_cleaners_leave_a_whole_store(keeper):
 def test_a_full_store_and_bad_images_change_nothing(keeper, root):
     keeper.out("sdocker tag lab/busybox kept; sdocker save -o good.tar lab/debian")
     before = keeper.out("find store -type f | sort")
-    with driving.policy("[stores]\nmax_image_files = 500"):
+    with overrides.policy("[stores]\nmax_image_files = 500"):
         assert "more than 500 files" in keeper.run("sdocker load -i good.tar").stderr
-    with driving.policy('[stores]\nmax_image_size = "5m"'):
+    with overrides.policy('[stores]\nmax_image_size = "5m"'):
         assert "unpacks to more than 5 MiB" in keeper.run("sdocker load -i good.tar").stderr
     assert keeper.out("find store -type f | sort") == before
     root.out("mkdir /home/small; mount -t tmpfs -o size=4m,uid=2001 none /home/small")
@@ -241,13 +241,13 @@ def test_a_full_store_and_bad_images_change_nothing(keeper, root):
 
 def test_a_users_cache_on_a_node_is_capped_and_listed(user):
     for name in "abc":
-        with driving.image("test/file", "head -c 3000000 /dev/urandom > /data"):
+        with overrides.image("test/file", "head -c 3000000 /dev/urandom > /data"):
             nodes.admin("node1", "sh", "-c", f"docker save test/file > {user.directory}/{name}.tar")
-    with driving.policy('[stores]\ncache_per_user = "9m"'):
+    with overrides.policy('[stores]\ncache_per_user = "9m"'):
         user.job("for name in a b a c; do sdocker run ./$name.tar true; done")
         listed = user.out("sdocker images --format '{{.Repository}}'").split()
         assert sorted(name[-5:] for name in listed if name[0] == "/") == ["a.tar", "c.tar"]
-    with driving.policy('[stores]\ncache_per_user = "2m"'):
+    with overrides.policy('[stores]\ncache_per_user = "2m"'):
         user.refused("srun sdocker run ./b.tar true", "b.tar", "that you may keep on a node")
 
 
@@ -256,5 +256,5 @@ def test_a_private_image_of_the_release_runs_and_moves_to_the_store(user, other)
     nodes.admin("node1", "docker", "tag", "lab/busybox", "sdocker.invalid/2001/tag/docker.io/library/mine:v1")
     assert user.out("srun sdocker run mine:v1 echo ok") == "ok" and "mine" not in other.out("sdocker images")
     user.out("sdocker tag mine:v1 second")
-    assert not driving.private_tags()
+    assert not cleanup.private_tags()
     assert user.out(f"for name in mine:v1 second; do {NODE2} sdocker run $name echo ok; done") == "ok\nok"

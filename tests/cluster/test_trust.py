@@ -5,7 +5,7 @@ import json
 import shlex
 
 import pytest
-from lab import cgroups, driving, nodes
+from lab import cgroups, cleanup, driving, nodes, overrides, versions
 
 RUN = "srun sdocker run"
 PLAIN = "docker run --rm -u 2003:2003 --cap-drop ALL --security-opt no-new-privileges"
@@ -80,7 +80,7 @@ def test_a_forged_client_keeps_the_tasks_hard_limits(user):
 
 def test_the_handle_counts_not_the_path(user):
     request = {"mounts": [{"kind": "bind", "source": user.directory, "target": "/x"}]}
-    with driving.policy('[mounts]\nroots = ["/home"]'):
+    with overrides.policy('[mounts]\nroots = ["/home"]'):
         assert "does not allow mounting /etc" in forge(user, request, ["/etc"]).stderr
         assert "not an O_PATH" in forge(user, request, [f"<{user.directory}"]).stderr
         assert forge(user, request, [user.directory], "ls /x").stdout == "forge.py\n"
@@ -97,7 +97,7 @@ def test_root_creates_nothing_in_a_users_mount(user, docker, root):
     with on_node(root, "mkdir /guarded", "rm -r /guarded"):
         user.refused(f"{RUN} -v /guarded:/a -v /etc/hostname:/a/nologin lab/busybox true", "/a/nologin")
         user.refused(f"{RUN} -v /guarded:/a -w /a/nologin lab/busybox true", "/a/nologin")
-        with driving.image("test/link", "ln -s /a /via"):
+        with overrides.image("test/link", "ln -s /a /via"):
             user.refused(f"{RUN} -v /guarded:/a -v /etc/hostname:/via/nologin test/link true", "/via/nologin")
         assert not made.exists()
         docker.out(f"{PLAIN} -v /guarded:/a -v /etc/hostname:/a/nologin lab/busybox true")
@@ -105,7 +105,7 @@ def test_root_creates_nothing_in_a_users_mount(user, docker, root):
 
 
 def test_targets_resolve_inside_the_container(user):
-    with driving.image("test/links", "ln -s ../../../../../escaped /up; ln -s /proc/1/root /magic; ln -s /dev /d"):
+    with overrides.image("test/links", "ln -s ../../../../../escaped /up; ln -s /proc/1/root /magic; ln -s /dev /d"):
         assert user.out(f"{RUN} -v /etc/hostname:/up/f test/links cat /escaped/f") == "node1"
         user.refused(f"{RUN} -v /etc/hostname:/magic/f test/links true", "/proc")
         user.refused(f"{RUN} -v .:/d test/links true", "/dev")
@@ -127,36 +127,36 @@ def test_mount_flags_are_only_added_and_nothing_propagates(user, root):
         assert all("nosuid,nodev" in line and "shared:" not in line for line in mounts.values())
         assert "/outer/over" not in root.out("cat /proc/self/mountinfo")
         assert job.finish() == 0
-        driving.settle()
+        cleanup.settle()
         assert "shared:" in root.out("grep /outer/inner /proc/self/mountinfo")
 
 
 def test_an_images_device_files_are_dead(user, docker):
     nodes_in_image = "mknod -m 666 /zero c 1 5; mkdir /v; mknod -m 666 /v/zero c 1 5"
-    with driving.image("test/devices", nodes_in_image, ["VOLUME /v"]):
+    with overrides.image("test/devices", nodes_in_image, ["VOLUME /v"]):
         for path in ("/zero", "/v/zero"):
             assert docker.out(f"{PLAIN} test/devices od -An -N1 {path}") == "000000"
             assert "Permission denied" in user.run(f"{RUN} test/devices od -An -N1 {path}").stderr
 
 
 def test_an_images_group_file_cannot_add_groups(user, docker):
-    with driving.image("test/groups", "echo 3001:x:6: >> /etc/group"):
+    with overrides.image("test/groups", "echo 3001:x:6: >> /etc/group"):
         assert docker.out(f"{PLAIN} --group-add 3001 test/groups id -G") == "2003 6"
         assert user.out(f"{RUN} test/groups id -G") == "2001 3001"
 
 
 @pytest.mark.parametrize("volume", ["/v", "/a/b/v", "/a/b/c/d/v"])
 def test_an_image_cannot_replace_the_shim(user, direct, volume):
-    with driving.image("test/cover", f"mkdir -p /a/b/c/d; ln -s /dev/.sdocker {volume}", [f"VOLUME {volume}"]):
+    with overrides.image("test/cover", f"mkdir -p /a/b/c/d; ln -s /dev/.sdocker {volume}", [f"VOLUME {volume}"]):
         assert "Uid:\t2001" in user.out(f"{RUN} test/cover /dev/.sdocker/shim report")
-    with driving.image("test/volume", changes=["VOLUME /dev/.sdocker"]):
+    with overrides.image("test/volume", changes=["VOLUME /dev/.sdocker"]):
         direct.refused(f"{RUN} test/volume true", "declares a volume")
 
 
 def test_a_nested_volume_runs_no_false_shim(user, docker):
     false = r"mkdir -p /a/b/c/d /files/dev/.sdocker; ln -s /dev/.sdocker /a/b/c/d/v; cd /files/dev/.sdocker; "
     false += r"printf '#!/bin/sh\necho false shim; sleep 600' > shim; chmod 755 shim; tar -cC /files dev > /dev.tar"
-    with driving.image("test/parts", false):
+    with overrides.image("test/parts", false):
         # `docker cp` can put files below /dev, which a running container can't.
         docker.out(
             "c=$(docker create test/parts); docker cp $c:/dev.tar .; docker cp - $c:/ < dev.tar; "
@@ -167,23 +167,23 @@ def test_a_nested_volume_runs_no_false_shim(user, docker):
             assert "false shim" in docker.run(control).stdout
             assert "Uid:\t2001" in user.out(f"{RUN} test/nested /dev/.sdocker/shim report")
         finally:
-            driving.settle()
+            cleanup.settle()
             docker.out("docker rmi test/nested")
 
 
 def test_an_images_links_make_root_create_nothing_in_dev_shm(user, docker):
     made = nodes.path("node1", "/dev/shm/made-by-root")
-    with driving.image("test/shm", "ln -sf /dev/shm/made-by-root /etc/group"):
+    with overrides.image("test/shm", "ln -sf /dev/shm/made-by-root /etc/group"):
         user.run(f"{RUN} --ipc host test/shm true")
         assert not made.exists()
         # Docker 20.10 mounts /dev/shm after /etc/group, and so has no such fault.
-        if driving.docker_version() >= (21, 0):
+        if versions.docker_version() >= (21, 0):
             docker.run(f"{PLAIN} --ipc host -v /etc/group:/etc/group test/shm true")
             made.unlink()
 
 
 def test_a_fifo_for_passwd_does_not_hang_docker(user):
-    with driving.image("test/fifo", "mkfifo /fifo; ln -sf /fifo /etc/passwd"):
+    with overrides.image("test/fifo", "mkfifo /fifo; ln -sf /fifo /etc/passwd"):
         assert user.out(f"{RUN} test/fifo id -un") == "user1"
 
 
@@ -199,12 +199,12 @@ def test_the_shim_cannot_be_read_or_traced(user):
 
 
 def test_cdi_does_not_open_a_closed_device(user, docker, root):
-    driving.require_cdi()
+    versions.require_cdi()
     spec = json.loads(nodes.path("node1", "/etc/cdi/nvidia.yaml").read_text())
     spec["containerEdits"]["deviceNodes"].append({"path": "/dev/closed"})
     with (
         on_node(root, "mknod -m 600 /dev/closed c 1 5", "rm /dev/closed"),
-        driving.replaced("/etc/cdi/nvidia.yaml", json.dumps(spec)),
+        overrides.replaced("/etc/cdi/nvidia.yaml", json.dumps(spec)),
     ):
         read = "lab/busybox od -An -N1 /dev/closed"
         driving.until(lambda: docker.run(f"{PLAIN} --device nvidia.com/gpu=0 {read}").returncode == 0, "the control")
@@ -228,20 +228,20 @@ def test_a_label_does_not_make_a_container_sdockers(user, docker):
     docker.out("docker create --name sdocker-1-0123456789ab --label sdocker.job=1 lab/busybox")
     try:
         driving.service("restart", "sdockerd")
-        driving.until(lambda: driving.containers() == ["innocent"], "only the stray to be reaped")
+        driving.until(lambda: cleanup.containers() == ["innocent"], "only the stray to be reaped")
     finally:
         docker.out("docker rm --force innocent")
 
 
 def test_containers_are_capped_for_each_user(user, other):
-    with driving.policy("[limits]\ncontainers_per_user = 1"):
+    with overrides.policy("[limits]\ncontainers_per_user = 1"):
         user.start(f"{RUN} lab/busybox sh -c 'echo up; cat'").expect("up")
         user.refused(f"{RUN} lab/busybox true", "the site's limit")
         assert other.out(f"{RUN} lab/busybox whoami") == "user2"
 
 
 def test_free_space_floor(user):
-    with driving.policy('[images]\nmin_free_space = "1000t"'):
+    with overrides.policy('[images]\nmin_free_space = "1000t"'):
         user.refused(f"{RUN} lab/busybox true", "/var/lib/docker", "free")
         user.refused(f"{RUN} node1:5000/any true", "/var/lib/docker", "free")
 

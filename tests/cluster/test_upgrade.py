@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from lab import driving, nodes, releases
+from lab import cleanup, driving, nodes, overrides, releases
 from lab.settings import CHECKOUT
 
 pytestmark = [
@@ -74,7 +74,7 @@ def test_a_file_that_the_release_saved(user):
 def test_a_job_goes_on_through_an_upgrade(user):
     policy = releases.full_policy().replace("[environment]\n", '[environment]\nSITE = "site"\n')
     audit = nodes.path("node1", "/var/log/sdocker/audit.log")
-    with driving.policy(policy), releases.installed():
+    with overrides.policy(policy), releases.installed():
         job = user.batch(SCRIPT + "echo finished", "--gres=gpu:1 --error=errors")
         driving.until(
             lambda: "started" in user.read("out") or not user.run(f"squeue --noheader --jobs={job}").stdout,
@@ -104,7 +104,7 @@ def test_a_job_goes_on_through_an_upgrade(user):
             "finished",
         ], user.read("errors")
 
-        driving.settle()
+        cleanup.settle()
         assert nodes.path("node1", "/etc/sdocker/config.toml").read_text() == policy
         assert old_lines and audit.read_text().startswith(old_lines)
         entries = [entry for entry in map(json.loads, audit.read_text().splitlines()) if entry["job"] == int(job)]

@@ -6,7 +6,7 @@ import secrets
 import shutil
 import statistics
 
-from . import bench_images, build, cgroups, chart, driving, host, nodes
+from . import bench_images, build, cgroups, chart, driving, host, nodes, overrides
 from .bench_images import DOCKER, PAUSE
 from .settings import say
 
@@ -73,7 +73,7 @@ class Bench:
         both = self.medians(self.each_way(f"{step % ''}; {PAUSE}; {step % '-later'}"), rounds=rounds)
         self.row("a job's first start", both)
         self.row("a later step", both, "-later")
-        with driving.policy("[docker]\nspare_sandboxes = 0"):
+        with overrides.policy("[docker]\nspare_sandboxes = 0"):
             self.row("with an empty pool", self.medians(self.each_way(step % "", direct=None)))
         with_gpu = {"docker": f"{DOCKER} --device nvidia.com/gpu=0 lab/debian"}
         with_gpu["apptainer"] = self.ways["apptainer"] and self.ways["apptainer"].replace(" exec", " exec --nv")
@@ -128,7 +128,7 @@ class Bench:
             "srun -w node1 -n16 --gres=gpu:2 sdocker run --rm lab/debian",
         )
         self.user.out(f"{step} true")
-        with driving.replaced("/run/lab/nvml-calls", "", mode=0o666):
+        with overrides.replaced("/run/lab/nvml-calls", "", mode=0o666):
             before, asked = resident(daemon), calls()
             job = self.user.start(f"{step} sh -c 'echo up; exec cat'")
             job.expect("(up\n){16}")
@@ -198,7 +198,7 @@ class Bench:
         commands = [
             f"echo {name} $({srun} {way} ./app bench | grep latency | tr -cs 0-9. ' ')" for name, way in ways.items()
         ]
-        with driving.policy("[docker]\nspare_containers = false"):
+        with overrides.policy("[docker]\nspare_containers = false"):
             # Many turns close together: on a virtual machine, where the two CPUs lie changes from second to second.
             results = self.turns(["\n".join(commands * 4)], "-n2 --gres=gpu:2", warm=False)
         print(f"\n{'MPI, median (range)':20}{'8 B latency, ns':>26}{'4 MiB bandwidth, GB/s':>26}")

@@ -9,7 +9,7 @@ import subprocess
 import time
 from pathlib import Path
 
-from . import driving, nodes
+from . import cleanup, driving, nodes
 from .settings import NODES
 
 CRASH_SECONDS = (10, 30)
@@ -33,7 +33,7 @@ def _no_job_starting():
 
 
 def _cgroups_of(container):
-    return [Path(path) for path in driving.leftovers() if path.startswith("/sys/") and path.endswith(container)]
+    return [Path(path) for path in cleanup.leftovers() if path.startswith("/sys/") and path.endswith(container)]
 
 
 def _dockers_mounts(node):
@@ -93,10 +93,10 @@ class Crashes:
         """
         while self._at_kills:
             node, containers = self._at_kills.popitem()
-            driving.until(lambda node=node: not driving.containers(node), "the jobs' containers to go")
+            driving.until(lambda node=node: not cleanup.containers(node), "the jobs' containers to go")
             listed = nodes.admin(node, "docker", "ps", "--all", "--quiet", "--no-trunc").split()
             self.forgotten += sum(_remove_forgotten(node, each) for each in containers - {*listed})
             for point in self._mounts_at_kills.pop(node) & _dockers_mounts(node):
-                if any(f" {point} " in entry for entry in driving.leftovers()):
+                if any(f" {point} " in entry for entry in cleanup.leftovers()):
                     nodes.admin(node, "umount", point)
                     self.forgotten += 1

@@ -4,7 +4,7 @@ import re
 import subprocess
 import time
 
-from . import driving, nodes
+from . import cleanup, nodes
 
 SRUN = ["srun", "--nodelist=node1"]
 # docker1 may use Docker directly; user1 may not, and needs no such right for sdocker.
@@ -22,7 +22,7 @@ def _start(user, *argv):
 
 
 def _containers():
-    return driving.containers()
+    return cleanup.containers()
 
 
 def _gpus(user, run):

@@ -10,7 +10,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from . import driving, nodes
+from . import cleanup, driving, nodes
 from .crashes import Crashes
 from .settings import NODES, USERS, LabError
 
@@ -82,7 +82,7 @@ def _partial_files(user):
 
 
 def _check_idle(users):
-    driving.settle()
+    cleanup.settle()
     driving.until(lambda: not _users_processes(), lambda: f"these to end: {_users_processes()}")
     for user in users.values():
         driving.until(lambda user=user: not _partial_files(user), f"{user.name}'s partial files to go")
