@@ -8,13 +8,13 @@ import select
 import socket
 import struct
 import sys
-import time
 
 from slurm_docker.wire import protocol
 from slurm_docker.wire.run import RunRequest
 
 RUN = protocol.encode(RunRequest("lab/busybox"))
 answers = collections.Counter()
+silent = []
 
 
 def connect():
@@ -33,18 +33,31 @@ def attempt(data, fds=()):
             answers[answer.body["message"] if answer.kind == "Failure" else answer.kind] += 1
 
 
+def was_told(words):
+    return any(words in answer for answer in answers)
+
+
+def repeat_until(done, step):
+    """Goes by sdockerd's answers, as the count that it takes depends on the machine's speed."""
+    for _ in range(200_000):
+        if done():
+            return
+        step()
+    sys.exit(f"gave up after these answers: {answers}")
+
+
+def hold_more():
+    silent.extend(connect() for _ in range(50))
+    attempt(RUN[:-5])
+
+
 for data in (RUN[:2], RUN[:-5], struct.pack("!I", 2**31), struct.pack("!I", 3) + b"\xff\0["):
     attempt(data)
 attempt(RUN, [os.open("/", os.O_RDONLY)] * 200)
-silent = [connect() for _ in range(600)]
-# Some of those were refused for their rate.
-time.sleep(1)
-silent += [connect() for _ in range(50)]
-attempt(RUN)
+repeat_until(lambda: was_told("the site's limit"), hold_more)
 del silent[100:]
+repeat_until(lambda: was_told("requests a second"), lambda: attempt(RUN[:-5]))
 print("flooding", flush=True)
-for _ in range(200_000):
-    if select.select([sys.stdin], [], [], 0)[0]:
-        break
+while not select.select([sys.stdin], [], [], 0)[0]:
     attempt(RUN[:-5])
 print(json.dumps(answers))
