@@ -224,6 +224,7 @@ def build(argv: Sequence[str], host: Mapping[str, str]) -> run.ContainerSpec:
         create_workdir=False,
         mount_directory=False,
         unmounts=unmounts,
+        without_home=f"{PASSED}NO_MOUNT_HOME" in host,
         read_only=read_only,
         user=settings.user(),
         writable=writable,

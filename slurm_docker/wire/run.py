@@ -91,6 +91,8 @@ class RunRequest:
     requirements: Annotated[dict[str, str], MAX_REPEATS] = field(default_factory=dict)
     # The site's mounts at and below these paths are left out.
     unmounts: Annotated[tuple[str, ...], MAX_REPEATS] = ()
+    # The user asked not to see their home, which a running container may have mounted.
+    without_home: bool = False
 
 
 @dataclass(frozen=True)

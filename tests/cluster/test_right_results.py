@@ -56,7 +56,10 @@ def test_variables_hold_without_export_and_options_win_over_them(user):
 
 
 def test_master_addr_is_rank_zeros_node(users):
-    user, show = users("user1", "ON="), "sdocker run lab/busybox sh -c 'echo $RANK $(hostname) $MASTER_ADDR'"
+    user = users("user1", "ON=")
+    # The ranks wait for each other, as PyTorch's do. Slurm can't say where a part ran once it has ended.
+    meet = "touch rank$RANK; until [ -e rank0 -a -e rank1 ]; do sleep 0.1; done"
+    show = f"sdocker run lab/busybox sh -c 'echo $RANK $(hostname) $MASTER_ADDR; {meet}'"
     user.write("hosts", "node2\nnode1\n")
     for line in (
         f"SLURM_HOSTFILE=hosts srun -n2 --distribution=arbitrary {show}",
@@ -64,7 +67,7 @@ def test_master_addr_is_rank_zeros_node(users):
         f"srun -wnode2 {show} : -wnode1 {show}",
         f"salloc -N2 srun -N1 -wnode2 {show} : -N1 -wnode1 {show}",
     ):
-        assert lines(user.out(line)) == ["0 node2 node2", "1 node1 node2"], line
+        assert lines(user.out(f"rm -f rank?; {line}")) == ["0 node2 node2", "1 node1 node2"], line
     on_host = "sh -c 'until [ -e done ]; do sleep 0.1; done'"
     line = f"srun -wnode1 {on_host} : -wnode2 {BUSYBOX} sh -c 'echo $MASTER_ADDR; touch /a/done'"
     assert user.out(line) == "node1"
@@ -85,6 +88,24 @@ def test_a_join_refuses_what_it_cannot_have(user):
     }.items():
         user.refused(f"{step} --container-{option} true", words, "c:no_exec")
     assert user.out(f"{step}:no_exec --container-unshare=net ls /sys/class/net") == "lo"
+
+
+def test_a_join_refuses_to_be_without_a_home_that_is_mounted(user):
+    job = user.out("salloc --no-shell -n2 2>&1 | grep -o 'allocation [0-9]*'").split()[-1]
+    step, wait = f"srun --jobid={job} -n1 --overlap --container-name", "sh -c 'echo up; sleep 600'"
+    user.write("mine", "here")
+    look = f"sh -c 'cat {user.directory}/mine 2> /dev/null; true'"
+    for name, options in {
+        "home": "--container-mount-home",
+        "root": "--container-mount-home --container-remap-root",
+        "part": "--container-mounts=$PWD",
+    }.items():
+        user.start(f"{step}={name} --container-image=lab/busybox {options} {wait}").expect("up")
+    assert user.out(f"{step}=home {look}") == "here"
+    for name in ("home", "root"):
+        user.refused(f"{step}={name} --no-container-mount-home true", "your home unmounted", f"{name}:no_exec")
+    assert user.out(f"{step}=home:no_exec --no-container-mount-home {look}") == ""
+    assert user.out(f"{step}=part --no-container-mount-home {look}") == "here"
 
 
 def test_umount_takes_a_mount_away(user):
