@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from ..containers import engines, extern
 from ..containers.reaper import Reaper, impatient
-from ..images import user_caches
+from ..images import holds, user_caches
 from ..rootfs import workdir
 from ..runtime import shapes
 from ..slurm.jobs import JobWatch
@@ -83,6 +83,7 @@ class Housekeeping:
         finally:
             if thorough or (files.layers.holds_any() and not config.docker.spare_containers):
                 files.release_images(config, self.node.engine(config))
+                holds.remove_unstarted(self.node.engine(config))
 
     def _remove_files(self, _: bool) -> None:
         config = impatient(self.policy.for_reaping())

@@ -147,6 +147,13 @@ def release(engine: Engine, image_id: str) -> None:
         images.remove(engine, _masked_tag(image_id), force=True)
 
 
+def remove_unstarted(engine: Engine) -> None:
+    """An sdockerd that ends halfway through `take` leaves such a container. Don't call this while `take` may run."""
+    for name in containers.names(engine, status="created"):
+        if re.fullmatch(rf"{PREFIX}[0-9a-f]{{12}}", name):
+            containers.remove(engine, name)
+
+
 def taken(engine: Engine) -> set[str]:
     """The IDs of the images that are held."""
     if engine.has_containerd_store():

@@ -76,10 +76,10 @@ def remove(engine: Engine, name: str) -> None:
         time.sleep(0.05)
 
 
-def names(engine: Engine) -> list[str]:
+def names(engine: Engine, **filters: str) -> list[str]:
     """Labels only narrow the search: an image can carry any label, but it can't choose a container's name."""
     with engine.quick_call() as client:
-        found = client.containers(all=True, filters={"label": "sdocker.job"})
+        found = client.containers(all=True, filters={"label": "sdocker.job", **filters})
     return [name.lstrip("/") for container in found for name in container["Names"] or []]
 
 

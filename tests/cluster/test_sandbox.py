@@ -71,6 +71,31 @@ def test_layers_outlast_an_admins_rmi_and_prune(user):
         docker("tag", "lab/busybox", "test/doomed")
 
 
+def test_a_hold_that_a_restart_cut_short_is_removed(user, root):
+    if versions.has_containerd_store():
+        pytest.skip("only the classic store's holds are containers")
+    root.program("late_answer.py")
+    with overrides.image("test/halfway", f"echo {user.directory} > /content"):
+        name = f"sdocker-hold-{docker('inspect', '--format={{.Id}}', 'test/halfway')[7:19]}"
+        relay = root.start(f"python3 late_answer.py /run/late.sock 'create?name={name}'")
+        relay.expect("listening")
+        with overrides.policy('[docker]\nsocket = "/run/late.sock"'):
+            driving.service("restart", "sdockerd")
+            task = user.start("srun sdocker run test/halfway sh -c 'echo up; cat'")
+            task.expect("up")
+            relay.expect("holding HTTP/1.1 201")
+            # While the image is in use, the next sdockerd would take the hold anew.
+            assert task.finish() == 0
+            driving.until(lambda: not cleanup.containers(), "the task's container to go")
+            driving.service("stop", "sdockerd")
+        try:
+            assert docker("inspect", "--format={{.State.Status}}", name).strip() == "created"
+        finally:
+            driving.service("start", "sdockerd")
+            relay.finish()
+        driving.until(lambda: name not in docker("ps", "--all", "--filter=status=created"), "the hold to go")
+
+
 def test_an_image_whose_layers_cannot_be_used_is_converted_once(user):
     if versions.has_containerd_store():
         pytest.skip("only the classic store limits the layers")
