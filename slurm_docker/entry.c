@@ -21,7 +21,7 @@
 
 /* As wire/protocol.py has them. */
 #define SOCKET "/run/sdocker/socket"
-#define DELEGATE "{\"version\": 3, \"kind\": \"Delegate\", \"body\": {\"programs\": \"%s\"}}"
+#define DELEGATE "{\"version\": 4, \"kind\": \"Delegate\", \"body\": {\"programs\": \"%s\"}}"
 
 enum { SENT_FDS = 4, RECEIVED_FDS = 2 };
 union rights {

@@ -21,7 +21,7 @@ from . import schema
 T = TypeVar("T")
 SOCKET = "/run/sdocker/socket"
 # It goes up with any change to a request, since those are read strictly.
-VERSION = 3
+VERSION = 4
 MAX_REQUEST = 256 * 1024
 MAX_REPLY = 16 * 1024 * 1024
 MAX_CHUNK = 1024 * 1024
