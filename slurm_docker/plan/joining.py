@@ -58,7 +58,8 @@ def _unmet(request: RunRequest, running: Description) -> list[str]:
     ]
     kept = [m.target for m in running.mounts if m.kind == "bind" and m.target not in [each.target for each in wanted]]
     unmet += [f"{target} unmounted" for target in kept if is_within(target, *request.unmounts)]
-    shows_home = any(m.kind == "bind" and m.origin == "default" and m.target in homes for m in running.mounts)
+    defaults = {m.target for m in running.mounts if m.origin == "default"}
+    shows_home = bool(defaults.intersection(kept, homes))
     lacking = {
         "your home unmounted": request.without_home and shows_home,
         "a network of its own": request.network == "none" and running.network != "none",

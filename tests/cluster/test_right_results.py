@@ -105,6 +105,7 @@ def test_a_join_refuses_to_be_without_a_home_that_is_mounted(user):
     for name in ("home", "root"):
         user.refused(f"{step}={name} --no-container-mount-home true", "your home unmounted", f"{name}:no_exec")
     assert user.out(f"{step}=home:no_exec --no-container-mount-home {look}") == ""
+    assert user.out(f"{step}=home --no-container-mount-home --container-mounts=$HOME {look}") == "here"
     assert user.out(f"{step}=part --no-container-mount-home {look}") == "here"
 
 
