@@ -320,9 +320,12 @@ def test_a_root_squashed_home(user, docker, root):
 def test_bad_and_flooding_requests_leave_others_alone(user, other):
     user.program("flood.py")
     flood = user.start("/opt/sdocker/bin/python flood.py")
-    flood.expect("flooding")
-    assert other.out("srun --gres=gpu:1 sdocker run lab/debian nvidia-smi -L").count("GPU-") == 1
-    assert flood.finish() == 0
+    try:
+        flood.expect("flooding")
+        assert other.out("srun --gres=gpu:1 sdocker run lab/debian nvidia-smi -L").count("GPU-") == 1
+    finally:
+        status = flood.finish()
+    assert status == 0
     answers = " ".join(json.loads(flood.seen.splitlines()[-1]))
     for words in (
         "the limit is",

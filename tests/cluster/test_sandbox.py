@@ -86,14 +86,15 @@ def test_a_hold_that_a_restart_cut_short_is_removed(user, root):
             relay.expect("holding HTTP/1.1 201")
             # While the image is in use, the next sdockerd would take the hold anew.
             assert task.finish() == 0
-            driving.until(lambda: not cleanup.containers(), "the task's container to go")
+            records = nodes.path("node1", "/var/lib/sdocker/containers")
+            driving.until(lambda: not os.listdir(records), "the task's record to go")
             driving.service("stop", "sdockerd")
         try:
             assert docker("inspect", "--format={{.State.Status}}", name).strip() == "created"
         finally:
             driving.service("start", "sdockerd")
             relay.finish()
-        driving.until(lambda: name not in docker("ps", "--all", "--filter=status=created"), "the hold to go")
+        driving.until(lambda: name not in docker("ps", "--all"), "the hold to go")
 
 
 def test_an_image_whose_layers_cannot_be_used_is_converted_once(user):
