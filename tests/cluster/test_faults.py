@@ -139,16 +139,19 @@ def small_disk(root, size, floor, more=""):
     def edit(text):
         return json.dumps(json.loads(text) | {"data-root": "/small"})
 
+    def await_no_containers():
+        """On another disk Docker knows none of them, so it would never remove their cgroups."""
+        driving.until(lambda: not nodes.admin("node1", "docker", "ps", "--all", "--quiet"), "the containers to go")
+
     with overrides.image("node1:5000/test/small"):
         nodes.admin("node1", "docker", "push", "node1:5000/test/small")
         root.out(f"mkdir /small; mount -t tmpfs -o size={size} tmpfs /small")
         try:
-            with (
-                overrides.reconfigured("/etc/docker/daemon.json", edit, "dockerd"),
-                overrides.policy(f'[images]\nmin_free_space = "{floor}"\n[docker]\nspare_containers = false{more}'),
-            ):
-                yield
-                driving.until(lambda: not cleanup.containers() and not cleanup.standing(), "the containers to go")
+            with overrides.policy(f'[images]\nmin_free_space = "{floor}"\n[docker]\nspare_containers = false{more}'):
+                await_no_containers()
+                with overrides.reconfigured("/etc/docker/daemon.json", edit, "dockerd"):
+                    yield
+                    await_no_containers()
         finally:
             root.out("umount --lazy /small; rmdir /small")
 
