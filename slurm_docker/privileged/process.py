@@ -25,7 +25,10 @@ def _own_namespace(kind: str) -> os.stat_result:
 
 
 class Process:
-    """A pid can be reused, so every reading is followed by a look at the pidfd, which can't."""
+    """A pid can be reused, so every reading is followed by a look at the pidfd, which can't.
+
+    So is one that fails: a cancelled task has no files in /proc, and that is no fault.
+    """
 
     def __init__(self, pid: int, pidfd: int | None = None) -> None:
         self.pid = pid
@@ -54,9 +57,10 @@ class Process:
             syscalls.queue_signal(self.pidfd, number)
 
     def read(self, name: str) -> str:
-        text = os.fsdecode(kernel.read(f"/proc/{self.pid}/{name}"))
-        self.confirm()
-        return text
+        try:
+            return os.fsdecode(kernel.read(f"/proc/{self.pid}/{name}"))
+        finally:
+            self.confirm()
 
     def status(self) -> dict[str, list[str]]:
         lines = (line.partition(":") for line in self.read("status").split("\n"))
@@ -71,24 +75,30 @@ class Process:
         values = [line[47:].split()[0] for line in self.read("limits").splitlines()[1:17]]
         return tuple(-1 if value == "unlimited" or int(value) >= 2**63 else int(value) for value in values)
 
+    @contextlib.contextmanager
+    def _namespace(self, kind: str) -> Iterator[int]:
+        with contextlib.ExitStack() as stack:
+            try:
+                file = stack.enter_context(open(f"/proc/{self.pid}/ns/{kind}", "rb", 0))
+            finally:
+                self.confirm()
+            yield file.fileno()
+
     def shares_namespace(self, kind: str) -> bool:
-        same = os.path.samestat(os.stat(f"/proc/{self.pid}/ns/{kind}"), _own_namespace(kind))
-        self.confirm()
-        return same
+        with self._namespace(kind) as namespace:
+            return os.path.samestat(os.fstat(namespace), _own_namespace(kind))
 
     def _is_nodes(self, users: int) -> bool:
         """Whether a user namespace is ours, or like Slurm's namespace/linux: root's, with every id as on the node."""
         if os.path.samestat(os.fstat(users), _own_namespace("user")):
             return True
-        is_own = os.path.samestat(os.fstat(users), os.stat(f"/proc/{self.pid}/ns/user"))
+        with self.user_namespace() as own:
+            is_own = os.path.sameopenfile(users, own)
         is_whole = all(self.read(name).split() == ["0", "0", str(2**32 - 1)] for name in ("uid_map", "gid_map"))
         return is_own and is_whole and fcntl.ioctl(users, NS_GET_OWNER_UID, b"\xff" * 4) == bytes(4)
 
-    @contextlib.contextmanager
-    def user_namespace(self) -> Iterator[int]:
-        with open(f"/proc/{self.pid}/ns/user", "rb", 0) as file:
-            self.confirm()
-            yield file.fileno()
+    def user_namespace(self) -> contextlib.AbstractContextManager[int]:
+        return self._namespace("user")
 
     def has_nodes_ids(self) -> bool:
         if self.shares_namespace("user"):
@@ -104,18 +114,10 @@ class Process:
 
     def mount_namespace(self) -> int:
         """Root never joins a namespace that a user owns, where the user could arrange any mounts."""
-        fd = os.open(f"/proc/{self.pid}/ns/mnt", os.O_RDONLY)
-        try:
-            self.confirm()
-            with open(fcntl.ioctl(fd, NS_GET_USERNS), "rb") as owner:
-                if not self._is_nodes(owner.fileno()):
-                    raise SdockerError(
-                        "this process is in a mount namespace of its own making", "run sdocker outside it"
-                    )
-        except BaseException:
-            os.close(fd)
-            raise
-        return fd
+        with self._namespace("mnt") as mounts, open(fcntl.ioctl(mounts, NS_GET_USERNS), "rb") as owner:
+            if not self._is_nodes(owner.fileno()):
+                raise SdockerError("this process is in a mount namespace of its own making", "run sdocker outside it")
+            return os.dup(mounts)
 
 
 def verify_shim(shim: Process, user: Identity) -> None:
