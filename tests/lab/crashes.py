@@ -18,8 +18,11 @@ CTR = ("ctr", "--address=/run/docker/containerd/containerd.sock", "--namespace=m
 
 
 @contextlib.contextmanager
-def _no_job_starting():
-    """Slurm itself drains a node whose slurmd is killed while a job's prolog is on its way."""
+def _no_job_starting(node):
+    """Slurm itself drains a node whose slurmd is killed during a job's prolog, or before it has saved the job's record.
+
+    It saves the records of all its jobs whenever it launches a step.
+    """
 
     def partition(state):
         nodes.admin("node1", "scontrol", "update", "partitionname=main", f"state={state}")
@@ -27,6 +30,7 @@ def _no_job_starting():
     partition("down")
     try:
         driving.until(lambda: "Prolog" not in nodes.admin("node1", "squeue", "--format=%r"), "the prologs to end")
+        nodes.admin("node1", "srun", "--partition=urgent", f"--nodelist={node}", "--chdir=/", "true")
         yield
     finally:
         partition("up")
@@ -70,7 +74,7 @@ class Crashes:
         if victim == "squashfuse_ll":
             subprocess.run(nodes.command(["pkill", "-KILL", "-x", victim], node, "root"))
         else:
-            with _no_job_starting() if victim == "slurmd" else contextlib.nullcontext():
+            with _no_job_starting(node) if victim == "slurmd" else contextlib.nullcontext():
                 driving.service("kill", victim, node=node)
                 if victim == "dockerd":
                     self._at_kills[node].update(os.listdir(nodes.path(node, CONTAINERS)))
