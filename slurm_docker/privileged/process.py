@@ -25,10 +25,7 @@ def _own_namespace(kind: str) -> os.stat_result:
 
 
 class Process:
-    """A pid can be reused, so every reading is followed by a look at the pidfd, which can't.
-
-    So is one that fails: a cancelled task has no files in /proc, and that is no fault.
-    """
+    """A pid can be reused, so every reading is followed by a look at the pidfd, which can't."""
 
     def __init__(self, pid: int, pidfd: int | None = None) -> None:
         self.pid = pid
@@ -56,11 +53,21 @@ class Process:
         with contextlib.suppress(ProcessLookupError):
             syscalls.queue_signal(self.pidfd, number)
 
-    def read(self, name: str) -> str:
+    @contextlib.contextmanager
+    def path(self, name: str) -> Iterator[str]:
+        """In /proc. A process that is ending loses its files there, some of them before its pidfd says so."""
         try:
-            return os.fsdecode(kernel.read(f"/proc/{self.pid}/{name}"))
-        finally:
-            self.confirm()
+            yield f"/proc/{self.pid}/{name}"
+        except FileNotFoundError:
+            if os.path.exists(f"/proc/self/{name}"):
+                raise ProcessLookupError(errno.ESRCH, f"process {self.pid} has ended") from None
+            raise
+
+    def read(self, name: str) -> str:
+        with self.path(name) as path:
+            text = os.fsdecode(kernel.read(path))
+        self.confirm()
+        return text
 
     def status(self) -> dict[str, list[str]]:
         lines = (line.partition(":") for line in self.read("status").split("\n"))
@@ -75,30 +82,28 @@ class Process:
         values = [line[47:].split()[0] for line in self.read("limits").splitlines()[1:17]]
         return tuple(-1 if value == "unlimited" or int(value) >= 2**63 else int(value) for value in values)
 
-    @contextlib.contextmanager
-    def _namespace(self, kind: str) -> Iterator[int]:
-        with contextlib.ExitStack() as stack:
-            try:
-                file = stack.enter_context(open(f"/proc/{self.pid}/ns/{kind}", "rb", 0))
-            finally:
-                self.confirm()
-            yield file.fileno()
-
     def shares_namespace(self, kind: str) -> bool:
-        with self._namespace(kind) as namespace:
-            return os.path.samestat(os.fstat(namespace), _own_namespace(kind))
+        with self.path(f"ns/{kind}") as path:
+            same = os.path.samestat(os.stat(path), _own_namespace(kind))
+        self.confirm()
+        return same
 
     def _is_nodes(self, users: int) -> bool:
         """Whether a user namespace is ours, or like Slurm's namespace/linux: root's, with every id as on the node."""
         if os.path.samestat(os.fstat(users), _own_namespace("user")):
             return True
-        with self.user_namespace() as own:
-            is_own = os.path.sameopenfile(users, own)
+        with self.path("ns/user") as path:
+            is_own = os.path.samestat(os.fstat(users), os.stat(path))
         is_whole = all(self.read(name).split() == ["0", "0", str(2**32 - 1)] for name in ("uid_map", "gid_map"))
         return is_own and is_whole and fcntl.ioctl(users, NS_GET_OWNER_UID, b"\xff" * 4) == bytes(4)
 
-    def user_namespace(self) -> contextlib.AbstractContextManager[int]:
-        return self._namespace("user")
+    @contextlib.contextmanager
+    def user_namespace(self) -> Iterator[int]:
+        with contextlib.ExitStack() as stack:
+            with self.path("ns/user") as path:
+                file = stack.enter_context(open(path, "rb", 0))
+            self.confirm()
+            yield file.fileno()
 
     def has_nodes_ids(self) -> bool:
         if self.shares_namespace("user"):
@@ -114,10 +119,19 @@ class Process:
 
     def mount_namespace(self) -> int:
         """Root never joins a namespace that a user owns, where the user could arrange any mounts."""
-        with self._namespace("mnt") as mounts, open(fcntl.ioctl(mounts, NS_GET_USERNS), "rb") as owner:
-            if not self._is_nodes(owner.fileno()):
-                raise SdockerError("this process is in a mount namespace of its own making", "run sdocker outside it")
-            return os.dup(mounts)
+        with self.path("ns/mnt") as path:
+            fd = os.open(path, os.O_RDONLY)
+        try:
+            self.confirm()
+            with open(fcntl.ioctl(fd, NS_GET_USERNS), "rb") as owner:
+                if not self._is_nodes(owner.fileno()):
+                    raise SdockerError(
+                        "this process is in a mount namespace of its own making", "run sdocker outside it"
+                    )
+        except BaseException:
+            os.close(fd)
+            raise
+        return fd
 
 
 def verify_shim(shim: Process, user: Identity) -> None:
@@ -174,12 +188,15 @@ def move_to_task(monitor: Process, caller: Process, cgroups: Sequence[Cgroup]) -
         os.setpriority(os.PRIO_PROCESS, monitor.pid, os.getpriority(os.PRIO_PROCESS, caller.pid))
     score = caller.read("oom_score_adj").encode()
     before = of_membership(monitor.read("cgroup"))
-    with contextlib.suppress(PermissionError):
-        kernel.write(f"/proc/{monitor.pid}/oom_score_adj", score)
-    for cgroup in (cgroup for cgroup in cgroups if cgroup not in before):
-        monitor.confirm()
-        kernel.write(f"{cgroup.directory}/cgroup.procs", str(monitor.pid).encode())
-    # Slurm may have swept the step just before the move, and a user may have renamed a cgroup of their own.
-    caller.confirm()
+    with contextlib.suppress(PermissionError), monitor.path("oom_score_adj") as path:
+        kernel.write(path, score)
+    try:
+        for cgroup in (cgroup for cgroup in cgroups if cgroup not in before):
+            monitor.confirm()
+            kernel.write(f"{cgroup.directory}/cgroup.procs", str(monitor.pid).encode())
+    finally:
+        # Slurm may have swept the step, or removed its cgroups, just before the move.
+        caller.confirm()
+    # A user may have renamed a cgroup of their own.
     if of_membership(monitor.read("cgroup")) != [*cgroups]:
         raise SdockerError("the task's cgroups changed while its container started", "try again")

@@ -27,6 +27,15 @@ def test_a_process_that_has_gone_is_reported_as_ended(child, reading):
         reading(process)
 
 
+def test_so_is_one_that_has_left_its_namespaces_before_its_pidfd_says_so(child, monkeypatch):
+    running, process = child
+    running.kill()
+    os.waitid(os.P_PID, running.pid, os.WEXITED | os.WNOWAIT)
+    monkeypatch.setattr(process, "wait", lambda seconds: False)
+    with pytest.raises(ProcessLookupError):
+        process.mount_namespace()
+
+
 def test_a_file_that_a_live_process_lacks_is_still_an_error(child):
     with pytest.raises(FileNotFoundError):
         child[1].read("missing")
