@@ -18,10 +18,21 @@ CTR = ("ctr", "--address=/run/docker/containerd/containerd.sock", "--namespace=m
 
 
 @contextlib.contextmanager
-def _no_job_starting(node):
+def _allocation():
+    """A job on every node that outlasts the kills. One that ends during a kill blocks its node for a minute."""
+    nodes.admin("node1", "salloc", "--quiet", "--no-shell", f"--nodes={len(NODES)}", "--job-name=crashes")
+    job = nodes.admin("node1", "squeue", "--noheader", "--name=crashes", "--format=%i").strip()
+    try:
+        yield job
+    finally:
+        nodes.admin("node1", "scancel", job)
+
+
+@contextlib.contextmanager
+def _no_job_starting(node, job):
     """Slurm itself drains a node whose slurmd is killed during a job's prolog, or before it has saved the job's record.
 
-    It saves the records of all its jobs whenever it launches a step.
+    It saves the records of all its jobs whenever it launches a step, here one of `job`.
     """
 
     def partition(state):
@@ -30,7 +41,7 @@ def _no_job_starting(node):
     partition("down")
     try:
         driving.until(lambda: "Prolog" not in nodes.admin("node1", "squeue", "--format=%r"), "the prologs to end")
-        nodes.admin("node1", "srun", "--partition=urgent", f"--nodelist={node}", "--chdir=/", "true")
+        nodes.admin("node1", "srun", f"--jobid={job}", "--nodes=1", f"--nodelist={node}", "--chdir=/", "true")
         yield
     finally:
         partition("up")
@@ -67,14 +78,14 @@ class Crashes:
         self._at_kills, self.forgotten = collections.defaultdict(set), 0
         self._mounts_at_kills = collections.defaultdict(set)
 
-    def _one(self):
+    def _one(self, job):
         victim = self._dice.choice(["sdockerd", "dockerd", "slurmd", "squashfuse_ll"])
         node, span = self._dice.choice([*NODES]), [time.monotonic(), float("inf")]
         self.spans.append(span)
         if victim == "squashfuse_ll":
             subprocess.run(nodes.command(["pkill", "-KILL", "-x", victim], node, "root"))
         else:
-            with _no_job_starting(node) if victim == "slurmd" else contextlib.nullcontext():
+            with _no_job_starting(node, job) if victim == "slurmd" else contextlib.nullcontext():
                 driving.service("kill", victim, node=node)
                 if victim == "dockerd":
                     self._at_kills[node].update(os.listdir(nodes.path(node, CONTAINERS)))
@@ -84,8 +95,9 @@ class Crashes:
         self.counts[victim] += 1
 
     def until(self, done):
-        while not done.wait(self._dice.uniform(*CRASH_SECONDS)):
-            self._one()
+        with _allocation() as job:
+            while not done.wait(self._dice.uniform(*CRASH_SECONDS)):
+                self._one(job)
 
     def were_since(self, start):
         return any(end > start for _, end in self.spans)
