@@ -99,9 +99,9 @@ class Process:
 
     @contextlib.contextmanager
     def user_namespace(self) -> Iterator[int]:
-        with contextlib.ExitStack() as stack:
-            with self.path("ns/user") as path:
-                file = stack.enter_context(open(path, "rb", 0))
+        with self.path("ns/user") as path:
+            fd = os.open(path, os.O_RDONLY)
+        with open(fd, "rb", 0) as file:
             self.confirm()
             yield file.fileno()
 
