@@ -140,10 +140,13 @@ def test_a_build_goes_to_the_store_and_its_cache_to_the_other_node(users):
 
 
 @pytest.mark.parametrize("end", ["kill", "time limit", "memory"])
-def test_a_job_that_is_ended_in_a_build_leaves_nothing(user, root, end):
+@pytest.mark.parametrize("command", ["build --progress plain .", "compose up --abort-on-container-exit"])
+def test_a_job_that_is_ended_in_a_build_or_in_compose_leaves_nothing(user, root, command, end):
     step = "dd if=/dev/zero of=/dev/null bs=1G count=1" if end == "memory" else "sleep 600"
-    user.write("Dockerfile", f"FROM lab/busybox\nRUN mkdir -m 0 /own; chown 9 /own; echo un''der way; {step}")
-    job = user.batch("sdocker build --progress plain .", "--mem=600M -c2")
+    work = f"mkdir -m 0 /own; chown 9 /own; echo un''der way; {step}"
+    user.write("Dockerfile", f"FROM lab/busybox\nRUN {work}")
+    user.write("compose.yaml", f'services: {{app: {{image: lab/busybox, init: true, command: [sh, -c, "{work}"]}}}}')
+    job = user.batch(f"sdocker {command}", "--mem=600M -c2")
     if end != "memory":
         user.wait_for("under way")
         root.out(f"scancel --signal=KILL {job}" if end == "kill" else f"scontrol update job={job} EndTime=now")
