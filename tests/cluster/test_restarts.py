@@ -11,10 +11,16 @@ ECHO = "lab/busybox sh -c 'echo up; cat; exit 5'"
 
 
 def after_the_reaper_has_looked(docker):
-    """It looks for strays once it has been through the records."""
-    docker.out("docker create --name sdocker-1-0123456789ab --label sdocker.job=1 lab/busybox")
-    driving.service("start", "sdockerd")
-    driving.until(lambda: "sdocker-1-0123456789ab" not in cleanup.containers(), "the reaper")
+    """It goes through the records, then the strays in any order. Only a second search shows that the first is over."""
+    stray = "sdocker-1-0123456789ab"
+    for cause_a_search in (
+        lambda: driving.service("start", "sdockerd"),
+        # To sdockerd, this is a restart of Docker.
+        nodes.path("node1", "/run/docker.sock").touch,
+    ):
+        docker.out(f"docker create --name {stray} --label sdocker.job=1 lab/busybox")
+        cause_a_search()
+        driving.until(lambda: stray not in cleanup.containers(), "the reaper")
 
 
 @pytest.mark.parametrize("change", [{"added_later": 1}, {"version": 99}], ids=["key", "version"])
