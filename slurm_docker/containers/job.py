@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 
 from ..common.errors import NotFound, SdockerError
 from ..common.units import parse_signal
+from ..slurm.jobs import has_other_tasks
 from ..wire.config import Config
 from ..wire.container_record import Record
 from .pool import Pool
@@ -111,6 +112,12 @@ class Job:
         for each in same:
             self.signal(each, signal.SIGKILL)
             self.lifecycle.forget(self.config, each.container)
+
+    def await_other_tasks(self, record: Record, pid: int) -> None:
+        """Those of its step on this node, of which some may not have reached it yet. `pid` is of the first task."""
+        while has_other_tasks(record.step_cgroup, pid):
+            self.waiting()
+            time.sleep(0.1)
 
     def await_idle(self, record: Record) -> None:
         """Until no task of its launch runs, in it or in another container with its files."""

@@ -57,6 +57,7 @@ def open_files(context: Context, request: op.OpenFiles) -> bool:
     if request.purpose == "save" and not record.directory:
         return False
     if request.purpose == "save":
+        job.await_other_tasks(record, context.peer.process.pid)
         job.await_idle(record)
     directory, plan, is_copy = _changes_of(context, record), record.details().plan, request.purpose == "copy"
     # An archive of all its files has the image's own ids, though the container may have shown them as the caller's.

@@ -1,4 +1,4 @@
-"""Whether a job still goes on, asking the node before the controller."""
+"""Whether a job or a step's tasks still go on, asking the node before the controller."""
 
 import glob
 import os
@@ -13,6 +13,21 @@ def _jobs_of(process: str) -> list[int]:
     if cgroups.read(f"{process}/comm") == "slurmstepd" and "\nUid:\t0\t" in cgroups.read(f"{process}/status"):
         return [*map(int, re.findall(r"\[(\d+)\.", cgroups.read(f"{process}/cmdline")))]
     return []
+
+
+def _parent_and_group(pid: int) -> list[int]:
+    return [*map(int, cgroups.read(f"/proc/{pid}/stat").rpartition(")")[2].split()[1:3])]
+
+
+def has_other_tasks(step_cgroup: str, pid: int) -> bool:
+    """Whether the step has a task here besides the node's first, in whose process group `pid` is.
+
+    slurmstepd forks them all into that group before any runs, except with --pty. A plugin's daemons are not in it.
+    """
+    first = os.getpgid(pid)
+    of_a_task = _parent_and_group(first)
+    others = (other for directory in cgroups.tree(step_cgroup) for other in cgroups.pids(directory) if other != first)
+    return bool(of_a_task) and of_a_task in map(_parent_and_group, others)
 
 
 class JobWatch:

@@ -35,7 +35,7 @@ def test_files_last_if_docker_hangs_as_the_step_ends(user):
     """
     job = user.batch(script)
     user.wait_for("up")
-    (name,) = cleanup.containers()
+    name = cleanup.only_container()
     log = nodes.path("node1", "/var/log/lab/sdockerd.log")
     driving.service("pause", "dockerd")
     try:
@@ -87,6 +87,21 @@ def test_save_and_run_the_file_on_another_node(user):
     assert first.stdout == "a b /var\n" * 4 and first.stderr == ""
     again = user.run("ON= srun -w node2 sdocker run my.sqsh")
     assert (again.stdout, again.stderr) == ("it's default\n", "")
+
+
+@pytest.mark.parametrize("options", ["", "--gpus-per-task=1", "--container-name=c"])
+def test_a_save_waits_for_a_rank_that_starts_after_the_first_has_ended(user, options):
+    user.write("late", "#!/bin/sh\n[ $SLURM_PROCID = 0 ] || { until [ -e ran ]; do sleep 0.1; done; sleep 3; }", 0o755)
+    step = f"srun -n2 {options} --task-prolog=$PWD/late --container-image=lab/busybox --container-mounts=.:/here"
+    user.out(f"{step} --container-save=./my.sqsh sh -c 'touch /rank$SLURM_PROCID /here/ran'")
+    assert user.out("unsquashfs -l my.sqsh | grep -o 'rank.$'").split() == ["rank0", "rank1"]
+
+
+def test_a_save_does_not_wait_for_what_is_no_task(user):
+    user.write("daemon", "#!/bin/sh\nsetsid sleep 600 < /dev/null > /dev/null 2>&1 &", 0o755)
+    options = "--task-prolog=$PWD/daemon --container-slurm-commands --container-save=./my.sqsh"
+    user.out(f"srun -n2 --container-image=lab/busybox {options} touch /made")
+    assert user.out("unsquashfs -l my.sqsh | grep -c /made$") == "1"
 
 
 def test_install_save_and_install_more(user):
