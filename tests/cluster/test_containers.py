@@ -161,7 +161,8 @@ def test_other_jobs_and_users_see_nothing(user, other):
 def test_stats_inspect_and_a_terminal_log(user):
     script = """
     sdocker run -dt --name c lab/debian sh -c 'test -t 1 && echo terminal; dd if=/dev/zero of=/dev/null bs=100M' > id
-    sleep 1; sdocker stats --no-stream --format json c; sdocker inspect --format json c; sdocker logs c
+    until [ "$(sdocker stats --no-stream --format '{{.MemPerc}}' c | cut -d. -f1)" -ge 25 ]; do :; done
+    sdocker stats --no-stream --format json c; sdocker inspect --format json c; sdocker logs c
     sdocker run --name quiet lab/busybox true; sdocker logs quiet 2>&1 | grep -c 'keeps no log' || true
     """
     stats, inspection, *rest = user.job(script, "--mem=400M")

@@ -24,17 +24,24 @@ def test_jobs_go_on_while_sdockerd_restarts(user, end):
 
 
 def test_sdockerd_killed_in_the_middle_of_starts(user):
-    job = user.start("srun bash -c 'echo go; for i in $(seq 12); do sdocker run lab/busybox echo ran $i; done'")
+    # The last start comes after the last kill, however fast or slow the others are.
+    script = """
+    echo go
+    until [ -e end ]; do sdocker run --rm lab/busybox echo ran $((++tries)); done
+    sdocker run lab/busybox echo tried $tries
+    """
+    user.write("script", script)
+    job = user.start("srun bash script")
     job.expect("go")
     for delay in (0.1, 0.25, 0.4):
         user.out(f"sleep {delay}")
         driving.service("kill", "sdockerd")
         driving.service("start", "sdockerd")
-    job.finish()
-    lines = job.seen.splitlines()
+    user.write("end", "")
+    tries = int(job.expect(r"tried (\d+)\n")[1])
     # Each ran once or said why not.
-    ran = [line for line in lines if line.startswith("ran")]
-    assert len(set(ran)) == len(ran) == 12 - job.seen.count("sdocker: error") and "ran 12" in ran
+    ran = [line for line in job.seen.splitlines() if line.startswith("ran")]
+    assert job.finish() == 0 and len(set(ran)) == len(ran) == tries - job.seen.count("sdocker: error"), job.seen
 
 
 def test_dockerd_killed(user):

@@ -51,12 +51,14 @@ def test_hooks_are_safe_twice_and_start_no_python_without_containers(root):
 def test_epilog_removes_containers_without_sdockerd(user, other):
     bystander = other.start(HOLD.format(1))
     bystander.expect("job")
+    spared = cleanup.only_container()
     job = user.start(HOLD.format(1))
     number = job.expect(r"job (\d+)\.")[1]
+    (name,) = driving.until(lambda: len(found := {*cleanup.containers()} - {spared}) == 1 and found, "its container")
     with without("sdockerd"):
         user.out(f"scancel --signal=KILL {number}")
         user.wait_job(number)
-        assert [name for name in cleanup.containers() if f"-{number}-" in name] == []
+        assert {name, spared} & {*cleanup.containers()} == {spared}
         assert bystander.finish() == 0
 
 
@@ -75,7 +77,7 @@ def test_epilog_passes_while_docker_is_down(user, root):
 def test_epilog_fails_only_for_a_gpu_container_that_cannot_be_removed(user, root, gpus):
     job = user.start(HOLD.format(gpus))
     number = job.expect(r"job (\d+)\.")[1]
-    (name,) = [name for name in cleanup.containers() if not name.endswith("probe")]
+    name = cleanup.only_container()
     # An immutable directory among its files makes Docker's removal fail.
     blocked = "/var/lib/docker/containers/" + root.out(f"docker inspect --format '{{{{.Id}}}}' {name}") + "/blocked"
     nodes.path("node1", f"{blocked}/x").mkdir(parents=True)

@@ -111,7 +111,7 @@ def test_scancel_kill_of_starting_ranks_leaves_nothing(anyone):
 def test_docker_kill_by_an_admin_ends_the_task(user):
     job = user.start("srun sdocker run --pid host lab/busybox sh -c 'echo up; sleep 600'")
     job.expect("up")
-    nodes.admin("node1", "docker", "kill", *[name for name in cleanup.containers() if not name.endswith("probe")])
+    nodes.admin("node1", "docker", "kill", cleanup.only_container())
     assert job.finish() == 137
 
 

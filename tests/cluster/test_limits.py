@@ -18,7 +18,7 @@ def test_in_direct_mode_docker_gets_the_steps_cpuset_and_memory(direct):
     )
     cpus = job.expect(r"list:\s+(\S+)\n")[1]
     job.expect("up")
-    (name,) = [name for name in cleanup.containers() if not name.endswith("probe")]
+    name = cleanup.only_container()
     limits = json.loads(nodes.admin("node1", "docker", "inspect", name))[0]["HostConfig"]
     assert (limits["CpusetCpus"], limits["Memory"], limits["MemorySwap"]) == (cpus, 300 << 20, 300 << 20)
 

@@ -116,7 +116,7 @@ def test_log_driver(anyone):
         "srun sdocker run --log-driver json-file lab/busybox sh -c 'echo out; echo err >&2; cat; exit 3' 2>errors"
     )
     run.expect("out")
-    (name,) = [name for name in cleanup.containers() if not name.endswith("probe")]
+    name = cleanup.only_container()
     driving.until(
         lambda: sorted(nodes.admin("node1", "docker", "logs", name).split()) == ["err", "out"], "Docker's log"
     )

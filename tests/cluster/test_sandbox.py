@@ -19,6 +19,9 @@ def blank():
 
 
 def test_a_task_takes_a_ready_sandbox_that_is_used_once(user, root):
+    # This comes first, since the last test may have outdated the sandboxes that stand.
+    with overrides.no_standing_containers():
+        assert user.out("srun sdocker run lab/busybox echo ok") == "ok"
     ready = driving.until(lambda: len(found := blank()) == 4 and found, "the sandboxes")
     task = user.start("srun --gres=gpu:1 sdocker run --name mine lab/debian sh -c 'echo up; cat'")
     task.expect("up")
@@ -32,9 +35,6 @@ def test_a_task_takes_a_ready_sandbox_that_is_used_once(user, root):
     user.refused("sdocker admin ps", "only root")
     task.finish()
     driving.until(lambda: len(blank()) == 4 and row["sandbox"] not in docker("ps", "-a"), "a new sandbox")
-    with overrides.policy("[docker]\nspare_containers = false"):
-        driving.until(lambda: not blank(), "the sandboxes to go")
-        assert user.out("srun sdocker run lab/busybox echo ok") == "ok"
 
 
 def test_a_ready_sandbox_has_the_nodes_current_hosts(user):
@@ -48,7 +48,9 @@ def test_an_images_links_and_variables_never_reach_root(user):
     with overrides.image("test/links", links, ["ENV MARK=of-the-image", "VOLUME /dev/.sdocker"]):
         task = user.start("srun sdocker run --ipc host test/links sh -c 'id -un; echo $MARK; cat'")
         task.expect("user1\nof-the-image")
-        seen = docker("inspect", *docker("ps", "-q").split())
+        # An outdated sandbox may go between the two commands.
+        seen = nodes.admin("node1", "sh", "-c", "docker inspect $(docker ps -q); true")
+        assert cleanup.only_container() in seen
         assert "of-the-image" not in seen and not nodes.path("node1", "/dev/mqueue/planted").exists()
         assert task.finish() == 0
         # The control: Docker hands an image's variables to runc.

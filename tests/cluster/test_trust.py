@@ -155,7 +155,7 @@ def test_an_image_cannot_replace_the_shim(user, direct, volume):
 
 def test_a_nested_volume_runs_no_false_shim(user, docker):
     false = r"mkdir -p /a/b/c/d /files/dev/.sdocker; ln -s /dev/.sdocker /a/b/c/d/v; cd /files/dev/.sdocker; "
-    false += r"printf '#!/bin/sh\necho false shim; sleep 600' > shim; chmod 755 shim; tar -cC /files dev > /dev.tar"
+    false += r"printf '#!/bin/sh\necho false shim' > shim; chmod 755 shim; tar -cC /files dev > /dev.tar"
     with overrides.image("test/parts", false):
         # `docker cp` can put files below /dev, which a running container can't.
         docker.out(
@@ -163,7 +163,7 @@ def test_a_nested_volume_runs_no_false_shim(user, docker):
             "docker commit -c 'VOLUME /a /a/b/c/d/v' $c test/nested; docker rm $c"
         )
         try:
-            control = "timeout 2 docker run --rm --init -v /bin/true:/dev/.sdocker/shim test/nested /dev/.sdocker/shim"
+            control = "docker run --rm -v /bin/true:/dev/.sdocker/shim test/nested /dev/.sdocker/shim"
             assert "false shim" in docker.run(control).stdout
             assert "Uid:\t2001" in user.out(f"{RUN} test/nested /dev/.sdocker/shim report")
         finally:

@@ -51,6 +51,12 @@ def containers(node="node1"):
     return sorted({*names} - {*standing(node).values()})
 
 
+def only_container():
+    """The name of the one that a task is in. For a moment, an outdated sandbox or a probe may be listed beside it."""
+    (name,) = until(lambda: len(found := containers()) == 1 and found, lambda: f"one of {containers()} to be left")
+    return name
+
+
 def _marks(node):
     """What the paths of the standing containers' directories, mounts and cgroups have in them."""
     ids = [*standing(node)]
