@@ -85,6 +85,10 @@ def _keep(request: RunRequest) -> Keep:
     return "record" if request.log_driver == "none" else "log"
 
 
+def _is_saver(request: RunRequest) -> bool:
+    return request.saves and request.task.variables.get("SLURM_LOCALID", "0") == "0"
+
+
 def _first_record(plan: Plan, first: Task, container_id: str, directory: str) -> Record:
     request, allocation = first.request, plan.allocation
     return Record(
@@ -122,8 +126,8 @@ class Container:
         self.files_key: object = None
         self.tasks: list[Task] = []
         self.ranks: set[str] = set()
-        # Its files are kept only for its own client to save, in case sdockerd is restarted before that.
-        self.is_only_saved = first.request.saves and first.request.reuse == "never"
+        # Whether it has the task that saves its step's files, which are kept for nothing else.
+        self.has_saver = False
         self.warnings: tuple[str, ...] = ()
         self.failure: SdockerError | None = None
         self.sandbox = services.sandboxes.take(shapes.of_plan(config, plan))
@@ -181,6 +185,7 @@ class Container:
         """Returns the socket of a monitor that sits in the task's cgroups. The first task starts the container."""
         adopted: Callable[[], socket.socket]
         with self.lock:
+            self.has_saver |= task.request.reuse == "never" and _is_saver(task.request)
             if self.failure:
                 raise SdockerError(self.failure.message, self.failure.hint)
             try:
@@ -219,5 +224,13 @@ class Container:
         while time.monotonic() < deadline and not Supervisor(self.record).is_idle():
             time.sleep(0.005)
         self.lifecycle.release(self.config, self.name, self.failure.message if self.failure else "")
-        if self.is_only_saved:
-            self.lifecycle.forget(self.config, self.name)
+        if self.has_saver:
+            self._forget_saved()
+
+    def _forget_saved(self) -> None:
+        """With the step's other containers that have ended, whose files had to stay for a saver that came late."""
+        self.lifecycle.forget(self.config, self.name)
+        known = self.lifecycle.records
+        for record in filter(None, map(known.get, known.names(self.record.job))):
+            if record.state == "kept" and record.directory == self.record.directory:
+                self.lifecycle.forget(self.config, record.container)

@@ -51,7 +51,7 @@ def _files_key(plan: Plan, task: Task) -> object:
     request = task.request
     if request.reuse != "never":
         return plan.allocation.job, plan.image.files, plan.name
-    return (task.step_cgroup, plan.image.files, request.task.launch) if request.saves and request.task.launch else None
+    return (task.step_cgroup, plan.image.files) if request.saves else None
 
 
 class Pool:
@@ -89,10 +89,11 @@ class Pool:
                 "wait for some to end, or remove ended ones: sdocker container prune",
             )
 
-    def _kept(self, plan: Plan) -> Iterator[Record]:
-        records = self.lifecycle.records
+    def _kept(self, plan: Plan, task: Task) -> Iterator[Record]:
+        records, by_name = self.lifecycle.records, task.request.reuse != "never"
         for record in filter(None, map(records.get, records.names(plan.allocation.job))):
-            is_same = (record.uid, record.name, record.lower) == (plan.identity.uid, plan.name, plan.image.files)
+            is_same = record.name == plan.name if by_name else record.step_cgroup == task.step_cgroup
+            is_same &= (record.uid, record.lower) == (plan.identity.uid, plan.image.files)
             if is_same and record.keep == "files" and record.state in WITH_FILES:
                 yield record
 
@@ -110,7 +111,7 @@ class Pool:
             each.record for each in own if files_key and each.files_key == files_key and each.tasks
         )
         # Another rank's container may have started and ended since this one's request was decided.
-        siblings = itertools.chain(siblings, self._kept(plan) if request.reuse != "never" else ())
+        siblings = itertools.chain(siblings, self._kept(plan, task) if files_key else ())
         directory = directory or next((record.directory for record in siblings), "")
         container = Container(config, self.services, plan, task, directory)
         container.key, container.files_key = key, files_key

@@ -59,9 +59,12 @@ static void suffer(int number)
 /* The container still stands, since we do. */
 static bool run_afterwards(void)
 {
-    sigset_t none;
-    sigemptyset(&none);
-    sigprocmask(SIG_SETMASK, &none, NULL);
+    /* These tell the commands that still run to write a checkpoint. Ours has ended, and would not have got them. */
+    sigset_t blocked;
+    sigemptyset(&blocked);
+    sigaddset(&blocked, SIGUSR1);
+    sigaddset(&blocked, SIGUSR2);
+    sigprocmask(SIG_SETMASK, &blocked, NULL);
     pid_t pid;
     int status;
     if ((errno = posix_spawn(&pid, afterwards[0], NULL, NULL, afterwards, environ)))

@@ -1,7 +1,7 @@
 """pyxis's --container-name and --container-save, and .sqsh files."""
 
 import pytest
-from lab import cleanup, driving, nodes, overrides
+from lab import cleanup, driving, nodes, overrides, versions
 
 pytestmark = pytest.mark.usefixtures("own_images")
 ERROR = "2>&1 | grep -o 'sdocker: error: .*' || true"
@@ -89,11 +89,40 @@ def test_save_and_run_the_file_on_another_node(user):
     assert (again.stdout, again.stderr) == ("it's default\n", "")
 
 
-@pytest.mark.parametrize("options", ["", "--gpus-per-task=1", "--container-name=c"])
-def test_a_save_waits_for_a_rank_that_starts_after_the_first_has_ended(user, options):
-    user.write("late", "#!/bin/sh\n[ $SLURM_PROCID = 0 ] || { until [ -e ran ]; do sleep 0.1; done; sleep 3; }", 0o755)
-    step = f"srun -n2 {options} --task-prolog=$PWD/late --container-image=lab/busybox --container-mounts=.:/here"
-    user.out(f"{step} --container-save=./my.sqsh sh -c 'touch /rank$SLURM_PROCID /here/ran'")
+@pytest.mark.parametrize(
+    ("late", "options"),
+    [(0, ""), (1, ""), (0, "--gpus-per-task=1"), (1, "--gpus-per-task=1"), (1, "--container-name=c")],
+)
+def test_a_save_has_the_files_of_a_rank_that_starts_after_the_other_has_ended(user, late, options):
+    prolog = f"[ $SLURM_PROCID != {late} ] || {{ until [ -e ran ]; do sleep 0.1; done; sleep 2; }}"
+    user.write("late", f"#!/bin/sh\n{prolog}", 0o755)
+    script = f"""
+    srun {options} --task-prolog=$PWD/late --container-image=lab/busybox --container-mounts=.:/here \\
+        --container-save=./my.sqsh sh -c 'touch /rank$SLURM_PROCID /here/ran'
+    unsquashfs -l my.sqsh | grep -o 'rank.$'
+    while sdocker ps -a --format '{{{{.Names}}}}' | grep -q job; do sleep 0.1; done
+    """
+    assert user.job(script, "-n2 --gres=gpu:2") == ["rank0", "rank1"]
+
+
+def test_a_waiting_save_outlasts_a_signal_and_a_restart_of_sdockerd(user, root):
+    user.write("rank", "trap 'touch /signalled; exit' USR1; touch /here/up; while sleep 0.1; do :; done")
+    options = "--container-image=lab/busybox --container-mounts=.:/here --container-save=./my.sqsh"
+    job = user.start(f"srun -n2 -J saving {options} sh -c '[ $SLURM_PROCID = 0 ] || exec sh /here/rank'")
+    driving.until((user.files / "up").exists, "the second rank")
+    driving.until(lambda: root.run("pgrep -u user1 -f save-container").stdout, "the first rank to end")
+    # For it to ask sdockerd.
+    user.out("sleep 1")
+    driving.service("restart", "sdockerd")
+    user.out("scancel --signal=USR1 --name=saving")
+    assert job.finish() == 0, job.seen
+    assert user.out("unsquashfs -l my.sqsh | grep -c /signalled$") == "1"
+
+
+def test_a_save_has_the_files_of_ranks_with_other_commands(user):
+    versions.require_slurm("23.11", "--multi-prog in a container")
+    user.write("ranks", "0 touch /rank0\n1 touch /rank1\n")
+    user.out("srun -n2 --container-image=lab/busybox --container-save=./my.sqsh --multi-prog ranks")
     assert user.out("unsquashfs -l my.sqsh | grep -o 'rank.$'").split() == ["rank0", "rank1"]
 
 

@@ -14,6 +14,7 @@ import click
 from ...common.errors import NotFound, SdockerError
 from ...common.units import parse_signal
 from ...wire import operations as op
+from ...wire import protocol
 from . import output, views
 from .requests import Command, container_keeper, container_names
 
@@ -241,6 +242,11 @@ def save_container(container: str, path: str) -> None:
 
     try:
         plan = find(container).plan
-        squashfs.write(path, ContainerFiles(container, "save").archive(), plan)
+        try:
+            files = ContainerFiles(container, "save")
+        except protocol.Hangup:
+            # sdockerd was restarted while the other tasks ran.
+            files = ContainerFiles(container, "save")
+        squashfs.write(path, files.archive(), plan)
     except (SdockerError, OSError, EOFError) as error:
         raise SdockerError(f"can't save {path}: {error}", getattr(error, "hint", "") or "nothing was saved") from None
