@@ -59,9 +59,10 @@ static void suffer(int number)
 /* The container still stands, since we do. */
 static bool run_afterwards(void)
 {
-    /* These tell the commands that still run to write a checkpoint. Ours has ended, and would not have got them. */
+    /* These are for the commands that still run, as ours has ended. Slurm follows its SIGTERM with a SIGKILL. */
     sigset_t blocked;
     sigemptyset(&blocked);
+    sigaddset(&blocked, SIGTERM);
     sigaddset(&blocked, SIGUSR1);
     sigaddset(&blocked, SIGUSR2);
     sigprocmask(SIG_SETMASK, &blocked, NULL);

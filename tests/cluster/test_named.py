@@ -105,8 +105,9 @@ def test_a_save_has_the_files_of_a_rank_that_starts_after_the_other_has_ended(us
     assert user.job(script, "-n2 --gres=gpu:2") == ["rank0", "rank1"]
 
 
-def test_a_waiting_save_outlasts_a_signal_and_a_restart_of_sdockerd(user, root):
-    user.write("rank", "trap 'touch /signalled; exit' USR1; touch /here/up; while sleep 0.1; do :; done")
+@pytest.mark.parametrize("signal", ["USR1", "TERM"])
+def test_a_waiting_save_outlasts_a_signal_and_a_restart_of_sdockerd(user, root, signal):
+    user.write("rank", f"trap 'touch /signalled; exit' {signal}; touch /here/up; while sleep 0.1; do :; done")
     options = "--container-image=lab/busybox --container-mounts=.:/here --container-save=./my.sqsh"
     job = user.start(f"srun -n2 -J saving {options} sh -c '[ $SLURM_PROCID = 0 ] || exec sh /here/rank'")
     driving.until((user.files / "up").exists, "the second rank")
@@ -114,7 +115,7 @@ def test_a_waiting_save_outlasts_a_signal_and_a_restart_of_sdockerd(user, root):
     # For it to ask sdockerd.
     user.out("sleep 1")
     driving.service("restart", "sdockerd")
-    user.out("scancel --signal=USR1 --name=saving")
+    user.out(f"scancel --signal={signal} --name=saving")
     assert job.finish() == 0, job.seen
     assert user.out("unsquashfs -l my.sqsh | grep -c /signalled$") == "1"
 
