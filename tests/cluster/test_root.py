@@ -56,7 +56,8 @@ def test_root_inside_keeps_groups_devices_and_cgroups(user):
         ls -d /root/test-* | wc -l; nvidia-smi -L | wc -l; grep -c step_0 /proc/self/cgroup; mkdir /new'
     srun --container-image=lab/debian --container-writable sh -ec 'id -un; mkdir /new; touch /usr/bin/new'
     srun --container-image=lab/debian --container-readonly touch /usr/bin/new 2>&1 | grep -c Read-only || true
-    srun -n2 sdocker run -u 0 lab/debian readlink /proc/self/ns/user | sort -u | wc -l
+    meet='touch rank$SLURM_PROCID; until [ -e rank0 -a -e rank1 ]; do sleep 0.1; done'
+    srun -n2 sdocker run -u 0 lab/debian sh -c "$meet; readlink /proc/self/ns/user" | sort -u | wc -l
     sdocker run -d -u 0 --name r lab/debian sleep 600 > id; sdocker exec r id -u; sdocker exec -u user1 r id -u
     sdocker run -d --name plain lab/debian sleep 600 > id
     sdocker exec -u 0 plain id 2>&1 | grep -c 'not started as' || true
