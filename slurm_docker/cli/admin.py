@@ -97,7 +97,7 @@ def ps(ended_too: bool, as_json: bool) -> None:
     if os.geteuid() != 0:
         raise SdockerError("only root may list everyone's containers", "use sudo; `sdocker ps` lists your job's")
     records = Records()
-    found = sorted(filter(None, map(records.get, records.names())), key=lambda each: (each.job, each.created_ns))
+    found = sorted(records.each(), key=lambda each: (each.job, each.created_ns))
     rows = [
         {key: getattr(each, key) for key in LISTED} | {"sandbox": in_docker(each)}
         for each in found

@@ -230,7 +230,6 @@ class Container:
     def _forget_saved(self) -> None:
         """With the step's other containers that have ended, whose files had to stay for a saver that came late."""
         self.lifecycle.forget(self.config, self.name)
-        known = self.lifecycle.records
-        for record in filter(None, map(known.get, known.names(self.record.job))):
+        for record in self.lifecycle.records.each(self.record.job):
             if record.state == "kept" and record.directory == self.record.directory:
                 self.lifecycle.forget(self.config, record.container)

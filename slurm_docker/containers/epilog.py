@@ -24,7 +24,7 @@ def _complain(record: Record, error: SdockerError) -> None:
 def forget_job(lifecycle: Lifecycle, config: Config, job: int) -> bool:
     """False if a container that holds a GPU can't be removed. A dead Docker alone holds no GPU."""
     docker_answers, clear = True, True
-    for record in filter(None, map(lifecycle.records.get, lifecycle.records.names(job))):
+    for record in lifecycle.records.each(job):
         try:
             if docker_answers:
                 lifecycle.forget(config, record.container)

@@ -90,8 +90,8 @@ class Pool:
             )
 
     def _kept(self, plan: Plan, task: Task) -> Iterator[Record]:
-        records, by_name = self.lifecycle.records, task.request.reuse != "never"
-        for record in filter(None, map(records.get, records.names(plan.allocation.job))):
+        by_name = task.request.reuse != "never"
+        for record in self.lifecycle.records.each(plan.allocation.job):
             is_same = record.name == plan.name if by_name else record.step_cgroup == task.step_cgroup
             is_same &= (record.uid, record.lower) == (plan.identity.uid, plan.image.files)
             if is_same and record.keep == "files" and record.state in WITH_FILES:

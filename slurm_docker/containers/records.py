@@ -97,10 +97,14 @@ class Records:
         """Of the containers that Docker may have."""
         return [name for name in _listed(self._directory) if NAME.fullmatch(name) and job in (None, _job_of(name))]
 
+    def each(self, job: int | None = None) -> Iterator[Record]:
+        """The records of those names, each read when its turn comes. One that has gone by then is left out."""
+        return filter(None, map(self.get, self.names(job)))
+
     def present(self) -> list[Record]:
         """Of one moment, so that none is missed that takes another's place."""
         with self.locked():
-            return [*filter(None, map(self.get, self.names()))]
+            return [*self.each()]
 
     def removed_names(self, job: int) -> list[str]:
         return [*filter(NAME.fullmatch, _listed(f"{self._removed}/{job}"))]
