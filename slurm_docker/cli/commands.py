@@ -16,7 +16,7 @@ from ..wire import protocol
 from ..wire.operations import ReadVersion
 from . import admin, flags, is_docker, shell, submit
 from .dry_run import describe_gpu
-from .managing import building, containers, engine, general, images, logins, requests, transfer
+from .managing import building, containers, engine, general, images, logins, push, requests, transfer
 from .options import Flag
 
 # Docker's commands that sdocker lacks, with what to do instead.
@@ -73,7 +73,7 @@ ON_CONTAINERS = [
     *(containers.stats, containers.port, transfer.cp, transfer.commit, transfer.export),
 ]
 ON_IMAGES = [images.pull, images.rmi, images.tag, images.history, building.build]
-ON_IMAGES += [transfer.load, transfer.save, transfer.push, transfer.import_files]
+ON_IMAGES += [transfer.load, transfer.save, push.push, transfer.import_files]
 container = Group(
     "container", [*ON_CONTAINERS, containers.inspect, containers.prune], help="The commands on containers."
 )

@@ -8,7 +8,7 @@ from ..common.errors import SdockerError
 from ..common.frozen import replace
 from ..common.units import show_size
 from ..plan import references
-from ..store import archives, claims, cleaning, pins, registry, writing
+from ..store import archives, claims, cleaning, pins, registry, staging, writing
 from ..store.index import Store, Stored, Stores
 from ..store.packed import Packed
 from ..wire.run import FILE_IMAGE
@@ -95,7 +95,7 @@ class Fetch:
             try:
                 pins.make_directory(store, "claims")
             except OSError as error:
-                raise writing.cannot_write(store, error) from None
+                raise staging.cannot_write(store, error) from None
             claims.once(store, self.label, work, self.user.progress)
             if stored := self._current(store):
                 return stored

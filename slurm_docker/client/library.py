@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from ..common.errors import NotFound, SdockerError
 from ..plan import references
-from ..store import archives, cleaning, exporting, pins, places, writing
+from ..store import archives, cleaning, exporting, pins, places, staging, writing
 from ..store.index import Store, Stored, Stores
 from ..store.writing import Writer
 from ..wire import config, protocol
@@ -169,7 +169,7 @@ class Library:
                 cleaning.unname(store, name.name)
             self.collect(store, image_id)
         except OSError as error:
-            raise writing.cannot_write(store, error) from None
+            raise staging.cannot_write(store, error) from None
         if job := pins.pinned(store).get(image_id):
             self.user.progress(
                 f"job {job} may be reading it; `sdocker image prune` frees its space when that has ended"

@@ -13,7 +13,7 @@ import time
 from collections.abc import Callable
 
 from ..common.errors import SdockerError
-from . import pins, writing
+from . import pins, staging
 from .index import Store, listed
 
 DEAD_SECONDS = 10
@@ -49,7 +49,7 @@ def _hold(path: str, work: Callable[[Callable[[str], None]], None], progress: Ca
         progress(line)
 
     try:
-        with writing.repeating(lambda: note(f"{time.time()}\0{os.uname().nodename}\0{lines[0]}")):
+        with staging.repeating(lambda: note(f"{time.time()}\0{os.uname().nodename}\0{lines[0]}")):
             work(tell)
     except SdockerError as error:
         with contextlib.suppress(OSError):

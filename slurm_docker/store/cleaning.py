@@ -7,7 +7,7 @@ import time
 from collections.abc import Set
 from typing import NamedTuple
 
-from . import pins, writing
+from . import pins, staging
 from .index import BUILD_CACHE, Store, listed
 
 # Users can't pin an image in a store of the site's, so there one without a name is kept for their jobs this long.
@@ -69,7 +69,7 @@ def collect(store: Store, only: str = "", grace: int = 0) -> int | None:
     Files are set aside first. So a writer or a job that comes meanwhile either misses them, or is seen by us.
     """
     _put_back([path.removesuffix(TRASH) for path in _files(store) if path.endswith(TRASH)])
-    if writing.other_writers(store):
+    if staging.other_writers(store):
         return None
     pins.remove_ended(store)
     spared = _spared(store, only, grace)
@@ -77,7 +77,7 @@ def collect(store: Store, only: str = "", grace: int = 0) -> int | None:
     for path in unneeded:
         with contextlib.suppress(FileNotFoundError):
             os.rename(path, path + TRASH)
-    if writing.other_writers(store):
+    if staging.other_writers(store):
         _put_back(unneeded)
         return None
     _put_back([*{*unneeded} & _needed(store, spared)])
@@ -89,7 +89,7 @@ def collect(store: Store, only: str = "", grace: int = 0) -> int | None:
 
 
 def remove_old_claims(store: Store) -> None:
-    if not writing.other_writers(store):
+    if not staging.other_writers(store):
         shutil.rmtree(f"{store.path}/claims", ignore_errors=True)
 
 

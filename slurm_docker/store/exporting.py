@@ -12,7 +12,7 @@ from .index import Stored
 from .packed import Layer, Packed
 
 
-def _layer(path: str) -> tuple[Layer, str]:
+def layer_of(path: str) -> tuple[Layer, str]:
     """With its digest. The file is read twice, which needs no scratch space."""
 
     def read() -> Iterator[bytes]:
@@ -27,7 +27,7 @@ def _layer(path: str) -> tuple[Layer, str]:
 
 def packed(image: Stored) -> Packed:
     """It has one layer for each of the store's files, so its ID is another."""
-    layers, digests = zip(*map(_layer, image.paths()), strict=True)
+    layers, digests = zip(*map(layer_of, image.paths()), strict=True)
     config = image.config() | {"rootfs": {"type": "layers", "diff_ids": digests}}
     # The history must have as many steps with a layer as there are layers.
     steps = [step | {"empty_layer": True} for step in config.get("history") or ()]

@@ -22,6 +22,16 @@ def listed(directory: str) -> list[str]:
         return []
 
 
+def is_whole(path: str) -> bool:
+    """Whether a squashfs file exists, and is as long as its superblock says. Scratch file systems purge files."""
+    try:
+        with open(path, "rb", buffering=0) as file:
+            superblock, size = file.read(48), os.fstat(file.fileno()).st_size
+    except FileNotFoundError:
+        return False
+    return size >= 48 and superblock.startswith(b"hsqs") and int.from_bytes(superblock[40:], "little") <= size
+
+
 def _is_id(text: str) -> bool:
     digits = text.removeprefix("sha256:")
     return 12 <= len(digits) <= 64 and not digits.strip("0123456789abcdef")
@@ -101,6 +111,9 @@ class Stored(NamedTuple):
     def paths(self) -> list[str]:
         """The lowest first."""
         return [self.store.layer_path(file.key) for file in self.entry.files]
+
+    def is_whole(self) -> bool:
+        return all(map(is_whole, self.paths()))
 
     def found(self, name: str) -> FoundImage:
         config = self.config()

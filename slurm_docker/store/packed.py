@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from ..wire.protocol import PART_SIZE
+from ..wire.store import Blob
 
 
 @dataclass(frozen=True)
@@ -11,6 +12,7 @@ class Layer:
     # Gives the uncompressed tar, each time from its start.
     read: Callable[[], Iterator[bytes]]
     size: int | None = None
+    blob: Blob | None = None
 
 
 @dataclass(frozen=True)

@@ -2,17 +2,12 @@
 
 import contextlib
 import datetime
-import errno
 import hashlib
 import json
 import os
 import shutil
-import signal
 import tarfile
-import threading
-import time
-from collections.abc import Callable, Iterator, Sequence
-from types import FrameType
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from ..common import streams
@@ -20,78 +15,12 @@ from ..common.errors import SdockerError
 from ..common.units import architecture
 from ..plan import references, settings
 from ..wire import schema
-from ..wire.store import MAX_FILES, Entry, LayerFile, Name, Places
+from ..wire.store import MAX_FILES, Blob, Entry, LayerFile, Name, Places
 from ..wire.values import Image
-from . import archives, layering, pins
-from .index import Store, Stored, listed
+from . import archives, layering, staging
+from .index import Store, Stored, is_whole, listed
 from .layering import DAMAGED, Source
 from .packed import Layer, Packed
-
-# A writer on another node that has been silent for this long is taken for dead. It allows for clocks that differ.
-SILENT_SECONDS = 300
-ENDING_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
-
-
-def _is_dead(path: str) -> bool:
-    node, _, pid = os.path.basename(path).rpartition(".")[0].rpartition(".")
-    with contextlib.suppress(FileNotFoundError):
-        is_gone = node == os.uname().nodename and not os.path.exists(f"/proc/{pid}")
-        return is_gone or os.stat(path).st_mtime < time.time() - SILENT_SECONDS
-    return True
-
-
-def other_writers(store: Store) -> list[str]:
-    """Their directories. It removes those that killed ones have left."""
-    found = []
-    for path in (f"{store.path}/partial/{name}" for name in listed(f"{store.path}/partial")):
-        if _is_dead(path):
-            shutil.rmtree(path, ignore_errors=True)
-        else:
-            found.append(path)
-    return found
-
-
-@contextlib.contextmanager
-def repeating(act: Callable[[], object]) -> Iterator[None]:
-    """A sign of life, once a second."""
-    done = threading.Event()
-
-    def beat() -> None:
-        while not done.wait(1):
-            with contextlib.suppress(OSError):
-                act()
-
-    thread = threading.Thread(target=beat, daemon=True)
-    thread.start()
-    try:
-        yield
-    finally:
-        done.set()
-        thread.join()
-
-
-@contextlib.contextmanager
-def _removed_at_the_end(directory: str) -> Iterator[None]:
-    def end(number: int, _: FrameType | None) -> None:
-        shutil.rmtree(directory, ignore_errors=True)
-        signal.signal(number, signal.SIG_DFL)
-        signal.raise_signal(number)
-
-    fatal = [number for number in ENDING_SIGNALS if signal.getsignal(number) == signal.SIG_DFL]
-    for number in fatal:
-        signal.signal(number, end)
-    try:
-        yield
-    finally:
-        shutil.rmtree(directory, ignore_errors=True)
-        for number in fatal:
-            signal.signal(number, signal.SIG_DFL)
-
-
-def cannot_write(store: Store, error: OSError) -> SdockerError:
-    is_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
-    hint = "free some with `sdocker image prune`, or " * is_full + "name another directory with SDOCKER_STORE"
-    return SdockerError(f"can't write to the image store {store.path}: {error.strerror}", hint)
 
 
 def checked_config(text: bytes) -> dict[str, Any]:
@@ -147,17 +76,10 @@ class Writer:
         self.store, self.directory = store, directory
         self.limits = layering.Limits(places.max_size, places.max_files)
 
-    def _publish(self, partial: str, path: str) -> None:
-        # A full quota may show only now.
-        with open(partial, "rb") as file:
-            os.fsync(file.fileno())
-        os.makedirs(os.path.dirname(path), exist_ok=True)
-        os.rename(partial, path)
-
     def _write(self, path: str, value: object) -> None:
         with open(partial := f"{self.directory}/json", "wb") as file:
             file.write(schema.encode(value))
-        self._publish(partial, path)
+        staging.publish(partial, path)
 
     def _stack(self, layers: Sequence[str]) -> list[LayerFile]:
         """Of the files that the store has, those that hold the most of these layers from the bottom on."""
@@ -176,7 +98,12 @@ class Writer:
             raise SdockerError(f"a layer is cut short or damaged: {error}", DAMAGED) from None
 
     def add(
-        self, config: bytes, sources: Sequence[Source | None], splits: Sequence[int] = (), image_id: str = ""
+        self,
+        config: bytes,
+        sources: Sequence[Source | None],
+        splits: Sequence[int] = (),
+        image_id: str = "",
+        blobs: Sequence[Blob] = (),
     ) -> Stored:
         """`sources` has one for each of the config's layers, which is read only if the store lacks it.
 
@@ -201,8 +128,10 @@ class Writer:
             stack.append(LayerFile(key, end - start))
             done, below = end, []
         for key in new:
-            self._publish(f"{self.directory}/{key}", self.store.layer_path(key))
-        entry = Entry(image_id or f"sha256:{hashlib.sha256(config).hexdigest()}", config.decode(), tuple(stack))
+            staging.publish_layer(f"{self.directory}/{key}", self.store.layer_path(key))
+        entry = Entry(
+            image_id or f"sha256:{hashlib.sha256(config).hexdigest()}", config.decode(), tuple(stack), tuple(blobs)
+        )
         self._write(self.store.entry_path(entry.id), entry)
         return Stored(self.store, entry)
 
@@ -212,12 +141,18 @@ class Writer:
         earlier = next(filter(None, (self.store.find(str(references.parse(name))) for name in image.names)), None)
         common = len(os.path.commonprefix([layers, earlier.config()["rootfs"]["diff_ids"] or []])) if earlier else 0
         claims = [*layers, *[""] * len(image.layers)]
-        return self.add(image.config, [*map(_verified, image.layers, claims)], (base_layers, common), image_id)
+        return self.add(
+            image.config,
+            [*map(_verified, image.layers, claims)],
+            (base_layers, common),
+            image_id,
+            [layer.blob for layer in image.layers if layer.blob],
+        )
 
     def _copy(self, path: str, key: str) -> None:
-        if not os.path.exists(self.store.layer_path(key)):
+        if not is_whole(self.store.layer_path(key)):
             shutil.copyfile(path, partial := f"{self.directory}/{key}")
-            self._publish(partial, self.store.layer_path(key))
+            staging.publish_layer(partial, self.store.layer_path(key))
 
     def add_squashfs(self, path: str, image: Image) -> Stored:
         """As it is, with these settings."""
@@ -260,13 +195,5 @@ def new_config(image: Image, layers: Sequence[str], seconds: float) -> dict[str,
 
 @contextlib.contextmanager
 def opened(store: Store, places: Places) -> Iterator[Writer]:
-    try:
-        other_writers(store)
-        directory = f"{pins.make_directory(store, 'partial')}/{os.uname().nodename}.{os.getpid()}.{os.urandom(4).hex()}"
-        os.mkdir(directory)
-        with _removed_at_the_end(directory), repeating(lambda: os.utime(directory)):
-            yield Writer(store, places, directory)
-    except OSError as error:
-        if error.filename and not str(error.filename).startswith(store.path[: len(str(error.filename))]):
-            raise
-        raise cannot_write(store, error) from None
+    with staging.directory(store) as directory:
+        yield Writer(store, places, directory)

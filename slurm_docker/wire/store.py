@@ -38,12 +38,24 @@ class LayerFile:
 
 
 @dataclass(frozen=True)
+class Blob:
+    """A layer as the registry that it was pulled from has it."""
+
+    repository: str
+    media_type: str
+    digest: str
+    size: int
+
+
+@dataclass(frozen=True)
 class Entry:
     id: str
     # OCI's JSON.
     config: str
     # The lowest first.
     files: tuple[LayerFile, ...]
+    # One for each of the config's lowest layers, as far as those were pulled.
+    blobs: tuple[Blob, ...] = ()
     version: int = 1
 
 

@@ -1,11 +1,8 @@
 """The commands that bring images in and out: load, save, push, import, export, commit and cp."""
 
-import contextlib
 import os
-import signal
 import sys
-import tempfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import click
@@ -15,8 +12,9 @@ from ...common.errors import SdockerError, tell
 from ...plan import references
 from ...wire import operations as op
 from . import containers
+from .destination import replacing, write_archive
 from .images import platform_option, several
-from .requests import Command, container_names, image_names, library
+from .requests import Command, container_names, library
 
 output_option = click.option("--output", "-o", "path", metavar="FILE", help="The archive; by default stdout.")
 
@@ -26,34 +24,6 @@ def _noting(command: Callable[..., Any]) -> Callable[..., Any]:
     return click.option("--change", "-c", "changes", multiple=True, help="A Dockerfile's instruction to apply.")(
         command
     )
-
-
-@contextlib.contextmanager
-def _replacing(path: str) -> Iterator[str]:
-    """A file to write, which then takes the path's place: whole or not at all."""
-    partial = os.path.join(os.path.dirname(path), f".{os.path.basename(path)[:200]}.{os.getpid()}")
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda number, _: sys.exit(128 + number))
-    try:
-        open(partial, "wb").close()
-        yield partial
-        os.rename(partial, path)
-    except OSError as error:
-        raise SdockerError(f"can't write {path}: {error.strerror}", "nothing was saved; choose another place") from None
-    finally:
-        with contextlib.suppress(OSError):
-            os.unlink(partial)
-
-
-def _write(path: str | None, archive: Iterable[bytes]) -> None:
-    if not path and sys.stdout.isatty():
-        raise SdockerError("an archive can't go to a terminal", "name a file with -o FILE, or pipe it")
-    if path and os.path.isdir(path):
-        raise SdockerError(f"can't write {path}: it is a directory", "name a file")
-    is_stream = not path or (os.path.exists(path) and not os.path.isfile(path))
-    with contextlib.nullcontext(path or "-") if is_stream else _replacing(path or "") as place:  # noqa: SIM117
-        with click.open_file(place, "wb") as file:
-            file.writelines(archive)
 
 
 @click.command(cls=Command)
@@ -93,35 +63,13 @@ def save(images: tuple[str, ...], path: str | None, form: str | None) -> None:
         if not path or len(images) > 1:
             raise SdockerError("a .sqsh is a file with one image", "write: sdocker save -o FILE.sqsh IMAGE")
         stored = known.readable(images[0])
-        with _replacing(path) as partial:
+        with replacing(path) as partial:
             exporting.write_squashfs(stored, partial)
     elif known.node and all(map(known.is_public, images)):
-        _write(path, archives.with_users_names(known.node.download(op.SaveImages(images))))
+        write_archive(path, archives.with_users_names(known.node.download(op.SaveImages(images))))
     else:
         names = ["" if files.is_file(text) or references.is_id(text) else known.allowed(text) for text in images]
-        _write(path, exporting.docker_archive([*zip(map(known.readable, images), names, strict=True)]))
-
-
-@click.command(cls=Command)
-@click.option("--quiet", "-q", is_flag=True, help="Print only its name.")
-@click.option("--all-tags", "-a", is_flag=True, help="Every tag of the repository that you have.")
-@platform_option
-@click.argument("image", shell_complete=image_names)
-def push(image: str, quiet: bool, all_tags: bool) -> None:
-    """Send an image to its registry, with your login."""
-    from ...store import exporting, registry
-
-    known = library(quiet)
-    name = references.parse(known.new_name(image))
-    tags = (
-        [row.tag for row in known.listing() if row.repository == name.short_repository and row.tag] if all_tags else []
-    )
-    for each in [references.parse(f"{name.repository}:{tag}") for tag in tags or [name.tag]]:
-        archive = exporting.docker_archive([(known.readable(str(each)), "")])
-        with tempfile.TemporaryDirectory(prefix="sdocker-push-") as scratch:
-            _write(f"{scratch}/image.tar", archive)
-            digest = registry.push(f"{scratch}/image.tar", each, known.places, known.user.login(each.registry))
-        click.echo(each if quiet else f"{each.tag}: digest: {digest}")
+        write_archive(path, exporting.docker_archive([*zip(map(known.readable, images), names, strict=True)]))
 
 
 @click.command("import", cls=Command)
@@ -160,7 +108,7 @@ def export(container: str, path: str | None) -> None:
     from ...common import streams
 
     members = ContainerFiles(containers.find(container).id, "export").members()
-    _write(path, streams.archive(members))
+    write_archive(path, streams.archive(members))
 
 
 @click.command(cls=Command)
