@@ -8,7 +8,7 @@ from collections.abc import Set
 from typing import NamedTuple
 
 from . import pins, staging
-from .index import BUILD_CACHE, Store, listed
+from .index import Store, listed
 
 # Users can't pin an image in a store of the site's, so there one without a name is kept for their jobs this long.
 SITE_GRACE_SECONDS = 14 * 24 * 3600
@@ -91,17 +91,6 @@ def collect(store: Store, only: str = "", grace: int = 0) -> int | None:
 def remove_old_claims(store: Store) -> None:
     if not staging.other_writers(store):
         shutil.rmtree(f"{store.path}/claims", ignore_errors=True)
-
-
-def build_cache_size(store: Store) -> int:
-    return sum(_size(f"{top}/{name}") for top, _, names in os.walk(f"{store.path}/{BUILD_CACHE}") for name in names)
-
-
-def remove_build_cache(store: Store) -> int:
-    """Returns the bytes freed."""
-    size = build_cache_size(store)
-    shutil.rmtree(f"{store.path}/{BUILD_CACHE}", ignore_errors=True)
-    return size
 
 
 def usage(store: Store) -> Usage:

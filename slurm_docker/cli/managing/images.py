@@ -161,12 +161,12 @@ def history(image: str, quiet: bool, no_trunc: bool, form: str | None) -> None:
 @click.option("--force", "-f", is_flag=True, expose_value=False, help="It never asks.")
 def prune(cached_too: bool) -> None:
     """Remove your images that have no name, and free what no image needs."""
-    from ...store import cleaning
+    from ...store import build_cache, cleaning
 
     known = library()
     stores = [store for store in known.stores.writable if os.path.isdir(store.path)]
     before = sum(cleaning.usage(store).size for store in stores)
-    before += cleaning.remove_build_cache(known.stores.own) if cached_too else 0
+    before += build_cache.size(known.stores.own)
     for name in known.stores.cache.names() if cached_too and known.stores.cache else ():
         cleaning.unname(known.stores.writable[-1], name.name)
     for row in known.listing():
@@ -175,16 +175,16 @@ def prune(cached_too: bool) -> None:
     for store in stores:
         known.collect(store)
         cleaning.remove_old_claims(store)
-    click.echo(
-        f"Total reclaimed space: {output.size(max(0, before - sum(cleaning.usage(each).size for each in stores)))}"
-    )
+    build_cache.prune(known.stores.own, everything=cached_too)
+    after = sum(cleaning.usage(store).size for store in stores) + build_cache.size(known.stores.own)
+    click.echo(f"Total reclaimed space: {output.size(max(0, before - after))}")
 
 
 @click.command(cls=Command)
 @output.format_option
 def df(form: str | None) -> None:
     """Show the space that your images take."""
-    from ...store import cleaning
+    from ...store import build_cache, cleaning
 
     stores, rows = library().stores, []
     for store, kind in zip(stores.writable, ("Images", "Node cache"), strict=False):
@@ -193,7 +193,7 @@ def df(form: str | None) -> None:
         rows.append(
             {"Type": kind, "TotalCount": str(used.images), "Active": str(used.in_use), **sizes, "Path": store.path}
         )
-    built = output.size(cleaning.build_cache_size(stores.own))
+    built = output.size(build_cache.size(stores.own))
     rows.append(rows[0] | {"Type": "Build Cache", "TotalCount": "", "Active": "", "Size": built, "Reclaimable": built})
     titles = {key: key.removesuffix("Count").upper() for key in rows[0]}
     usual = "table " + "\t".join(f"{{{{.{key}}}}}" for key in titles)
