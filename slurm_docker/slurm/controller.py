@@ -23,9 +23,10 @@ print(",".join(entry["indexes"] for name, entry in gres.items() if name.split(":
 """
 
 
-def _run(argv: list[str]) -> "subprocess.CompletedProcess[str]":
+def _run(argv: list[str], **variables: str) -> "subprocess.CompletedProcess[str]":
     # squeue takes filters from variables such as SQUEUE_PARTITION.
     env = {name: value for name, value in conf.environment().items() if not name.startswith("SQUEUE_")}
+    env |= variables
     return subprocess.run(argv, capture_output=True, text=True, errors="replace", env=env, timeout=SECONDS, check=False)
 
 
@@ -142,6 +143,26 @@ def current_jobs() -> set[str] | None:
         if (done := _run(argv)).returncode == 0:
             return {*done.stdout.split()}
     return None
+
+
+class Job(NamedTuple):
+    uid: int
+    # In seconds since 1970.
+    start: int
+    nodes: str
+
+
+def jobs_with_nodes() -> list[Job] | None:
+    """Returns the jobs that may have processes, or None if Slurm doesn't say. A machine without Slurm has none."""
+    states = "--states=RUNNING,SUSPENDED,COMPLETING,STOPPED"
+    try:
+        done = _run(["squeue", "--all", "--noheader", states, "--format=%U %S %N"], SLURM_TIME_FORMAT="%s")
+        lines = [line.split(" ") for line in done.stdout.splitlines()]
+        return None if done.returncode else [Job(int(uid), int(start), nodes) for uid, start, nodes in lines]
+    except FileNotFoundError:
+        return []
+    except (OSError, ValueError, subprocess.SubprocessError):
+        return None
 
 
 def _first_node(job: int, step: str) -> str:

@@ -13,6 +13,7 @@ import time
 from collections.abc import Callable
 
 from ..common.errors import SdockerError
+from ..common.units import architecture
 from . import pins, staging
 from .index import Store, listed
 
@@ -22,7 +23,7 @@ FAILED = "failed\0"
 
 
 def _latest(directory: str) -> tuple[int, str]:
-    """Its number and its text. The number is -1 if there is none."""
+    """Returns the latest claim's number and text. The number is -1 if there is none."""
     number = max((int(name) for name in listed(directory) if name.isdecimal()), default=-1)
     with contextlib.suppress(OSError), open(f"{directory}/{number}", errors="replace") as file:
         return number, file.read()
@@ -62,7 +63,9 @@ def once(
     store: Store, name: str, work: Callable[[Callable[[str], None]], None], progress: Callable[[str], None]
 ) -> None:
     """Returns when this task or another has done the work, which is given a function for its progress."""
-    directory = f"{pins.make_directory(store, 'claims')}/{hashlib.sha256(os.fsencode(name)).hexdigest()[:32]}"
+    # A node of another architecture fetches another image by this name.
+    key = hashlib.sha256(os.fsencode(f"{architecture()} {name}")).hexdigest()[:32]
+    directory = f"{pins.make_directory(store, 'claims')}/{key}"
     seen, changed, told, pause = None, time.monotonic(), 0.0, 0.05
     while True:
         number, text = latest = _latest(directory)

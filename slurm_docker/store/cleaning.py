@@ -7,7 +7,7 @@ import time
 from collections.abc import Set
 from typing import NamedTuple
 
-from . import pins, staging
+from . import pins, replacing, staging
 from .index import Store, listed
 
 # Users can't pin an image in a store of the site's, so there one without a name is kept for their jobs this long.
@@ -28,8 +28,13 @@ def _size(path: str) -> int:
     return 0
 
 
+def _files_in(directory: str) -> list[str]:
+    # NFS renames a removed file to .nfsXXXX while the node that removed it has it open, and removes that itself.
+    return [f"{directory}/{name}" for name in listed(directory) if not name.startswith(".")]
+
+
 def _files(store: Store) -> list[str]:
-    return [f"{store.path}/{part}/{name}" for part in ("images", "layers") for name in listed(f"{store.path}/{part}")]
+    return [*_files_in(f"{store.path}/images"), *_files_in(f"{store.path}/layers")]
 
 
 def _needed(store: Store, spared: Set[str]) -> set[str]:
@@ -52,12 +57,13 @@ def unname(store: Store, name: str) -> None:
 
 def _put_back(paths: list[str]) -> None:
     for path in paths:
+        # If a writer has made the file again, jobs may be reading both. Both then stay for as long as it is needed.
         with contextlib.suppress(FileNotFoundError):
-            os.rename(path + TRASH, path)
+            staging.move_if_new(path + TRASH, path)
 
 
 def _spared(store: Store, only: str, grace: int) -> set[str]:
-    present = {f"sha256:{name}" for name in listed(f"{store.path}/images")}
+    present = {f"sha256:{os.path.basename(path)}" for path in _files_in(f"{store.path}/images")}
     if only and not grace:
         return present - {only}
     return {each for each in present if grace and os.stat(store.entry_path(each)).st_mtime > time.time() - grace}
@@ -68,6 +74,7 @@ def collect(store: Store, only: str = "", grace: int = 0) -> int | None:
 
     Files are set aside first. So a writer or a job that comes meanwhile either misses them, or is seen by us.
     """
+    replacing.remove_leftovers(store)
     _put_back([path.removesuffix(TRASH) for path in _files(store) if path.endswith(TRASH)])
     if staging.other_writers(store):
         return None
@@ -80,7 +87,9 @@ def collect(store: Store, only: str = "", grace: int = 0) -> int | None:
     if staging.other_writers(store):
         _put_back(unneeded)
         return None
-    _put_back([*{*unneeded} & _needed(store, spared)])
+    needed = _needed(store, spared)
+    _put_back([path for path in unneeded if path in needed])
+    unneeded = [path for path in unneeded if path not in needed]
     freed = sum(_size(path + TRASH) for path in unneeded)
     for path in unneeded:
         with contextlib.suppress(FileNotFoundError):
@@ -98,7 +107,7 @@ def usage(store: Store) -> Usage:
         pins.remove_ended(store)
     sizes, needed = {path: _size(path) for path in _files(store)}, _needed(store, set())
     unneeded = sum(size for path, size in sizes.items() if path not in needed)
-    return Usage(len(listed(f"{store.path}/images")), len(pins.pinned(store)), sum(sizes.values()), unneeded)
+    return Usage(len(_files_in(f"{store.path}/images")), len(pins.pinned(store)), sum(sizes.values()), unneeded)
 
 
 def shrink(store: Store, size: int, kept: str) -> None:

@@ -6,9 +6,13 @@ A pin is a symbolic link, since every shared file system makes one at once, with
 import contextlib
 import json
 import os
+import re
 import time
 import zlib
 
+from ..common import kernel
+from ..common.units import architecture
+from ..slurm import conf
 from ..wire import schema
 from ..wire.store import Version
 from .index import Store, listed
@@ -17,8 +21,20 @@ from .index import Store, listed
 LONGEST_SECONDS = 60 * 24 * 3600
 
 
+def _cluster() -> str:
+    # `srun --jobid` sets no SLURM_CLUSTER_NAME, and passes on whichever its caller had.
+    names = conf.values("slurm.conf", "ClusterName") or [os.environ.get("SLURM_CLUSTER_NAME", "")]
+    return names[-1].lower()
+
+
 def _job() -> str:
-    return f"{os.environ.get('SLURM_JOB_ID', '0')}.{os.environ.get('SLURM_CLUSTER_NAME', '')}"
+    """Returns the number of this process's job. SLURM_JOB_ID is missing in an ssh login, and can be stale."""
+    # Importing slurm.cgroups would slow down a task's start.
+    with contextlib.suppress(OSError):
+        if found := re.search(rb"/job_(\d+)/step_", kernel.read("/proc/self/cgroup")):
+            return found[1].decode()
+    # From Slurm 26.05 on, the path of a cgroup may lack the number.
+    return os.environ.get("SLURM_JOB_ID", "0")
 
 
 def _link(store: Store, name: str, text: str) -> str:
@@ -45,17 +61,24 @@ def make_directory(store: Store, name: str) -> str:
 
 
 def pin(store: Store, image_id: str) -> None:
-    """A full quota must not keep a job from starting."""
+    """Notes that this job reads an image. The pin's text is the first node to do so, and all others share a second."""
+    job = f"{_job()}.{_cluster()}"
+    node = os.uname().nodename
+    # A full quota must not keep a job from starting.
     with contextlib.suppress(OSError):
-        _link(store, f"{_job()}.{image_id[-64:]}", image_id)
+        if _link(store, f"{job}.{image_id[-64:]}", node) != node:
+            _link(store, f"{job}.others-{image_id[-64:]}", "other nodes")
 
 
 def _of_step(name: str) -> str:
+    # The parts of a heterogeneous step are in different jobs, but srun gives them the same variables.
+    job = os.environ.get("SLURM_JOB_ID", "0")
     step = "-".join(os.environ.get(key, "") for key in ("SLURM_RESTART_COUNT", "SLURM_STEP_ID"))
-    return f"{_job()}.step{step}-{zlib.crc32(os.fsencode(name)):08x}"
+    return f"{job}.{_cluster()}.step{step}-{architecture()}-{zlib.crc32(os.fsencode(name)):08x}"
 
 
 def agree(store: Store, name: str, offer: Version) -> Version:
+    """Returns the first version of a name that one of the step's tasks on this architecture has offered."""
     return schema.load(Version, json.loads(_link(store, _of_step(name), schema.encode(offer).decode())))
 
 
@@ -66,12 +89,12 @@ def forget_agreement(store: Store, name: str) -> None:
 
 
 def remove_ended(store: Store) -> None:
-    from ..slurm import conf, controller
+    from ..slurm import controller
 
     names = listed(f"{store.path}/pins")
     # Asked after the listing, so that a job that has just begun is in the answer.
     running = controller.current_jobs() if names else None
-    cluster = "".join(conf.values("slurm.conf", "ClusterName")[-1:]).lower()
+    cluster = _cluster()
     for name in names:
         job, _, rest = name.partition(".")
         has_ended = running is not None and rest.rpartition(".")[0].lower() == cluster and job not in running
@@ -80,9 +103,21 @@ def remove_ended(store: Store) -> None:
                 os.unlink(f"{store.path}/pins/{name}")
 
 
+def _is_only_here(path: str) -> bool:
+    try:
+        return os.readlink(path) == os.uname().nodename
+    except FileNotFoundError:
+        return True
+
+
 def pinned(store: Store) -> dict[str, str]:
-    """The IDs of the images that jobs may be reading, each with one such job."""
-    # A file that is open on this node outlasts its removal.
-    own = f"{_job()}." if os.environ.get("SLURM_JOB_NUM_NODES") == "1" else "/"
-    names = [name for name in listed(f"{store.path}/pins") if ".step" not in name and not name.startswith(own)]
-    return {f"sha256:{name[-64:]}": name.partition(".")[0] for name in names}
+    """Returns the IDs of the images that a removal here could take from a job, each with one such job."""
+    own = f"{_job()}.{_cluster()}."
+    found = {}
+    for name in listed(f"{store.path}/pins"):
+        is_agreement = name.rpartition(".")[2].startswith("step")
+        # A file that is open on this node outlasts its removal here.
+        is_safe = name.startswith(own) and _is_only_here(f"{store.path}/pins/{name}")
+        if not is_agreement and not is_safe:
+            found[f"sha256:{name[-64:]}"] = name.partition(".")[0]
+    return found

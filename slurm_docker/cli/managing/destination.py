@@ -2,30 +2,19 @@
 
 import contextlib
 import os
-import signal
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 import click
 
 from ...common.errors import SdockerError
 
 
-@contextlib.contextmanager
-def replacing(path: str) -> Iterator[str]:
-    """A file to write, which then takes the path's place: whole or not at all."""
-    partial = os.path.join(os.path.dirname(path), f".{os.path.basename(path)[:200]}.{os.getpid()}")
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda number, _: sys.exit(128 + number))
-    try:
-        open(partial, "wb").close()
-        yield partial
-        os.rename(partial, path)
-    except OSError as error:
-        raise SdockerError(f"can't write {path}: {error.strerror}", "nothing was saved; choose another place") from None
-    finally:
-        with contextlib.suppress(OSError):
-            os.unlink(partial)
+def replacing(path: str) -> contextlib.AbstractContextManager[str]:
+    """Gives a file to write, which then takes the path's place: whole or not at all."""
+    from ...store import replacing
+
+    return replacing.file(path)
 
 
 def write_archive(path: str | None, archive: Iterable[bytes]) -> None:
