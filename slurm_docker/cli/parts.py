@@ -11,6 +11,8 @@ PASSED = "SDOCKER_SPANK_"
 PART = "SLURM_SDOCKER_PART"
 # For each part of srun's command line its --het-group, if it has one, with colons between.
 PARTS = f"{PART}S"
+# Set for a part that saves to another path than the first part does.
+OWN_SAVE = f"{PART}_OWN_SAVE"
 # What the plugin passes beside the options.
 OTHER_KEYS = ("PREFIX", "COMMAND")
 
@@ -48,4 +50,6 @@ def with_own_options(env: Mapping[str, str]) -> dict[str, str]:
         own = given if {"IMAGE", "NAME"} & {*given} else own | given
     own |= {key: env[PASSED + key] for key in OTHER_KEYS if PASSED + key in env}
     others = {name: value for name, value in env.items() if not name.startswith((PASSED, "SLURM_SDOCKER_"))}
+    if own.get("SAVE", "") != env.get(f"{PART}0_SAVE", ""):
+        others[OWN_SAVE] = "1"
     return others | {PASSED + key: value for key, value in own.items()}

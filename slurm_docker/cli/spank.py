@@ -121,18 +121,23 @@ def name_and_mode(text: str, option: str) -> tuple[str, Reuse]:
     raise SdockerError(f"{option}={text}: not NAME[:MODE]", f"the modes are {', '.join(modes)}")
 
 
+def _node_saves(host: Mapping[str, str]) -> bool:
+    """Only the step's first node does, and those of a later part that has a path of its own."""
+    return host.get("SLURM_NODEID", "0") == "0" or parts.OWN_SAVE in host
+
+
 def _saving(path: str, host: Mapping[str, str]) -> Callable[[Description, Started], Sequence[str]] | None:
-    """Each node's first task saves, once the others have ended."""
+    """The node's first task saves, once the others there have ended."""
     from ..client.files import squashfs
     from ..mpi import launcher
 
     squashfs.check_destination(path)
     if run.backend().mode != "site":
         raise needs_daemon("saving a container")
-    if host.get("SLURM_LOCALID", "0") != "0":
+    if not _node_saves(host) or host.get("SLURM_LOCALID", "0") != "0":
         return None
-    if host.get("SLURM_PROCID") == "0" and host.get("SLURM_STEP_NUM_NODES", "1") != "1":
-        tell(f"warning: each node saves its own container as {path}; on shared storage the last one stays")
+    if host.get("SLURM_NODEID") == "0" and host.get("SLURM_STEP_NUM_NODES", "1") != "1":
+        tell(f"warning: each node has a container of its own, and {path} gets that of {os.uname().nodename}")
 
     def command(plan: Description, started: Started) -> Sequence[str]:
         if plan.joins:
@@ -228,7 +233,7 @@ def build(argv: Sequence[str], host: Mapping[str, str]) -> run.ContainerSpec:
         read_only=read_only,
         user=settings.user(),
         writable=writable,
-        saves=bool(save),
+        saves=bool(save) and _node_saves(host),
         name=name,
         reuse=reuse,
         metadata=Metadata(values.shortened(argv), None if settings.switch("ENTRYPOINT") else "", remove=not name),

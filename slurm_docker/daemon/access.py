@@ -76,6 +76,11 @@ def open_files(context: Context, request: op.OpenFiles) -> bool:
     return True
 
 
+def read_environment_file(context: Context, request: op.ReadEnvironmentFile) -> dict[str, str]:
+    image = context.job().find(request.name).details().plan.image
+    return context.root(context.caller()).facts(image).image.env
+
+
 def list_changes(context: Context, request: op.ListChanges) -> None:
     for chunk in streams.gathered(changes.of_directory(_changes_of(context, context.job().find(request.name)))):
         context.connection.data(chunk)

@@ -160,6 +160,7 @@ HANDLERS: dict[type, Callable[[Context, Any], object]] = {
     op.ReadStats: read_stats,
     op.ExportContainer: access.export_container,
     op.OpenFiles: access.open_files,
+    op.ReadEnvironmentFile: access.read_environment_file,
     op.ListChanges: access.list_changes,
     op.OpenRange: access.open_range,
     op.LocateEngine: access.locate_engine,

@@ -1,8 +1,14 @@
 """An image's settings, as its config has them."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from ..wire.values import Image
+
+
+def entrypoint(words: Sequence[str]) -> tuple[str, ...]:
+    """To Docker an empty word alone means no entrypoint. Beside others it is an argument."""
+    return () if list(words) == [""] else tuple(words)
 
 
 def of_config(name: str, image_id: str, settings: dict[str, Any]) -> Image:
@@ -11,7 +17,7 @@ def of_config(name: str, image_id: str, settings: dict[str, Any]) -> Image:
         name=name,
         id=image_id,
         env=dict(entry.split("=", 1) for entry in settings.get("Env") or [] if "=" in entry[1:]),
-        entrypoint=tuple(filter(None, settings.get("Entrypoint") or [])),
+        entrypoint=entrypoint(settings.get("Entrypoint") or []),
         command=tuple(settings.get("Cmd") or []),
         workdir=settings.get("WorkingDir") or "",
         volumes=tuple(settings.get("Volumes") or []),

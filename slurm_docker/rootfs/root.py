@@ -106,10 +106,13 @@ class Root:
     def account(self, image: Image, user: str) -> Account:
         if user in accounts.ROOT_NAMES or not image.id:
             return accounts.ROOT
+        return self.facts(image, user).account or accounts.ROOT
+
+    def facts(self, image: Image, user: str = "") -> jobs.ImageFacts:
         directories = None if image.parts else self.docker.directories(self.task.store.engine, image)
         raw = contextlib.nullcontext(jobs.Lower(jobs.Layers(directories or ())))
         with self._lower(image, None) if directories is None else raw as lower:
-            return files.read_image(self.task, lower, user).account or accounts.ROOT
+            return files.read_image(self.task, lower, user)
 
     def images_user(self, image: Image) -> Account | None:
         """None if the caller has no range, or can't use it here."""

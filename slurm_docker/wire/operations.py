@@ -164,6 +164,13 @@ class OpenFiles(Operation[bool]):
 
 
 @dataclass(frozen=True)
+class ReadEnvironmentFile(Operation[dict[str, str]]):
+    """Asks what /etc/environment sets in a container's image, without the container's changes."""
+
+    name: str
+
+
+@dataclass(frozen=True)
 class ListChanges(Operation[None]):
     """They come as Data: each a letter from above, a path, and a NUL."""
 

@@ -173,4 +173,4 @@ def test_a_script_submitted_from_a_step_is_no_rank(user):
 def test_what_ranks_change_is_said(user):
     done = user.run("srun -n2 sdocker run --shm-size 1g lab/busybox true")
     assert done.stderr.count("--shm-size has no effect") == 1
-    assert "each node saves" in user.run(f"ON=-N2 {SRUN} --container-save=./a.sqsh true").stderr
+    assert "gets that of node1" in user.run(f"ON=-N2 {SRUN} --container-save=./a.sqsh true").stderr

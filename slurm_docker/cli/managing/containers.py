@@ -247,6 +247,6 @@ def save_container(container: str, path: str) -> None:
         except protocol.Hangup:
             # sdockerd was restarted while the other tasks ran.
             files = ContainerFiles(container, "save")
-        squashfs.write(path, files.archive(), plan)
+        squashfs.write(path, files.archive(), plan, lambda: container_keeper().ask(op.ReadEnvironmentFile(container)))
     except (SdockerError, OSError, EOFError) as error:
         raise SdockerError(f"can't save {path}: {error}", getattr(error, "hint", "") or "nothing was saved") from None

@@ -1,20 +1,19 @@
 """enroot's .sqsh files: a root file system, with the image's settings in /etc/environment and /etc/rc."""
 
-import contextlib
 import hashlib
 import json
 import os
 import re
 import subprocess
 import tarfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from ...common import programs, streams
 from ...common.errors import SdockerError
 from ...common.units import is_within
 from ...plan import enroot
 from ...plan.model import INSIDE, OUTSIDE_COMMANDS, SLURM_COMMANDS, ZONES_INSIDE
-from ...store import writing
+from ...store import attributes, replacing, writing
 from ...store.packed import Layer, Packed
 from ...wire.run import Description
 from ...wire.values import Image
@@ -54,19 +53,21 @@ def is_left_by_mounts(info: tarfile.TarInfo) -> bool:
     return is_stub or is_within(f"/{info.name}", INSIDE) or (f"/{info.name}" == ZONES_INSIDE and not info.size)
 
 
-def _for_saving(archive: Iterable[bytes], image: Image, owner: int | None) -> Iterator[bytes]:
+def _for_saving(
+    archive: Iterable[bytes], image: Image, owner: int | None, original: Callable[[], Mapping[str, str]] = dict
+) -> Iterator[bytes]:
     files = enroot.settings_files(image)
     for info, content in streams.entries(archive):
         if info.name in files:
-            # What was added to the container's own files wins over the image's settings.
             had = b"".join(content).decode(errors="replace")
             if info.name == "etc/environment":
-                files[info.name] = "".join(f"{line}\n" for line in dict.fromkeys((files[info.name] + had).splitlines()))
+                files[info.name] = enroot.saved_environment(image, had, original)
             elif "unset OLDPWD" in had:
                 files[info.name] = had
         elif not is_left_by_mounts(info):
             if info.uid == owner:
                 info.uid = info.gid = 0
+            info.pax_headers = attributes.kept(info.pax_headers)
             yield from streams.entry(info, content)
     for name, text in files.items():
         yield from streams.file_entry(name, text.encode())
@@ -83,16 +84,12 @@ def check_destination(path: str) -> None:
         raise SdockerError(f"can't save to {path}: you can't write to {directory}", "create it, or choose another")
 
 
-def write(path: str, archive: Iterable[bytes], plan: Description) -> None:
-    """Whole or not at all. Several nodes may write the same path."""
-    partial = f"{os.path.dirname(path)}/.{os.path.basename(path)[:150]}.{os.uname().nodename}.{os.getpid()}"
-    argv = ["tar2sqfs", "--quiet", "--force", "--no-xattr", "--compressor=zstd", "--comp-extra=level=3"]
-    argv += [f"--num-jobs={len(os.sched_getaffinity(0))}", partial]
-    try:
-        files = streams.gathered(_for_saving(archive, plan.image, None if plan.has_range else os.getuid()))
-        for _ in programs.output(argv, f"nothing was saved; is there room for {path}?", files):
+def write(path: str, archive: Iterable[bytes], plan: Description, original: Callable[[], Mapping[str, str]]) -> None:
+    """Saves a container's files, whole or not at all. `original` gives what its image's /etc/environment sets."""
+    files = streams.gathered(_for_saving(archive, plan.image, None if plan.has_range else os.getuid(), original))
+    with replacing.file(path) as partial, open(partial, "ab") as file:
+        argv = ["tar2sqfs", "--quiet", "--force", "--compressor=zstd", "--comp-extra=level=3"]
+        argv += [f"--num-jobs={len(os.sched_getaffinity(0))}", f"/proc/self/fd/{file.fileno()}"]
+        hint = f"nothing was saved; is there room for {path}?"
+        for _ in programs.output(argv, hint, files, pass_fds=[file.fileno()]):
             pass
-        os.rename(partial, path)
-    finally:
-        with contextlib.suppress(FileNotFoundError):
-            os.unlink(partial)
