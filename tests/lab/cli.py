@@ -33,7 +33,9 @@ def _parser():
         "soak", help="run many mixed jobs with random cancels and crashes, and look for leaks"
     )
     soak_parser.add_argument("--jobs", type=int, default=2000)
-    commands.add_parser("vm", help="run `demo` or `test ...` inside QEMU, with cgroup v2 and systemd", add_help=False)
+    commands.add_parser(
+        "vm", help="run `demo`, `test ...` or `nfs` in QEMU, with cgroup v2 and systemd", add_help=False
+    )
     run = commands.add_parser("exec", help="run a command on a node, in the user's home")
     run.add_argument("--node", choices=list(NODES), default="node1")
     run.add_argument("--user", choices=[*USERS, "root"], default="user1")

@@ -12,6 +12,8 @@ from . import build, host
 from .settings import CACHE, CHECKOUT, SUITE, LabError, say
 
 PACKAGES = ["linux-image-amd64", "systemd-sysv", "dbus", "kmod", "python3", "python3-venv", "mmdebstrap", "git"]
+# For tests/nfs, which run on the machine itself and start no nodes.
+PACKAGES += ["nfs-kernel-server", "python3-pytest", "python3-tomli", "squashfs-tools-ng"]
 # The tests that cgroup v2 and systemd could change, as pytest's -k takes them. All of them would take many hours.
 CORE = (
     "test_limits or four_jobs or gpus_per_task or no_gpu_allocated or test_exit_status or signals_arrive_exactly or "
@@ -61,8 +63,8 @@ def run(arguments):
     """`scripts/lab ARGUMENTS` in a fresh machine. Returns its status."""
     if platform.machine() != "x86_64":
         raise LabError("the virtual machine is for x86-64 only")
-    if arguments[:1] not in (["demo"], ["test"]):
-        raise LabError("vm takes `demo`, `test` for the core tests, or `test` and pytest's arguments")
+    if arguments[:1] not in (["demo"], ["test"], ["nfs"]):
+        raise LabError("vm takes `demo`, `nfs`, `test` for the core tests, or `test` and pytest's arguments")
     if arguments == ["test"]:
         arguments = ["test", "--verbosity=1", "tests/cluster", "-k", CORE]
     host.check({"qemu-system-x86_64": "qemu-system-x86", "mkfs.ext4": "e2fsprogs"})
@@ -73,9 +75,10 @@ def run(arguments):
     passed |= {"SDOCKER_LAB_SUITE": SUITE, "SDOCKER_LAB_DIR": "/var/cache/sdocker-lab", "PYTHONUNBUFFERED": "1"}
     passed.setdefault("SDOCKER_LAB_PATIENCE", "600")
     passed |= {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": f"/var/cache/sdocker-lab/cache/{wheels.name}"}
-    command = shlex.join(
-        ["env", *(f"{name}={value}" for name, value in passed.items()), "/checkout/scripts/lab", *arguments]
-    )
+    argv = ["/checkout/scripts/lab", *arguments]
+    if arguments[0] == "nfs":
+        argv = ["python3", "-m", "pytest", "--color=no", "/checkout/tests/nfs", *arguments[1:]]
+    command = shlex.join(["env", *(f"{name}={value}" for name, value in passed.items()), *argv])
     with tempfile.TemporaryDirectory(dir=CACHE) as scratch:
         shutil.copytree(CHECKOUT, f"{scratch}/checkout", ignore=shutil.ignore_patterns(".*", "build", "__pycache__"))
         Path(scratch, "checkout/.command").write_text(f"stty -onlcr < /dev/ttyS0; {command}")
