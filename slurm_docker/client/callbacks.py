@@ -24,6 +24,15 @@ def _note_use(stores: Stores, stored: Stored) -> None:
                 os.utime(path)
 
 
+def _is_current(stored: Stored, version: str) -> bool:
+    """Whether to use it rather than fetch it again. `version` is that of the archive that it is made of, if any."""
+    digest = stored.name.digest if stored.name else ""
+    if version:
+        return digest == version and stored.is_whole() and not stored.is_unverified()
+    # One that came from no registry can't be fetched again, so its damage is reported when it is used.
+    return not digest or stored.is_whole()
+
+
 class User:
     def __init__(self, upload: Upload | None = None, quiet: bool = False) -> None:
         self._upload, self._quiet = upload, quiet
@@ -40,19 +49,41 @@ class User:
 
         return fetching.Fetch(stores, self, name, version).run(had, question)
 
+    def _fetch_or_explain(
+        self, stores: Stores, name: str, version: str, had: Stored | None, question: FindImage
+    ) -> Stored | None:
+        try:
+            return self.fetch(stores, name, version, had, question)
+        except SdockerError as error:
+            if had:
+                had.check_whole()
+                raise
+            others = [each for each in stores.own.all_names(name) if each.name == name]
+            if not others:
+                raise
+            hint = f"your store has it only for {others[0].architecture}; pull or build it on a node of this kind"
+            raise SdockerError(error.message, hint) from None
+
+    def _usable(self, stores: Stores, stored: Stored) -> Stored:
+        stored.check_whole()
+        if stored.needs_migration() and os.access(stored.store.path, os.W_OK):
+            from . import migration
+
+            return migration.migrated(stored, stores.places, self.progress)
+        return stored
+
     def find_image(self, question: FindImage) -> FoundImage:
         stores, name, version = Stores(question.places), question.name, ""
         if name.startswith(FILE_IMAGE):
             _, version, path = name.split(":", 2)
             name = FILE_IMAGE + path
-        stored = stores.find(name)
-        is_current = stored is not None and (not version or (stored.name and stored.name.digest == version))
-        if question.fetch == "always" or (question.fetch == "missing" and not is_current):
-            stored = self.fetch(stores, name, version, stored, question)
-        elif not is_current:
-            stored = None
+        had = stores.find(name)
+        stored = had if had and _is_current(had, version) else None
+        if question.fetch == "always" or (question.fetch == "missing" and not stored):
+            stored = self._fetch_or_explain(stores, name, version, had, question)
         if stored and question.pins:
             _note_use(stores, stored)
+            stored = self._usable(stores, stored)
         return stored.found(name) if stored else FoundImage()
 
     def agree(self, question: AgreeOnVersion) -> Version:

@@ -13,7 +13,7 @@ from ..wire import config, protocol
 from ..wire import operations as op
 from ..wire.run import FILE_IMAGE
 from ..wire.store import FindImage, Name
-from . import files
+from . import files, migration
 from .callbacks import User
 from .site import Site
 
@@ -27,6 +27,14 @@ def _row(name: Name) -> op.ImageInfo:
 
 def _shown(name: str) -> str:
     return name.removeprefix(FILE_IMAGE) if name.startswith(f"{FILE_IMAGE}/") else references.parse(name).short
+
+
+def _digest_under(image: Stored, name: str) -> str:
+    """A digest holds for every name in the repository that it came from."""
+    if image.name is None or image.name.name.startswith(f"{FILE_IMAGE}/"):
+        return ""
+    is_same = references.parse(image.name.name).repository == references.parse(name).repository
+    return image.name.digest if is_same else ""
 
 
 class Library:
@@ -78,9 +86,12 @@ class Library:
         """In the form of Docker's `inspect`, with the image's History if it is in a store."""
         if files.is_file(text):
             image_id, settings, size = files.describe(text)
+            is_unverified = False
             names: list[Name] = []
         elif stored := self.find(text):
+            stored.check_whole()
             image_id, settings, size = stored.entry.id, stored.config(), sum(map(os.path.getsize, stored.paths()))
+            is_unverified = stored.is_unverified()
             # Finding an image's other names means reading them all.
             names = [stored.name] if stored.name else [name for name in stored.store.names() if name.id == image_id]
         else:
@@ -96,6 +107,7 @@ class Library:
             },
             "Config": settings.get("config") or {},
             "Size": size,
+            "Unverified": is_unverified,
             "RootFS": {"Type": "layers", "Layers": settings["rootfs"]["diff_ids"]},
         }
 
@@ -112,13 +124,14 @@ class Library:
     def name(self, writer: Writer, image: Stored, names: Sequence[str]) -> None:
         """Without a name it could not be listed."""
         for name in names or [str(references.parse(f"unnamed:{image.entry.id[-64:][:12]}"))]:
-            writer.name(image, name, image.name.digest if image.name and image.name.name == name else "")
+            writer.name(image, name, _digest_under(image, name))
             pins.forget_agreement(writer.store, name)
 
     def from_node(self, writer: Writer, text: str) -> Stored:
         node = self._node(text)
         found = node.ask(op.LocateImage(text))
-        if (stored := writer.store.find(found.id)) is None:
+        stored = writer.store.find(found.id)
+        if stored is None or stored.is_unverified() or not stored.is_whole():
             self.user.progress(f"copying {text} from this node into {writer.store.path}")
             with archives.opened(text, node.download(op.SaveImages((text,)))) as (image, *_):
                 stored = writer.add_packed(image, found.id)
@@ -134,22 +147,33 @@ class Library:
             references.check_files_allowed(self.config)
             return files.add_to(writer, text)
         stored = self.find(text)
-        return writer.add_stored(stored) if stored else self.from_node(writer, text)
+        return writer.add_stored(stored)._replace(name=stored.name) if stored else self.from_node(writer, text)
 
     def readable(self, text: str) -> Stored:
-        if not files.is_file(text) and (stored := self.find(text)):
-            return stored
-        with self.writing() as writer:
-            return self.own_copy(writer, text)
+        """The image in any store, for what is to be made of it."""
+        stored = None if files.is_file(text) else self.find(text)
+        if stored is None:
+            with self.writing() as writer:
+                return self.own_copy(writer, text)
+        stored.check_whole()
+        if stored.needs_migration() and os.access(stored.store.path, os.W_OK):
+            stored = migration.migrated(stored, self.places, self.user.progress)
+        if stored.is_unverified():
+            self.user.warn(f"{text} was stored by release 0.2, which could lose files; if you can, make it again")
+        return stored
 
     def upload(self, image_id: str) -> Iterator[bytes]:
         return exporting.packed(self.readable(image_id)).upload()
 
     def pull(self, text: str) -> op.Pulled:
+        before = self.find(text)
+        was_sound = before is None or (before.is_whole() and not before.is_unverified())
         if self.node:
-            return self.node.ask(op.PullImage(text))
-        before, found = self.find(text), self.user.find_image(FindImage(self.allowed(text), self.places, "always"))
-        return op.Pulled(found.digest, not (before and found.image and before.entry.id == found.image.id))
+            answer = self.node.ask(op.PullImage(text))
+            return op.Pulled(answer.digest, answer.is_new or not was_sound)
+        found = self.user.find_image(FindImage(self.allowed(text), self.places, "always"))
+        is_same = before and found.image and before.entry.id == found.image.id
+        return op.Pulled(found.digest, not (is_same and was_sound))
 
     def collect(self, store: Store, only: str = "") -> int:
         """Returns the bytes freed."""
@@ -158,9 +182,11 @@ class Library:
             self.user.progress(f"something is being written to {store.path}; `sdocker image prune` frees space later")
         return freed or 0
 
-    def _remove_stored(self, stored: Stored, force: bool) -> list[str]:
+    def _remove_stored(self, stored: Stored, key: str, force: bool) -> list[str]:
         store, image_id = stored.store, stored.entry.id
         names = [stored.name] if stored.name else [name for name in store.names() if name.id == image_id]
+        if "@" in key and stored.name and stored.name.name != key:
+            names = store.names_by_digest(key)
         if len(names) > 1 and not force:
             listed = ", ".join(_shown(name.name) for name in names[:5])
             raise SdockerError(f"{image_id[7:19]} has several names: {listed}", "give one of them, or -f to remove all")
@@ -181,7 +207,7 @@ class Library:
         """Returns the lines to print."""
         if stored := self.find(text):
             if stored.store in self.stores.writable:
-                return self._remove_stored(stored, force)
+                return self._remove_stored(stored, self._key(text), force)
             self.user.progress(f"{text} stays, as it is in the site's store {stored.store.path}")
             return []
         if files.is_file(text) and os.path.exists(files.path_of(text)):

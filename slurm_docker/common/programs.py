@@ -33,10 +33,14 @@ def _feed(pipe: IO[bytes], chunks: Iterable[bytes], failures: list[BaseException
         failures.append(error)
 
 
-def output(
-    argv: Sequence[str], hint: str, given: Iterable[bytes] = (), good: Sequence[int] = (0,), **options: Any
-) -> Iterator[bytes]:
-    """What the program prints when it is fed `given`. `good` are the statuses that are no failure."""
+def run(argv: Sequence[str], hint: str, given: Iterable[bytes] = (), **options: Any) -> None:
+    """Runs a program for its effect, and feeds it `given`."""
+    for _ in output(argv, hint, given, **options):
+        pass
+
+
+def output(argv: Sequence[str], hint: str, given: Iterable[bytes] = (), **options: Any) -> Iterator[bytes]:
+    """What the program prints when it is fed `given`."""
     failures: list[BaseException] = []
     with open(os.memfd_create("errors"), "w+b") as errors:
         pipe = subprocess.PIPE
@@ -47,9 +51,10 @@ def output(
         with process.stdout:
             yield from streams.chunks_of(process.stdout)
         feeder.join()
+        process.wait()
         if failures:
             raise failures[0]
-        if process.wait() not in good:
+        if process.returncode:
             errors.seek(0)
             cause = errors.read().decode(errors="replace").strip().partition("\n")[0]
             raise SdockerError(f"{argv[0]} failed: {cause or f'status {process.returncode}'}", hint)

@@ -23,6 +23,16 @@ class _Chunks(io.RawIOBase):
         return size
 
 
+class _Header(tarfile.TarInfo):
+    @classmethod
+    def fromtarfile(cls, archive: tarfile.TarFile) -> Any:
+        """tarfile would take a damaged header for the archive's end, and drop the rest without a word."""
+        try:
+            return super().fromtarfile(archive)
+        except (tarfile.InvalidHeaderError, tarfile.TruncatedHeaderError) as error:  # type: ignore[attr-defined]
+            raise tarfile.ReadError(str(error)) from None
+
+
 def as_file(chunks: Iterable[bytes]) -> IO[bytes]:
     return io.BufferedReader(_Chunks(chunks), CHUNK)
 
@@ -41,7 +51,7 @@ def chunks_of(file: IO[bytes] | io.BufferedIOBase, size: int | None = None) -> I
 
 def entry(info: tarfile.TarInfo, content: Iterable[bytes] = ()) -> Iterator[bytes]:
     """`content` must be as long as `info` says."""
-    yield info.tobuf(tarfile.PAX_FORMAT)
+    yield info.tobuf(tarfile.PAX_FORMAT, "utf-8")
     yield from content
     if padding := -info.size % tarfile.BLOCKSIZE:
         yield bytes(padding)
@@ -60,7 +70,7 @@ def file_entry(name: str, content: bytes, uid: int = 0, gid: int = 0) -> Iterato
 def entries(chunks: Iterable[bytes]) -> Iterator[tuple[tarfile.TarInfo, Iterable[bytes]]]:
     """Each entry by its relative name, with its content, which can be read only until the next is asked for."""
     file = as_file(chunks)
-    with tarfile.open(fileobj=file, mode="r|", bufsize=64 * 1024) as archive:
+    with tarfile.open(fileobj=file, mode="r|", bufsize=64 * 1024, tarinfo=_Header, encoding="utf-8") as archive:
         for info in archive:
             # Or it would keep every header of the archive.
             archive.members.clear()  # type: ignore[attr-defined]

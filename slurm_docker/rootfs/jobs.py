@@ -8,18 +8,16 @@ import socket
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ..common import names, programs, streams
+from ..common import names, programs
 from ..common.frozen import replace
 from ..plan import ids
 from ..privileged import children, forkserver, mounter, overlay, syscalls
 from ..privileged.children import Answer, doing
-from ..store import layering
+from ..store import squashfs
+from ..store.attributes import MOUNTING_USER
 from ..wire import helpers as jobs
 from ..wire import protocol
 from . import fitting
-
-# squashfuse takes an owner of 0 for none.
-ONE_OWNER = 1
 
 
 def _enter_tasks_mounts(caller: jobs.Caller) -> None:
@@ -65,8 +63,8 @@ def _serve_file(caller: jobs.Caller, users: int, file: int, options: Sequence[st
 
 def _mount_files(job: jobs.MountFiles) -> Answer:
     user = job.caller.identity
-    users = children.user_namespace(job.ids or ids.maps(ONE_OWNER, ONE_OWNER, user), user)
-    options = [] if job.ids else ["-o", f"uid={ONE_OWNER},gid={ONE_OWNER}"]
+    users = children.user_namespace(job.ids or ids.maps(MOUNTING_USER, MOUNTING_USER, user), user)
+    options = [] if job.ids else ["-o", f"uid={MOUNTING_USER},gid={MOUNTING_USER}"]
     trees, servers = zip(*(_serve_file(job.caller, users, file, options) for file in job.files), strict=True)
     with doing("keep the file's mount"):
         return Answer(fds=[overlay.stage_files(trees), users, *servers])
@@ -84,11 +82,7 @@ def _unpack_files(job: jobs.UnpackFiles) -> Answer:
         _enter_tasks_mounts(caller)
         os.fchdir(directory)
         children.become(caller.identity, None, caller.hard_limits)
-        layers = [layering.of_file(f"/proc/self/fd/{file}", [file]) for file in reversed(job.files)]
-        archive = layering.Merge(layers, True, layering.UNLIMITED).archive(lambda info: not info.isdev())
-        argv = ["tar", "--extract", "--preserve-permissions", "--no-same-owner"]
-        for _ in programs.output(argv, "is the node's disk full?", streams.gathered(archive)):
-            pass
+        squashfs.unpack([squashfs.source(f"/proc/self/fd/{file}", [file]) for file in reversed(job.files)], ".")
         return Answer()
 
     mounter.forbid_imports()

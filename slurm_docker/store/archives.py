@@ -65,7 +65,10 @@ class _Archive:
 
     def layer(self, name: str) -> Layer:
         file = self.open(name)
-        size = None if _is_compressed(file.read(6)) else file.seek(0, os.SEEK_END)
+        is_compressed = _is_compressed(file.read(6))
+        size = file.seek(0, os.SEEK_END)
+        if is_compressed:
+            return Layer(lambda: unpacked(self.open(name)), compressed_size=size)
         return Layer(lambda: unpacked(self.open(name)), size)
 
     def dockers(self) -> list[Packed]:

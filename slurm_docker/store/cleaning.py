@@ -38,12 +38,16 @@ def _files(store: Store) -> list[str]:
 
 
 def _needed(store: Store, spared: Set[str]) -> set[str]:
-    wanted = {name.id for name in store.names()} | {*pins.pinned(store)} | spared
+    in_use = {*pins.pinned(store)} | spared
+    wanted = {name.id for name in store.all_names()} | in_use
     needed = {*map(store.entry_path, wanted)}
     for image_id in wanted:
         # One that another cleaner has set aside may be put back.
         entry = store.entry(image_id) or store.set_aside(image_id, TRASH)
-        needed.update(store.layer_path(file.key) for file in (entry.files if entry else ()))
+        if entry:
+            needed.update(store.layer_path(file.key) for file in entry.files)
+        if entry and image_id in in_use:
+            needed.update(map(store.layer_path, entry.former_files))
     return needed
 
 

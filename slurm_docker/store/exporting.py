@@ -2,12 +2,13 @@
 
 import hashlib
 import json
-import os
+import tarfile
 from collections.abc import Iterator, Mapping, Sequence
 
 from ..common import streams
+from ..common.errors import SdockerError
 from ..plan import enroot, references, settings
-from . import layering
+from . import layering, squashfs, tree
 from .index import Stored
 from .packed import Layer, Packed
 
@@ -16,7 +17,7 @@ def layer_of(path: str) -> tuple[Layer, str]:
     """With its digest. The file is read twice, which needs no scratch space."""
 
     def read() -> Iterator[bytes]:
-        return streams.archive(layering.of_squashfs(path))
+        return streams.archive(squashfs.members(path))
 
     digest, size = hashlib.sha256(), 0
     for chunk in read():
@@ -57,9 +58,14 @@ def docker_archive(images: Sequence[tuple[Stored, str]]) -> Iterator[bytes]:
 def write_squashfs(image: Stored, path: str) -> None:
     """One file, with the settings where enroot looks for them."""
 
+    etc = tree.find(squashfs.listing(image.paths()), "etc") or tree.Directory()
+    if not isinstance(etc, tree.Directory):
+        raise SdockerError("the image's /etc is no directory, so a .sqsh has no place for its settings", "save a .tar")
+    files = enroot.settings_files(settings.of_config("", "", image.config().get("config") or {}))
+
     def on_top() -> Iterator[layering.Member]:
-        for name, text in enroot.settings_files(settings.of_config("", "", image.config().get("config") or {})).items():
+        yield layering.header("etc", tarfile.DIRTYPE, etc.metadata), ()
+        for name, text in files.items():
             yield streams.header(name, len(text.encode())), [text.encode()]
 
-    merge = layering.Merge([*map(layering.of_file, image.paths()), on_top], True, layering.UNLIMITED)
-    merge.run(lambda: layering.pack(path, merge.archive(), len(os.sched_getaffinity(0))))
+    squashfs.write(path, layering.Merge([*map(squashfs.source, image.paths()), on_top]))

@@ -3,10 +3,13 @@
 import json
 import os
 import pwd
+import re
+from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
 from ..common.errors import SdockerError
 from ..common.frozen import replace
+from ..common.units import architecture
 from ..plan import settings
 from ..wire import schema
 from ..wire.store import LAYER, Entry, FoundImage, Name, Places
@@ -37,16 +40,21 @@ def _is_id(text: str) -> bool:
     return 12 <= len(digits) <= 64 and not digits.strip("0123456789abcdef")
 
 
+def _file_name(name: str) -> str:
+    if len(name) > 200 or "+" in name or not name.isascii():
+        import hashlib
+
+        return hashlib.sha256(os.fsencode(name)).hexdigest()
+    return name.replace("/", "+")
+
+
+def _architecture_of(entry: Entry) -> str:
+    return str(json.loads(entry.config).get("architecture") or architecture())
+
+
 class Store:
     def __init__(self, path: str) -> None:
         self.path = path
-
-    def name_path(self, name: str) -> str:
-        if len(name) > 200 or "+" in name or not name.isascii():
-            import hashlib
-
-            name = hashlib.sha256(os.fsencode(name)).hexdigest()
-        return f"{self.path}/names/{name.replace('/', '+')}"
 
     def entry_path(self, image_id: str) -> str:
         return f"{self.path}/images/{image_id[-64:]}"
@@ -54,17 +62,14 @@ class Store:
     def layer_path(self, key: str) -> str:
         return f"{self.path}/layers/{key}.sqsh"
 
-    def _read(self, kind: type[T], path: str) -> T | None:
+    def _read(self, make: Callable[[dict[str, Any]], T], path: str) -> T | None:
         try:
             with open(path, "rb", buffering=0) as file:
                 table = json.loads(file.read())
-            if table["version"] != vars(kind)["version"]:
+            if table["version"] > Entry.version:
                 hint = "use the sdocker that wrote it, or name another store with SDOCKER_STORE"
                 raise SdockerError(f"{path} has version {table['version']}, from a later release of sdocker", hint)
-            # A listing reads thousands of these.
-            return (
-                kind(**{key: table[key] for key in kind.__annotations__}) if kind is Name else schema.load(kind, table)
-            )
+            return make(table)
         except (FileNotFoundError, NotADirectoryError):
             return None
         except PermissionError:
@@ -75,27 +80,66 @@ class Store:
         except (ValueError, KeyError, TypeError):
             raise SdockerError(f"{path} is damaged", "remove that file, and make the image again") from None
 
-    def name(self, name: str) -> Name | None:
-        return self._read(Name, self.name_path(name))
+    def _name_of(self, table: dict[str, Any]) -> Name:
+        if table["version"] == 1:
+            entry = self.entry(table["id"])
+            table["architecture"] = _architecture_of(entry) if entry else architecture()
+        # A listing reads thousands of these, so their types are not checked.
+        return Name(**{key: table[key] for key in Name.__annotations__})
 
-    def names(self) -> list[Name]:
-        found = (self._read(Name, f"{self.path}/names/{each}") for each in listed(f"{self.path}/names"))
-        return [*filter(None, found)]
+    def _locate(self, name: str) -> tuple[str, Name | None]:
+        """The file that has this name for this node's architecture, or that would have it."""
+        plain = f"{self.path}/names/{_file_name(name)}"
+        usual = f"{plain}={architecture()}"
+        for path in (usual, plain):
+            record = self._read(self._name_of, path)
+            if record and record.architecture == architecture():
+                return path, record
+        return usual, None
+
+    def name_path(self, name: str) -> str:
+        return self._locate(name)[0]
+
+    def name(self, name: str) -> Name | None:
+        return self._locate(name)[1]
+
+    def all_names(self, start: str = "") -> list[Name]:
+        """Those of every architecture. `start` spares reading the files of names that begin otherwise."""
+        start = start.replace("/", "+")
+        files = (each for each in listed(f"{self.path}/names") if each.startswith(start) or _is_id(each[:64]))
+        return [*filter(None, (self._read(self._name_of, f"{self.path}/names/{each}") for each in files))]
+
+    def names(self, start: str = "") -> list[Name]:
+        """Those of the images that this node can run."""
+        return [name for name in self.all_names(start) if name.architecture == architecture()]
+
+    def names_by_digest(self, text: str) -> list[Name]:
+        """The names that REPOSITORY@DIGEST stands for: itself, and the tags that were pulled or pushed as that."""
+        repository, _, digest = text.partition("@")
+        tag = re.compile(rf"{re.escape(repository)}:[^/]+")
+        found = self.names(repository)
+        return [name for name in found if name.name == text or (name.digest == digest and tag.fullmatch(name.name))]
 
     def entry(self, image_id: str) -> Entry | None:
-        return self._read(Entry, self.entry_path(image_id))
+        return self.set_aside(image_id, "")
 
     def set_aside(self, image_id: str, ending: str) -> Entry | None:
-        return self._read(Entry, self.entry_path(image_id) + ending)
+        return self._read(lambda table: schema.load(Entry, table), self.entry_path(image_id) + ending)
+
+    def _by_id(self, text: str) -> "Stored | None":
+        known = listed(f"{self.path}/images") if os.access(self.path, os.X_OK) else []
+        image_id = next((each for each in known if each.startswith(text.removeprefix("sha256:"))), "")
+        entry = self.entry(image_id) if image_id else None
+        return Stored(self, entry) if entry and _architecture_of(entry) == architecture() else None
 
     def find(self, text: str) -> "Stored | None":
-        """By its whole name, or by the start of its ID."""
+        """Finds an image by its whole name, by a digest, or by the start of its ID."""
         if _is_id(text):
-            known = listed(f"{self.path}/images") if os.access(self.path, os.X_OK) else []
-            name, image_id = None, next((each for each in known if each.startswith(text.rpartition(":")[2])), "")
-        else:
-            image_id = name.id if (name := self.name(text)) else ""
-        entry = self.entry(image_id) if image_id else None
+            return self._by_id(text)
+        name = self.name(text)
+        if name is None and "@sha256:" in text and os.access(self.path, os.X_OK):
+            name = next(iter(self.names_by_digest(text)), None)
+        entry = self.entry(name.id) if name else None
         return Stored(self, entry, name) if entry else None
 
 
@@ -114,6 +158,20 @@ class Stored(NamedTuple):
 
     def is_whole(self) -> bool:
         return all(map(is_whole, self.paths()))
+
+    def check_whole(self) -> None:
+        for path in self.paths():
+            if not is_whole(path):
+                label = self.name.name if self.name else self.entry.id[7:19]
+                cause = f"a file of {label} is missing or cut short: {path}"
+                raise SdockerError(cause, "its file system may have purged it; pull, load or build the image again")
+
+    def is_unverified(self) -> bool:
+        return self.entry.is_unverified or self.entry.version == 1
+
+    def needs_migration(self) -> bool:
+        """Version 1's lowest file has no whiteouts, so an image of one file is fine as it is."""
+        return self.entry.version == 1 and len(self.entry.files) > 1
 
     def found(self, name: str) -> FoundImage:
         config = self.config()

@@ -1,195 +1,142 @@
-"""Merges an image's layers into one tree, as a stream. Nothing is unpacked, so no path can lead anywhere."""
+"""Merges an image's layers into one tar stream. Nothing is unpacked, so no path can lead anywhere.
 
-import os
-import posixpath
+It reads the top layer first, and writes each file that the higher layers don't hide as it comes by. For nearly all
+images that is the result. But a later entry may replace a file, and a hard link may need a hidden file's content. So
+the finished tree is compared with what was written, and if they differ, the layers are read a second time.
+"""
+
+import contextlib
 import tarfile
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 
-from ..common import programs, streams
+from ..common import streams
 from ..common.errors import SdockerError
 from ..common.units import show_size
+from . import attributes, tree
+from .tree import DAMAGED, Directory, Inode, Metadata
 
 Member = tuple[tarfile.TarInfo, Iterable[bytes]]
 # Gives a layer's members in OCI's form, each time from the start.
 Source = Callable[[], Iterator[Member]]
-WHITEOUT, OPAQUE = ".wh.", ".wh..wh..opq"
-OPAQUE_ATTRIBUTE = "SCHILY.xattr.user.overlay.opaque"
-DAMAGED = "the image is damaged; save, copy or push it again"
-COMPRESSION = ("--compressor=zstd", "--comp-extra=level=1")
 
 
-class Limits(NamedTuple):
-    size: int
-    files: int
+@dataclass
+class Budget:
+    """How much an image may unpack to, and how much of that has been read."""
+
+    max_size: int = 2**63
+    max_files: int = 2**63
+    size: int = 0
+    files: int = 0
+
+    def count(self, info: tarfile.TarInfo) -> None:
+        self.size += info.size
+        self.files += 1
+        hint = "use a smaller one; the site's policy sets the limit"
+        if self.size > self.max_size:
+            raise SdockerError(f"the image unpacks to more than {show_size(self.max_size)}", hint)
+        if self.files > self.max_files:
+            raise SdockerError(f"the image has more than {self.max_files} files", hint)
 
 
-UNLIMITED = Limits(2**63, 2**63)
+class _WrongGuess(Exception):
+    """The first pass has written something else than the tree has."""
 
 
-def _clean(name: str) -> str:
-    parts = [part for part in name.split("/") if part not in ("", ".")]
-    if ".." in parts:
-        raise SdockerError(f"a layer has the path {name[:200]!r}, which leads out of the image", DAMAGED)
-    return "/".join(parts)
+def header(path: str, kind: bytes, metadata: Metadata, pax_headers: Mapping[str, str] = {}) -> tarfile.TarInfo:
+    info = tarfile.TarInfo(path)
+    info.type = kind
+    info.mode, info.uid, info.gid, info.mtime = metadata
+    info.pax_headers = attributes.kept(pax_headers)
+    return info
 
 
-def special(name: str, kind: bytes, mode: int) -> tarfile.TarInfo:
-    info = tarfile.TarInfo(name)
-    info.type, info.mode = kind, mode
+def _renamed(given: tarfile.TarInfo, path: str, inode: Inode) -> tarfile.TarInfo:
+    """A plain header for an entry, whatever dialect of tar it came in."""
+    if not (given.isreg() or given.issym() or given.isdev()):
+        raise SdockerError(f"a layer has {path[:200]!r} with the unknown type {given.type!r}", DAMAGED)
+    info = header(path, tarfile.REGTYPE if given.isreg() else given.type, inode.metadata, given.pax_headers)
+    info.size = given.size if given.isreg() else 0
+    info.linkname = inode.target or ""
+    info.devmajor, info.devminor = given.devmajor, given.devminor
     return info
 
 
 class Merge:
-    """It reads the top layer first, and passes over what that hides. `is_base` says that nothing will lie below.
+    """`layers` has the lowest first. `below` gives the tree that the result will lie on, which by default is empty."""
 
-    Two things show only when it is too late: a file that comes twice in a layer, and a hard link to a file that a
-    higher layer hides. Then `is_wrong` is set, and a second pass is right.
-    """
+    def __init__(
+        self, layers: Sequence[Source], below: Callable[[], Directory] = Directory, budget: Budget | None = None
+    ) -> None:
+        self._layers = layers
+        self._below = below
+        self._budget = budget or Budget()
+        self._root = Directory()
+        # For each layer, the inode that each entry made, if it made one.
+        self._made: list[list[Inode | None]] = []
+        # The path under which each inode's content is written. Its other paths become hard links.
+        self._paths: dict[Inode, str] = {}
 
-    def __init__(self, layers: Sequence[Source], is_base: bool, limits: Limits) -> None:
-        self.layers, self.is_base, self.limits = layers, is_base, limits
-        self.is_wrong = False
-        # By layer and position.
-        self._superseded: set[tuple[int, int]] = set()
-        # For a hidden file, the link that takes its content.
-        self._rescued: dict[tuple[int, int], str] = {}
+    def _first_pass(self) -> Iterator[Member]:
+        is_hopeful = True
+        for source in reversed(self._layers):
+            layer = tree.Layer()
+            self._made.append([])
+            for info, content in source():
+                self._budget.count(info)
+                new = layer.add(info)
+                self._made[-1].append(new[1] if new else None)
+                is_hopeful = is_hopeful and not layer.has_changed_its_mind
+                if new and is_hopeful and not tree.hides(self._root, new[0]):
+                    path, inode = new
+                    self._paths[inode] = path
+                    yield _renamed(info, path, inode), content
+            tree.put_below(self._root, layer.root)
+        if tree.has_marks(self._root):
+            tree.settle_marks(self._root, self._below())
+        needed = (node for _, node in tree.walk(self._root) if isinstance(node, Inode))
+        if not is_hopeful or not all(inode in self._paths for inode in needed):
+            raise _WrongGuess
+        yield from self._without_content()
 
-    def _begin(self) -> None:
-        self.is_wrong, self._size, self._count = False, 0, 0
-        # None for one that only its content has shown.
-        self._directories: dict[str, tarfile.TarInfo | None] = {"": None}
-        self._leaves: dict[str, tuple[int, int]] = {}
-        self._opaque: set[str] = set()
-        # Where each hidden file was last seen.
-        self._hidden: dict[str, tuple[int, int]] = {}
+    def _second_pass(self) -> Iterator[Member]:
+        self._paths = {node: path for path, node in tree.walk(self._root) if isinstance(node, Inode)}
+        for source, inodes in zip(reversed(self._layers), self._made, strict=True):
+            for (info, content), inode in zip(source(), inodes, strict=True):
+                if inode in self._paths:
+                    yield _renamed(info, self._paths[inode], inode), content
+        yield from self._without_content()
 
-    def _is_hidden(self, directory: str, layer: int) -> bool:
-        """Whether a higher layer hides what is in it. If not, it exists from now on."""
-        chain = [directory]
-        while chain[-1]:
-            chain.append(posixpath.dirname(chain[-1]))
-        for path in reversed(chain):
-            if path in self._leaves and self._leaves[path][0] == layer:
-                raise SdockerError(f"a layer has files below {path[:200]!r}, which is no directory", DAMAGED)
-            if path in self._leaves or path in self._opaque:
-                return True
-            self._directories.setdefault(path, None)
-        return False
+    def _without_content(self) -> Iterator[Member]:
+        """Hard links, whiteouts and directories. A directory comes last, as its mode may forbid writing into it."""
+        directories = []
+        for path, node in tree.walk(self._root):
+            if node is None:
+                yield header(path, tarfile.CHRTYPE, Metadata(mode=0)), ()
+            elif isinstance(node, Directory):
+                directories.append(header(path, tarfile.DIRTYPE, node.metadata, node.attributes))
+            elif self._paths[node] != path:
+                link = header(path, tarfile.LNKTYPE, node.metadata)
+                link.linkname = self._paths[node]
+                yield link, ()
+        for info in reversed(directories):
+            yield info, ()
 
-    def _count_in(self, info: tarfile.TarInfo) -> None:
-        self._size, self._count = self._size + info.size, self._count + 1
-        hint = "use a smaller one; the site's policy sets the limit"
-        if self._size > self.limits.size:
-            raise SdockerError(f"the image unpacks to more than {show_size(self.limits.size)}", hint)
-        if self._count > self.limits.files:
-            raise SdockerError(f"the image has more than {self.limits.files} files", hint)
-
-    def _keeps_link(self, info: tarfile.TarInfo, layer: int) -> bool:
-        target = _clean(info.linkname)
-        place = self._hidden.get(target, (-1, -1))
-        info.linkname = self._rescued.get(place, target) if place[0] == layer else target
-        if self._leaves.get(info.linkname, (-1,))[0] == layer:
-            return info.linkname != info.name
-        self._rescued.setdefault(place, info.name)
-        self.is_wrong = True
-        return False
-
-    def _keeps_leaf(self, info: tarfile.TarInfo, place: tuple[int, int]) -> bool:
-        if place in self._superseded or (info.islnk() and not self._keeps_link(info, place[0])):
-            return False
-        earlier, self._leaves[info.name] = self._leaves.get(info.name), place
-        if earlier:
-            self._superseded.add(earlier)
-            self.is_wrong = True
-        return not earlier
-
-    def _members(self, layer: int, deleted: list[str], emptied: list[str]) -> Iterator[Member]:
-        last_directory, is_hidden = None, False
-        for position, (info, content) in enumerate(self.layers[layer]()):
-            self._count_in(info)
-            info.name = _clean(info.name)
-            directory, name = posixpath.split(info.name)
-            if directory != last_directory:
-                last_directory, is_hidden = directory, self._is_hidden(directory, layer)
-            is_replaced = not info.isdir() and info.name in self._directories
-            emptied += [info.name] * (is_replaced and not is_hidden)
-            if is_hidden or is_replaced or self._leaves.get(info.name, (layer,))[0] != layer:
-                self._hidden[info.name] = (layer, position)
-                info.name = self._rescued.get((layer, position), "")
-                if not info.name:
-                    continue
-            elif name.startswith(WHITEOUT):
-                emptied += [directory] * (name == OPAQUE)
-                deleted += [posixpath.join(directory, name[len(WHITEOUT) :])] * (name != OPAQUE)
-                continue
-            if info.isdir():
-                self._directories[info.name] = self._directories.get(info.name) or info
-            elif self._keeps_leaf(info, (layer, position)):
-                yield info, content
-
-    def members(self) -> Iterator[Member]:
-        """In overlayfs's form. Directories come last, as only then is it known which of them are opaque."""
-        self._begin()
-        for layer in reversed(range(len(self.layers))):
-            deleted: list[str] = []
-            emptied: list[str] = []
-            yield from self._members(layer, deleted, emptied)
-            self._opaque.update(emptied, filter(self._directories.__contains__, deleted))
-            for path in dict.fromkeys(deleted):
-                if path not in self._directories and path not in self._leaves:
-                    self._leaves[path] = (layer, -1)
-                    if not self.is_base:
-                        yield special(path, tarfile.CHRTYPE, 0), ()
-        for path, info in self._directories.items():
-            if path and path not in self._leaves:
-                yield info or special(path, tarfile.DIRTYPE, 0o755), ()
-
-    def archive(self, keeps: Callable[[tarfile.TarInfo], bool] = lambda _: True) -> Iterator[bytes]:
-        for info, content in self.members():
-            is_opaque = not self.is_base and info.isdir() and info.name in self._opaque
-            info.pax_headers = {OPAQUE_ATTRIBUTE: "y"} if is_opaque else {}
-            info.uname, info.gname, info.mtime = "", "", max(0, int(info.mtime))
-            info.type, info.size = (tarfile.REGTYPE, info.size) if info.isreg() else (info.type, 0)
-            if keeps(info):
-                yield from streams.entry(info, content)
-        yield streams.TAR_END
-
-    def run(self, consume: Callable[[], object]) -> None:
-        """`consume` reads `archive`, and is called again if that was wrong."""
-        for _ in range(2):
-            consume()
-            if not self.is_wrong:
-                return
-        raise SdockerError("a layer has a hard link to a file that it lacks", DAMAGED)
+    def run(self, consume: Callable[[Iterator[Member]], object]) -> None:
+        """`consume` gets the members in overlayfs's form. If it is called a second time, it must start afresh."""
+        with contextlib.suppress(_WrongGuess):
+            consume(self._first_pass())
+            return
+        consume(self._second_pass())
 
 
-def pack(path: str, archive: Iterable[bytes], jobs: int) -> None:
-    with open(path, "ab") as file:
-        argv = ["tar2sqfs", "--quiet", "--force", *COMPRESSION, f"--num-jobs={jobs}", f"/proc/self/fd/{file.fileno()}"]
-        try:
-            for _ in programs.output(argv, DAMAGED, streams.gathered(archive), pass_fds=[file.fileno()]):
-                pass
-        except SdockerError as error:
-            # It calls a full disk an I/O error. Our own write gets the real cause.
-            if error.message.startswith("tar2sqfs failed"):
-                file.write(bytes(2**20))
-                os.fsync(file.fileno())
-            raise
+def whiteout(path: str) -> Member:
+    """The member of an OCI layer that removes this path."""
+    directory, slash, name = path.rpartition("/")
+    return streams.header(directory + slash + tree.WHITEOUT + name, 0), ()
 
 
-def of_squashfs(path: str, fds: Sequence[int] = ()) -> Iterator[Member]:
-    """Its members in OCI's form."""
-    archive = programs.output(["sqfs2tar", path], f"is {path} whole? Copy or make it again", pass_fds=fds)
-    for info, content in streams.entries(archive):
-        is_opaque, info.pax_headers = OPAQUE_ATTRIBUTE in info.pax_headers, {}
-        if info.ischr() and (info.devmajor, info.devminor) == (0, 0):
-            directory, name = posixpath.split(info.name)
-            info = special(posixpath.join(directory, WHITEOUT + name), tarfile.REGTYPE, 0o644)
-        yield info, content
-        if is_opaque:
-            yield special(f"{info.name}/{OPAQUE}", tarfile.REGTYPE, 0o644), ()
-
-
-def of_file(path: str, fds: Sequence[int] = ()) -> Source:
-    return lambda: of_squashfs(path, fds)
+def opaque_mark(directory: str) -> Member:
+    """The member of an OCI layer that empties this directory."""
+    return streams.header(f"{directory}/{tree.OPAQUE}", 0), ()

@@ -13,6 +13,12 @@ class Layer:
     read: Callable[[], Iterator[bytes]]
     size: int | None = None
     blob: Blob | None = None
+    # In an archive that has it compressed.
+    compressed_size: int = 0
+
+    def given_size(self) -> int:
+        """Its size where it comes from, compressed or not."""
+        return self.blob.size if self.blob else self.size or self.compressed_size
 
 
 @dataclass(frozen=True)

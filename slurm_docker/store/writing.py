@@ -1,48 +1,25 @@
-"""Adds to a store. Every file is written apart and renamed into place, and a name comes last, so no lock is needed."""
+"""Adds to a store. Every file is written apart and moved into place, and a name comes last, so no lock is needed."""
 
 import contextlib
-import datetime
 import hashlib
 import json
 import os
 import shutil
-import tarfile
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence, Set
 
 from ..common import streams
 from ..common.errors import SdockerError
+from ..common.frozen import replace
 from ..common.units import architecture
-from ..plan import references, settings
+from ..plan import references
 from ..wire import schema
-from ..wire.store import MAX_FILES, Blob, Entry, LayerFile, Name, Places
+from ..wire.store import MAX_FILES, Entry, LayerFile, Name, Places
 from ..wire.values import Image
-from . import archives, layering, staging
+from . import archives, configs, cuts, layering, squashfs, staging
 from .index import Store, Stored, is_whole, listed
-from .layering import DAMAGED, Source
+from .layering import Source
 from .packed import Layer, Packed
-
-
-def checked_config(text: bytes) -> dict[str, Any]:
-    try:
-        config = dict(json.loads(text))
-        schema.load(tuple[str, ...], config["rootfs"].setdefault("diff_ids", []) or [])
-        schema.load(Image, schema.dump(settings.of_config("", "", config.get("config") or {})))
-    except (*archives.DAMAGE, SdockerError):
-        raise SdockerError("the image's config is malformed", DAMAGED) from None
-    platform = f"{config.get('os') or 'linux'}/{config.get('architecture') or architecture()}"
-    if platform != f"linux/{architecture()}":
-        hint = f"use one that was built with --platform linux/{architecture()}"
-        raise SdockerError(f"the image is for {platform[:80]}, and this node is linux/{architecture()}", hint)
-    return config
-
-
-def created(config: dict[str, Any]) -> int:
-    with contextlib.suppress(ValueError):
-        stamp = str(config.get("created"))
-        zone = stamp[-6:] if stamp[-6:-5] in ("+", "-") else "+00:00"
-        return int(datetime.datetime.fromisoformat(stamp[:19] + zone).timestamp())
-    return 0
+from .tree import DAMAGED
 
 
 def _verified(layer: Layer, claim: str) -> Source:
@@ -53,144 +30,165 @@ def _verified(layer: Layer, claim: str) -> Source:
             yield chunk
         if f"sha256:{digest.hexdigest()}" != claim:
             raise SdockerError(f"a layer is not the {claim[:80]} that the image says it is", DAMAGED)
+        # Some builders end a layer with its last file's last byte, or make one of no bytes.
+        yield bytes(511) + streams.TAR_END
 
-    def members() -> Iterator[layering.Member]:
-        try:
-            yield from streams.entries(chunks())
-        except tarfile.ReadError as error:
-            # Some builders make a layer of no bytes.
-            if str(error) != "empty file" or claim != f"sha256:{hashlib.sha256().hexdigest()}":
-                raise
-
-    return members
+    return lambda: streams.entries(chunks())
 
 
-def _key(layers: Sequence[str], start: int, end: int) -> str:
-    return hashlib.sha256(json.dumps([start == 0, *layers[start:end]]).encode()).hexdigest()
+def _id_of(config: bytes) -> str:
+    return f"sha256:{hashlib.sha256(config).hexdigest()}"
+
+
+class Stack:
+    """An image's files while they are written, the lowest first."""
+
+    def __init__(self, writer: "Writer", files: Sequence[LayerFile] = ()) -> None:
+        self.files = [*files]
+        self._writer = writer
+        self._budget = layering.Budget(writer.places.max_size, writer.places.max_files)
+
+    def path(self, key: str) -> str:
+        staged = f"{self._writer.directory}/{key}"
+        return staged if os.path.exists(staged) else self._writer.store.layer_path(key)
+
+    def key(self, contents: Sequence[str]) -> str:
+        """Names the next file. Its whiteouts depend on the files below, so those are part of its name.
+
+        Version 1 named files in another way. So none of its files is found again, nor any that lies on one.
+        """
+        below = self.files[-1].key if self.files else ""
+        return hashlib.sha256(json.dumps([below, *contents]).encode()).hexdigest()
+
+    def add(self, key: str, layers: int, sources: Sequence[Source]) -> None:
+        """The sources are read only if the store lacks the file."""
+        if not is_whole(self.path(key)):
+            below = [self.path(file.key) for file in self.files]
+            merge = layering.Merge(sources, lambda: squashfs.listing(below), self._budget)
+            try:
+                squashfs.write(f"{self._writer.directory}/{key}", merge)
+            except archives.DAMAGE as error:
+                raise SdockerError(f"a layer is cut short or damaged: {error}", DAMAGED) from None
+        self.files.append(LayerFile(key, layers))
+
+    def add_copy(self, file: LayerFile, path: str) -> None:
+        if not is_whole(self.path(file.key)):
+            shutil.copyfile(path, f"{self._writer.directory}/{file.key}")
+        self.files.append(file)
+
+    def add_layers(self, digests: Sequence[str], sources: Sequence[Source], ends: Set[int]) -> None:
+        """Takes the longest files that the store has. A new file ends after one of `ends` layers."""
+        known = {*listed(f"{self._writer.store.path}/layers")}
+        start = 0
+        while start < len(digests) or not self.files:
+            candidates = range(len(digests), start, -1)
+            present = (end for end in candidates if f"{self.key(digests[start:end])}.sqsh" in known)
+            end = next(present, 0) or min((end for end in candidates if end in ends), default=len(digests))
+            self.add(self.key(digests[start:end]), end - start, sources[start:end])
+            start = end
+
+    def _shorten(self) -> None:
+        count = cuts.files_to_join([os.path.getsize(self.path(file.key)) for file in self.files])
+        joined = self.files[-count:]
+        del self.files[-count:]
+        self._budget = layering.Budget()
+        sources = [squashfs.source(self.path(file.key)) for file in joined]
+        self.add(self.key([file.key for file in joined]), sum(file.layers for file in joined), sources)
+
+    def publish(self) -> tuple[LayerFile, ...]:
+        if len(self.files) > MAX_FILES:
+            self._shorten()
+        for file in self.files:
+            path = self._writer.store.layer_path(file.key)
+            if self.path(file.key) != path:
+                staging.publish_layer(self.path(file.key), path)
+        return tuple(self.files)
 
 
 class Writer:
     """While it has its directory, nothing is removed from the store."""
 
     def __init__(self, store: Store, places: Places, directory: str) -> None:
-        self.store, self.directory = store, directory
-        self.limits = layering.Limits(places.max_size, places.max_files)
+        self.store = store
+        self.places = places
+        self.directory = directory
 
     def _write(self, path: str, value: object) -> None:
-        with open(partial := f"{self.directory}/json", "wb") as file:
+        partial = f"{self.directory}/json"
+        with open(partial, "wb") as file:
             file.write(schema.encode(value))
         staging.publish(partial, path)
 
-    def _stack(self, layers: Sequence[str]) -> list[LayerFile]:
-        """Of the files that the store has, those that hold the most of these layers from the bottom on."""
-        stack: list[LayerFile] = []
-        start, known = 0, {*listed(f"{self.store.path}/layers")}
-        while end := next((n for n in range(len(layers), start, -1) if f"{_key(layers, start, n)}.sqsh" in known), 0):
-            stack.append(LayerFile(_key(layers, start, end), end - start))
-            start = end
-        return stack
-
-    def _convert(self, sources: Sequence[Source], key: str, is_base: bool) -> None:
-        merge, partial = layering.Merge(sources, is_base, self.limits), f"{self.directory}/{key}"
-        try:
-            merge.run(lambda: layering.pack(partial, merge.archive(), len(os.sched_getaffinity(0))))
-        except archives.DAMAGE as error:
-            raise SdockerError(f"a layer is cut short or damaged: {error}", DAMAGED) from None
-
-    def add(
-        self,
-        config: bytes,
-        sources: Sequence[Source | None],
-        splits: Sequence[int] = (),
-        image_id: str = "",
-        blobs: Sequence[Blob] = (),
-    ) -> Stored:
-        """`sources` has one for each of the config's layers, which is read only if the store lacks it.
-
-        A new file ends after each of `splits` layers, as those below are likely to be in the next version too.
-        """
-        layers = checked_config(config)["rootfs"]["diff_ids"] or []
-        if len(sources) != len(layers):
-            raise SdockerError(f"the image has {len(sources)} layers, and its config lists {len(layers)}", DAMAGED)
-        stack = self._stack(layers)
-        done, below, new = sum(file.layers for file in stack), [], []
-        ends = sorted({end for end in (*splits, len(layers)) if done < end <= len(layers)})
-        if len(stack) + len(ends) > MAX_FILES:
-            # Each file costs a process at every start, so the upper half becomes one.
-            stack, merged = stack[: MAX_FILES // 2], stack[MAX_FILES // 2 :]
-            below = [layering.of_file(self.store.layer_path(file.key)) for file in merged]
-        for end in ends or [len(layers)] * bool(below or not stack):
-            start, own = sum(file.layers for file in stack), sources[done:end]
-            if None in own:
-                raise SdockerError("a part of the image was removed from the store meanwhile", "try again")
-            new.append(key := _key(layers, start, end))
-            self._convert([*below, *filter(None, own)], key, start == 0)
-            stack.append(LayerFile(key, end - start))
-            done, below = end, []
-        for key in new:
-            staging.publish_layer(f"{self.directory}/{key}", self.store.layer_path(key))
-        entry = Entry(
-            image_id or f"sha256:{hashlib.sha256(config).hexdigest()}", config.decode(), tuple(stack), tuple(blobs)
-        )
+    def _enter(self, entry: Entry) -> Stored:
+        if earlier := self.store.entry(entry.id):
+            former = {*earlier.former_files, *(file.key for file in earlier.files)}
+            former -= {file.key for file in entry.files}
+            entry = replace(entry, former_files=tuple(sorted(former)), blobs=entry.blobs or earlier.blobs)
         self._write(self.store.entry_path(entry.id), entry)
         return Stored(self.store, entry)
 
-    def add_packed(self, image: Packed, image_id: str = "", base_layers: int = 0) -> Stored:
-        """Docker's containerd store has other IDs than the config's digest."""
-        layers = checked_config(image.config)["rootfs"]["diff_ids"] or []
-        earlier = next(filter(None, (self.store.find(str(references.parse(name))) for name in image.names)), None)
-        common = len(os.path.commonprefix([layers, earlier.config()["rootfs"]["diff_ids"] or []])) if earlier else 0
-        claims = [*layers, *[""] * len(image.layers)]
-        return self.add(
-            image.config,
-            [*map(_verified, image.layers, claims)],
-            (base_layers, common),
-            image_id,
-            [layer.blob for layer in image.layers if layer.blob],
-        )
+    def _layers_in_common(self, image: Packed, digests: Sequence[str]) -> int:
+        """With the image that has its name now. Those are likely to be in the next version too."""
+        for name in image.names:
+            if earlier := self.store.find(str(references.parse(name))):
+                return len(os.path.commonprefix([[*digests], earlier.config()["rootfs"]["diff_ids"] or []]))
+        return 0
 
-    def _copy(self, path: str, key: str) -> None:
-        if not is_whole(self.store.layer_path(key)):
-            shutil.copyfile(path, partial := f"{self.directory}/{key}")
-            staging.publish_layer(partial, self.store.layer_path(key))
+    def add_packed(self, image: Packed, image_id: str = "", base_layers: int = 0) -> Stored:
+        """`image_id` is for Docker's containerd store, whose IDs are not the configs' digests."""
+        digests = configs.checked_config(image.config)["rootfs"]["diff_ids"] or []
+        if len(image.layers) != len(digests):
+            counts = f"the image has {len(image.layers)} layers, and its config lists {len(digests)}"
+            raise SdockerError(counts, DAMAGED)
+        ends = cuts.ends([layer.given_size() for layer in image.layers])
+        ends |= {base_layers, self._layers_in_common(image, digests)}
+        stack = Stack(self)
+        stack.add_layers(digests, [*map(_verified, image.layers, digests)], ends)
+        blobs = tuple(layer.blob for layer in image.layers if layer.blob)
+        return self._enter(Entry(image_id or _id_of(image.config), image.config.decode(), stack.publish(), blobs))
+
+    def add_layer(self, base: Stored | None, config: bytes, source: Source) -> Stored:
+        """Makes an image of the config's last layer, on the files of a base that is in this store."""
+        below = base.entry if base else Entry("", "", ())
+        stack = Stack(self, below.files)
+        stack.add(stack.key(configs.checked_config(config)["rootfs"]["diff_ids"][-1:]), 1, [source])
+        return self._enter(Entry(_id_of(config), config.decode(), stack.publish(), below.blobs, below.is_unverified))
 
     def add_squashfs(self, path: str, image: Image) -> Stored:
-        """As it is, with these settings."""
+        """Copies a file as it is, and gives it these settings."""
         digest = hashlib.sha256()
         with open(path, "rb") as file:
             for chunk in streams.chunks_of(file):
                 digest.update(chunk)
-        layers = [f"sha256:{digest.hexdigest()}"]
-        self._copy(path, _key(layers, 0, 1))
-        return self.add(json.dumps(new_config(image, layers, os.path.getmtime(path))).encode(), [None])
+        digests = [f"sha256:{digest.hexdigest()}"]
+        stack = Stack(self)
+        stack.add_copy(LayerFile(stack.key(digests), 1), path)
+        config = json.dumps(configs.new_config(image, digests, os.path.getmtime(path)))
+        return self._enter(Entry(_id_of(config.encode()), config, stack.publish()))
 
     def add_stored(self, other: Stored) -> Stored:
-        """From any store."""
-        if other.store.path == self.store.path:
+        """Copies an image from any store, or brings one of this store to the present version."""
+        other.check_whole()
+        entry = other.entry
+        if other.store.path == self.store.path and entry.version == Entry.version:
             return other
-        for file, path in zip(other.entry.files, other.paths(), strict=True):
-            self._copy(path, file.key)
-        self._write(self.store.entry_path(other.entry.id), other.entry)
-        return Stored(self.store, other.entry)
+        own = self.store.find(entry.id)
+        if own and own.is_whole() and not own.is_unverified():
+            return own
+        stack = Stack(self)
+        for file, path in zip(entry.files, other.paths(), strict=True):
+            if stack.files and entry.version == 1:
+                # Version 1 kept needless whiteouts, which show as broken entries.
+                stack.add(stack.key([file.key]), file.layers, [squashfs.source(path)])
+            else:
+                stack.add_copy(file, path)
+        return self._enter(Entry(entry.id, entry.config, stack.publish(), entry.blobs, other.is_unverified()))
 
     def name(self, image: Stored, name: str, digest: str = "") -> Stored:
-        record = Name(name, image.entry.id, digest, created(image.config()), sum(map(os.path.getsize, image.paths())))
+        size = sum(map(os.path.getsize, image.paths()))
+        record = Name(name, image.entry.id, digest, configs.created(image.config()), size, architecture())
         self._write(self.store.name_path(name), record)
         return image._replace(name=record)
-
-
-def stamp(seconds: float) -> str:
-    return datetime.datetime.fromtimestamp(seconds, datetime.timezone.utc).isoformat().replace("+00:00", "Z")
-
-
-def new_config(image: Image, layers: Sequence[str], seconds: float) -> dict[str, Any]:
-    return {
-        "architecture": architecture(),
-        "os": "linux",
-        "created": stamp(seconds),
-        "config": settings.to_config(image),
-        "rootfs": {"type": "layers", "diff_ids": [*layers]},
-    }
 
 
 @contextlib.contextmanager

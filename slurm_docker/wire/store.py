@@ -1,8 +1,8 @@
 """The files of an image store, and the messages by which sdockerd has a client look into its stores.
 
-names/NAME         A Name.
+names/NAME=ARCH    A Name. Version 1 left out the architecture.
 images/ID          An Entry.
-layers/KEY.sqsh    One or more of an image's layers, with overlayfs's marks for what they delete.
+layers/KEY.sqsh    One or more of an image's layers, with overlayfs's whiteouts for what they delete.
 pins/JOB.…         Links whose texts are the image that a job uses, or the Version that a step has agreed on.
 build-cache/KEY/   BuildKit's cache for one directory and name.
 claims/, partial/  The files of fetches and writes that are under way.
@@ -27,7 +27,8 @@ class Name:
     # These two are here so that a listing needs no other file.
     created: int
     size: int
-    version: int = 1
+    architecture: str
+    version: int = 2
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,11 @@ class Entry:
     files: tuple[LayerFile, ...]
     # One for each of the config's lowest layers, as far as those were pulled.
     blobs: tuple[Blob, ...] = ()
-    version: int = 1
+    # It has files that version 1 wrote, which may lack some of what their layers had.
+    is_unverified: bool = False
+    # The keys of the files that it had before it was written again. A job may still be reading those.
+    former_files: tuple[str, ...] = ()
+    version: int = 2
 
 
 @dataclass(frozen=True)

@@ -235,7 +235,7 @@ def test_a_full_store_and_bad_images_change_nothing(keeper, root):
         assert "No space left" in full.stderr and "Traceback" not in full.stderr and full.stdout == ""
     finally:
         root.out("umount /home/small; rmdir /home/small")
-    keeper.out('sed -i \'s/"version": 1/"version": 2/\' store/names/*')
+    keeper.out('sed -i \'s/"version": 2/"version": 3/\' store/names/*')
     keeper.refused("srun sdocker run kept true", "later release")
 
 

@@ -14,6 +14,7 @@ PACKAGES = {
     "mmdebstrap": "mmdebstrap",
     "unshare": "util-linux",
     "nsenter": "util-linux",
+    "tar2sqfs": "squashfs-tools-ng",
     "/usr/share/keyrings/debian-archive-keyring.gpg": "debian-archive-keyring",
 }
 

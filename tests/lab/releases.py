@@ -9,6 +9,8 @@ from . import build, driving, host, nodes
 from .settings import CHECKOUT, STATE, SUITE
 
 RELEASED = "b431a96"
+# Release 0.2, the first with stores.
+WITH_STORES = "46762e0"
 # The lab runs as root, whoever owns the checkout.
 GIT = ("git", "-c", "safe.directory=*", "-C", str(CHECKOUT))
 PIP = "/opt/sdocker/bin/pip"

@@ -1,142 +1,43 @@
-"""Merging layers, against a model that applies them one after another, and the store's own rules."""
+"""The store's own rules: names, versions, cleaning and changes of settings."""
 
 import hashlib
 import io
 import json
 import os
-import tarfile
+import shutil
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
+from lab import stacks
 
 from slurm_docker.common import streams
 from slurm_docker.common.errors import SdockerError
-from slurm_docker.store import changing, cleaning, layering, places, writing
+from slurm_docker.store import changing, cleaning, configs, cuts, index, places, writing
 from slurm_docker.store.index import Store
 from slurm_docker.store.packed import Layer, Packed
 from slurm_docker.wire.config import Config
 
-PATHS = st.lists(st.sampled_from("ab"), min_size=1, max_size=3).map("/".join)
-KINDS = st.sampled_from(["file", "file", "directory", "whiteout", "opaque", "link"])
-LAYERS = st.lists(st.lists(st.tuples(PATHS, KINDS), max_size=6), min_size=1, max_size=4)
-
-
-def parents(path):
-    return [path[:index] for index, letter in enumerate(path) if letter == "/"]
-
-
-def well_formed(entries, number):
-    """Each as its name, its type and its content or target. Nothing in it lies below a file."""
-    layer, files, directories = [], {}, set()
-    for position, (path, kind) in enumerate(entries):
-        is_leaf = kind in ("file", "link")
-        if files.keys() & {*parents(path), *[path] * (kind != "file")} or (is_leaf and path in directories):
-            continue
-        directories |= {*parents(path), *[path] * (kind in ("directory", "opaque"))}
-        if kind == "link" and files:
-            files[path] = None
-            layer.append((path, tarfile.LNKTYPE, next(iter(files))))
-        elif kind == "file" and not any(each[1] == tarfile.LNKTYPE for each in layer):
-            files[path] = None
-            layer.append((path, tarfile.REGTYPE, f"{number}.{position}"))
-        elif not is_leaf:
-            names = {"opaque": f"{path}/.wh..wh..opq", "whiteout": f"{path[:-1]}.wh.{path[-1]}", "directory": path}
-            layer.append((names[kind], tarfile.DIRTYPE if kind == "directory" else tarfile.REGTYPE, ""))
-    return layer
-
-
-def source(layer):
-    def members():
-        for name, kind, text in layer:
-            info = layering.special(name, kind, 0o644)
-            info.linkname, info.size = (text, 0) if kind == tarfile.LNKTYPE else ("", len(text))
-            yield info, [text.encode()] * bool(info.size)
-
-    return members
-
-
-def applied(tree, layer):
-    """A directory's content is None."""
-
-    def remove(path, itself=True):
-        for known in [each for each in tree if each.startswith(f"{path}/") or (itself and each == path)]:
-            del tree[known]
-
-    tree = dict(tree)
-    for name, _, _ in layer:
-        if ".wh." in name:
-            remove(name.removesuffix("/.wh..wh..opq").replace(".wh.", ""), itself=not name.endswith("opq"))
-    for name, kind, text in layer:
-        for directory in [*parents(name), *[name] * (kind == tarfile.DIRTYPE)]:
-            tree[directory] = None
-        if ".wh." not in name and kind != tarfile.DIRTYPE:
-            content = tree[text] if kind == tarfile.LNKTYPE else text
-            remove(name)
-            tree[name] = content
-    return tree
-
-
-def merged(layers, is_base):
-    """As one layer in OCI's form."""
-    merge, result = layering.Merge([*map(source, layers)], is_base, layering.UNLIMITED), []
-
-    def consume():
-        result.clear()
-        for info, content in streams.entries(merge.archive()):
-            if info.ischr():
-                result.append((f"{info.name[:-1]}.wh.{info.name[-1]}", tarfile.REGTYPE, ""))
-                continue
-            result.append((info.name, info.type, info.linkname or b"".join(content).decode()))
-            result.extend([(f"{info.name}/.wh..wh..opq", tarfile.REGTYPE, "")] * bool(info.pax_headers))
-
-    merge.run(consume)
-    return result
-
-
-@given(LAYERS, st.integers(0, 3))
-@settings(max_examples=1500)
-def test_merged_layers_give_the_same_tree(drawn, split):
-    layers = [well_formed(entries, number) for number, entries in enumerate(drawn)]
-    wanted = {}
-    for layer in layers:
-        wanted = applied(wanted, layer)
-    assert applied(applied({}, merged(layers[:split], True)), merged(layers[split:], False)) == wanted
-
-
-@pytest.mark.parametrize(
-    ("layer", "words"),
-    [
-        ([("../x", tarfile.REGTYPE, "")], "leads out"),
-        ([("a", tarfile.SYMTYPE, ""), ("a/x", tarfile.REGTYPE, "")], "no directory"),
-        ([("a", tarfile.LNKTYPE, "absent")], "hard link"),
-    ],
-)
-def test_a_layer_that_cannot_be_is_refused(layer, words):
-    with pytest.raises(SdockerError, match=words):
-        merged([layer], True)
+NAME = "docker.io/library/image:latest"
 
 
 def packed(*contents, **config):
-    archives = [b"".join(streams.archive(source([(text, tarfile.REGTYPE, text)])())) for text in contents]
+    archives = [stacks.layer((text, text)) for text in contents]
     rootfs = {"diff_ids": [f"sha256:{hashlib.sha256(each).hexdigest()}" for each in archives]}
     layers = [Layer(lambda each=each: streams.chunks_of(io.BytesIO(each))) for each in archives]
     return Packed(json.dumps({"rootfs": rootfs} | config).encode(), layers, ["image"])
 
 
 @pytest.fixture
-def store(tmp_path, monkeypatch):
-    def pack(path, archive, _):
-        with open(path, "wb") as file:
-            file.writelines(archive)
-
-    monkeypatch.setattr(layering, "pack", pack)
+def store(tmp_path):
+    if not shutil.which("tar2sqfs"):
+        pytest.skip("needs squashfs-tools-ng")
     return Store(str(tmp_path))
 
 
-def add(store, image):
+def add(store, image, name=NAME, digest=""):
     with writing.opened(store, places.of_node(Config(), {})) as writer:
-        return writer.name(writer.add_packed(image), "docker.io/library/image:latest")
+        return writer.name(writer.add_packed(image), name, digest)
 
 
 def test_a_rebuild_comes_to_write_only_what_changed(store):
@@ -153,13 +54,57 @@ def test_a_rebuild_comes_to_write_only_what_changed(store):
         (packed("a", config={"Env": [1]}), "malformed"),
         (Packed(packed("a").config, packed("b").layers), "is not the sha256"),
         (Packed(packed("a", "b").config, packed("a").layers), "has 1 layers"),
-        (Packed(packed("a").config, [Layer(lambda: iter([next(packed("a").layers[0].read())[:512]]))]), "is not the"),
+        (Packed(packed("a").config, [Layer(lambda: iter([next(packed("a").layers[0].read())[:513]]))]), "is not the"),
     ],
 )
 def test_a_bad_image_leaves_the_store_as_it_was(store, image, words):
     with pytest.raises(SdockerError, match=words):
         add(store, image)
     assert [files for _, _, files in os.walk(store.path) if files] == []
+
+
+def test_a_name_means_the_right_image_for_each_architecture(store, monkeypatch):
+    def on(machine):
+        for module in (index, writing, configs):
+            monkeypatch.setattr(module, "architecture", lambda: machine)
+
+    stored = {}
+    for machine in ("amd64", "arm64"):
+        on(machine)
+        assert store.find(NAME) is None
+        stored[machine] = add(store, packed(machine, architecture=machine))
+    assert store.find(stored["amd64"].entry.id) is None
+    cleaning.unname(store, NAME)
+    assert cleaning.collect(store) and not stored["arm64"].is_whole()
+    on("amd64")
+    assert store.find(NAME).entry == stored["amd64"].entry and stored["amd64"].is_whole()
+
+
+def test_a_digest_names_an_image_only_in_its_repository(store):
+    digest = "sha256:" + "1" * 64
+    stored = add(store, packed("a"), digest=digest)
+    assert store.find(f"docker.io/library/image@{digest}").entry == stored.entry
+    for other in (f"docker.io/library/imag@{digest}", f"docker.io/library/image@{digest[:-1]}2"):
+        assert store.find(other) is None
+
+
+@pytest.mark.parametrize(
+    ("megabytes", "ends"),
+    [
+        ([], {0}),
+        ([1, 1, 1], {3}),
+        ([120, 1, 1], {1, 3}),
+        ([9, 9, 9, 9, 500], {2, 4, 5}),
+        ([20, 900, 30, 800, 700, 40, 600, 500, 1], {2, 4, 5, 7, 8, 9}),
+    ],
+)
+def test_large_layers_end_a_file(megabytes, ends):
+    assert cuts.ends([size * 2**20 for size in megabytes]) == ends
+
+
+def test_a_stack_is_shortened_without_its_large_files():
+    assert cuts.files_to_join([9000, 900, 800, 1, 2, 1, 1, 1, 1]) == 6
+    assert cuts.files_to_join([2**power for power in range(27, 0, -3)]) == 2
 
 
 def test_nothing_is_removed_while_a_writer_may_count_on_it(store):

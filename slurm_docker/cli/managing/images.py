@@ -134,7 +134,7 @@ def tag(source: str, target: str) -> None:
 @click.argument("image", shell_complete=image_names)
 def history(image: str, quiet: bool, no_trunc: bool, form: str | None) -> None:
     """Show the steps by which an image was made."""
-    from ...store.writing import created
+    from ...store.configs import created
 
     known = library()
     rows: list[dict[str, object]] = []

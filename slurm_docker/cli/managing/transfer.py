@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from ...client import files
-from ...common.errors import SdockerError, tell
+from ...common.errors import SdockerError
 from ...plan import references
 from ...wire import operations as op
 from . import containers
@@ -81,21 +81,21 @@ def import_files(source: str, name: str | None, changes: tuple[str, ...], messag
     """Make an image of a tar archive of files."""
     from ...client.files import commit as committing
     from ...common import streams
-    from ...store import archives, layering, writing
+    from ...store import archives, configs, layering
     from ...wire.values import Image
 
     known = library()
     references.check_files_allowed(known.config)
     names = [known.new_name(name)] if name else []
     note = committing.Note(changes, message or f"Imported from {source}")
-    config = committing.with_layer(writing.new_config(Image("", ""), (), 0), note, "")
+    config = committing.with_layer(configs.new_config(Image("", ""), (), 0), note, "")
     with archives.seekable("" if source == "-" else source) as file, known.writing() as writer:
 
         def members() -> Iterator[layering.Member]:
             file.seek(0)
             return streams.entries(streams.chunks_of(file))
 
-        known.name(writer, stored := writer.add(config, [members]), names)
+        known.name(writer, stored := writer.add_layer(None, config, members), names)
     click.echo(stored.entry.id)
 
 
@@ -107,14 +107,22 @@ def export(container: str, path: str | None) -> None:
     from ...client.files.container import ContainerFiles
     from ...common import streams
 
-    members = ContainerFiles(containers.find(container).id, "export").members()
-    write_archive(path, streams.archive(members))
+    own = ContainerFiles(containers.find(container).id, "export")
+    with own.paused():
+        write_archive(path, streams.archive(own.members()))
 
 
-@click.command(cls=Command)
+class Commit(Command):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        """As in Docker, --pause has a value only after `=`, so the next word is the container."""
+        spelled = {"-p": "--pause=1", "--pause": "--pause=1", "-p=true": "--pause=1", "-p=false": "--pause=0"}
+        return super().parse_args(ctx, [spelled.get(word, word) for word in args])
+
+
+@click.command(cls=Commit)
 @_noting
 @click.option("--author", "-a", default="", help="The image's author.")
-@click.option("--pause", "-p", type=bool, is_flag=False, flag_value=True, default=False, help="It is never paused.")
+@click.option("--pause", "-p", type=bool, default=True, help="Pause it while its files are read, as by default.")
 @containers.one
 @click.argument("name", required=False)
 def commit(container: str, name: str | None, changes: tuple[str, ...], message: str, author: str, pause: bool) -> None:
@@ -123,10 +131,8 @@ def commit(container: str, name: str | None, changes: tuple[str, ...], message: 
 
     known, found = library(), containers.find(container)
     references.check_files_allowed(known.config)
-    if pause and found.running:
-        tell(f"warning: {container} goes on while its files are read; stop it first if it is writing")
     names = [known.new_name(name)] if name else []
-    click.echo(committing.commit(known, found, names, committing.Note(changes, message, author)))
+    click.echo(committing.commit(known, found, names, committing.Note(changes, message, author), pause))
 
 
 def _container_path(text: str) -> tuple[str, str]:

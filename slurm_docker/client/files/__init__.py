@@ -66,18 +66,18 @@ def describe(text: str) -> tuple[str, dict[str, Any], int]:
     """Its ID, its config and its size."""
     import hashlib
 
-    from ...store import writing
+    from ...store import configs
     from . import squashfs
 
     source, path = resolve(text), path_of(text)
     if source.is_squashfs:
         known_by, config = (
             os.fsencode(source.name),
-            writing.new_config(squashfs.settings(path), (), os.path.getmtime(path)),
+            configs.new_config(squashfs.settings(path), (), os.path.getmtime(path)),
         )
     else:
         with _only_image(text) as image:
-            known_by, config = image.config, writing.checked_config(image.config)
+            known_by, config = image.config, configs.checked_config(image.config)
     return f"sha256:{hashlib.sha256(known_by).hexdigest()}", config, os.path.getsize(path)
 
 

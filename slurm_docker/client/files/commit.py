@@ -2,20 +2,16 @@
 
 import contextlib
 import json
-import os
-import posixpath
-import re
 import secrets
-import tarfile
 import time
-from collections.abc import Iterator, Sequence, Set
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from ...common import programs
 from ...common.errors import SdockerError
 from ...plan import accounts
-from ...store import changing, layering, writing
+from ...store import changing, configs, layering, tree
 from ...store.index import Stored
+from ...store.squashfs import listing
 from ...store.writing import Writer
 from ...wire import operations as op
 from ...wire.run import Description
@@ -25,8 +21,6 @@ from ..library import Library
 from ..site import Site
 from . import resolve, squashfs
 from .container import ContainerFiles
-
-DESCRIBED = re.compile(r"""^\w+ (?:"((?:[^"\\]|\\.)*)"|(\S+)) 0[0-7]* ([0-9]+) ([0-9]+)""", re.MULTILINE)
 
 
 class Note(NamedTuple):
@@ -39,7 +33,7 @@ class Note(NamedTuple):
 
 def with_layer(config: dict[str, Any], note: Note, command: str) -> bytes:
     """The new layer is known by a random digest, as no archive of it is kept."""
-    now = writing.stamp(time.time())
+    now = configs.stamp(time.time())
     step = {"created": now, "created_by": command, "comment": note.message, "author": note.author}
     layers = [*(config["rootfs"]["diff_ids"] or ()), f"sha256:{secrets.token_hex(32)}"]
     changed = {
@@ -66,16 +60,6 @@ def _base(library: Library, writer: Writer, image: Image) -> Stored | None:
     return None
 
 
-def _owners(base: Stored, paths: Set[str]) -> dict[str, tuple[int, int]]:
-    found = {}
-    for file in base.paths():
-        text = os.fsdecode(b"".join(programs.output(["rdsquashfs", "--describe", file], "is the store whole?")))
-        for quoted, plain, uid, gid in (match.groups("") for match in DESCRIBED.finditer(text)):
-            if (path := (plain or re.sub(r"\\(.)", r"\1", quoted)).lstrip("/")) in paths:
-                found[path] = int(uid), int(gid)
-    return found
-
-
 def _acting_user(base: Stored, plan: Description) -> tuple[int, int]:
     if plan.account:
         return plan.account.uid, plan.account.gid
@@ -90,43 +74,42 @@ def _acting_user(base: Stored, plan: Description) -> tuple[int, int]:
 
 
 def _changes(container: str, files: ContainerFiles, base: Stored, plan: Description) -> layering.Source:
-    listed = b"".join(Site().download(op.ListChanges(container))).split(b"\0")
-    changed, deleted, replaced = (
-        [entry[1:] for entry in listed if entry[:1] == kind] for kind in (op.CHANGED, op.DELETED, op.REPLACED)
-    )
     # Without a range all files were the caller's. The image's keep their owners, and new ones are its user's.
-    owners = {} if plan.has_range else _owners(base, {*map(os.fsdecode, changed + replaced)})
+    before = tree.Directory() if plan.has_range else listing(base.paths())
     acting = (0, 0) if plan.has_range else _acting_user(base, plan)
 
-    def read(names: Sequence[bytes], *words: str) -> Iterator[layering.Member]:
-        listing = (b"./" + name + b"\0" for name in names)
-        for info, content in files.members([*words, "--null", "--files-from=-"], listing) if names else ():
+    def read(names: Sequence[bytes]) -> Iterator[layering.Member]:
+        given = (b"./" + name + b"\0" for name in names)
+        for info, content in files.members(["--no-recursion", "--null", "--files-from=-"], given):
             if not plan.has_range and info.uid == 0:
-                info.uid, info.gid = owners.get(info.name, acting)
+                node = tree.find(before, info.name)
+                info.uid, info.gid = (node.metadata.uid, node.metadata.gid) if node else acting
             yield info, content
 
     def members() -> Iterator[layering.Member]:
-        for directory, name in map(posixpath.split, map(os.fsdecode, deleted)):
-            yield layering.special(posixpath.join(directory, layering.WHITEOUT + name), tarfile.REGTYPE, 0), ()
-        for directory in map(os.fsdecode, replaced):
-            yield layering.special(f"{directory}/{layering.OPAQUE}", tarfile.REGTYPE, 0), ()
-        yield from read(changed, "--no-recursion")
-        yield from read(replaced)
+        listed = b"".join(Site().download(op.ListChanges(container))).split(b"\0")
+        changed, deleted, replaced = (
+            [entry[1:] for entry in listed if entry[:1] == kind] for kind in (op.CHANGED, op.DELETED, op.REPLACED)
+        )
+        for path in deleted:
+            yield layering.whiteout(path.decode(errors="surrogateescape"))
+        for path in replaced:
+            yield layering.opaque_mark(path.decode(errors="surrogateescape"))
+        yield from read([*changed, *files.all_below(replaced)])
 
     return members
 
 
-def commit(library: Library, container: op.ContainerInfo, names: Sequence[str], note: Note) -> str:
+def commit(library: Library, container: op.ContainerInfo, names: Sequence[str], note: Note, pauses: bool) -> str:
     """Returns the image's ID."""
-    plan, files = container.plan, ContainerFiles(container.id, "commit")
-    command = " ".join(container.metadata.arguments)
+    plan = container.plan
+    files = ContainerFiles(container.id, "commit")
     changing.apply({}, note.changes)
     with library.writing() as writer:
-        if base := _base(library, writer, plan.image):
-            config, source = base.config(), _changes(container.id, files, base, plan)
-        else:
-            config, source = writing.new_config(plan.image, (), 0), files.members
-        below: list[layering.Source | None] = [None] * len(config["rootfs"]["diff_ids"] or ())
-        stored = writer.add(with_layer(config, note, command), [*below, source])
+        base = _base(library, writer, plan.image)
+        config = base.config() if base else configs.new_config(plan.image, (), 0)
+        source = _changes(container.id, files, base, plan) if base else files.members
+        with files.paused() if pauses and container.running else contextlib.nullcontext():
+            stored = writer.add_layer(base, with_layer(config, note, " ".join(container.metadata.arguments)), source)
         library.name(writer, stored, names)
     return stored.entry.id

@@ -1,5 +1,6 @@
 """A container's files, read and written by the user's own programs through a handle from sdockerd."""
 
+import contextlib
 import errno
 import os
 import posixpath
@@ -10,14 +11,19 @@ from typing import Any, Literal
 from ...common import programs, streams
 from ...common.errors import NotFound, SdockerError
 from ...privileged import syscalls
+from ...store import attributes
 from ...store.layering import Member
 from ...wire import operations as op
 from ...wire import protocol
 from ..site import Site
+from . import pause
 from .squashfs import is_left_by_mounts
 
 MAX_LINKS = 40
-TAR = ("tar", "--create", "--numeric-owner", "--format=pax", "--warning=none")
+ATTRIBUTES = ("--xattrs", "--xattrs-include=*", "--xattrs-exclude=*.overlay.*", "--xattrs-exclude=system.*")
+# Sockets, which no archive can hold, and a file that grows.
+HARMLESS = ("--warning=no-file-ignored", "--warning=no-file-changed")
+TAR = ("tar", "--create", "--numeric-owner", "--format=pax", *ATTRIBUTES, *HARMLESS)
 
 
 class ContainerFiles:
@@ -37,15 +43,18 @@ class ContainerFiles:
             os.setresgid(0, 0, 0)
             os.setresuid(0, 0, 0)
 
+    def paused(self) -> contextlib.AbstractContextManager[None]:
+        return pause.paused(self._handles[0], self.become_root) if self.is_open else contextlib.nullcontext()
+
     def archive(self, words: Sequence[str] = (".",), names: Iterable[bytes] = ()) -> Iterator[bytes]:
         """As tar writes it with these words, and these names on its stdin."""
         if not self.is_open:
             yield from Site().download(op.ExportContainer(self.container))
             return
-        # With 1, tar says that a file changed meanwhile, as it may in a container that runs.
-        good = (0,) if self.purpose == "save" else (0, 1)
         options: dict[str, Any] = {"pass_fds": self._handles[:1], "preexec_fn": self.become_root}
-        chunks = programs.output([*TAR, f"--directory={self.top}", *words], "try again", names, good, **options)
+        # tar fills up a file that shrinks while it is read, and then ends with 1.
+        hint = "if the container is changing that file, stop it first"
+        chunks = programs.output([*TAR, f"--directory={self.top}", *words], hint, names, **options)
         # The last one has the archive's end, at which a reader may stop.
         last = b""
         for chunk in chunks:
@@ -61,8 +70,17 @@ class ContainerFiles:
         for info, content in streams.entries(self.archive(words, names)):
             if not self.has_namespace and info.uid == os.getuid():
                 info.uid = info.gid = 0
+            info.pax_headers = attributes.kept(info.pax_headers)
             if not is_left_by_mounts(info):
                 yield info, content
+
+    def all_below(self, directories: Sequence[bytes]) -> Iterator[bytes]:
+        """Yields these directories' names, and those of all that is in them."""
+        for start in range(0, len(directories), 100):
+            argv = ["find", *(f"{self.top}/{os.fsdecode(name)}" for name in directories[start : start + 100])]
+            options: dict[str, Any] = {"pass_fds": self._handles[:1], "preexec_fn": self.become_root}
+            found = b"".join(programs.output([*argv, "-print0"], "try again", **options))
+            yield from (path[len(self.top) + 1 :] for path in found.split(b"\0")[:-1])
 
     def resolve(self, path: str, follows: bool) -> str:
         """A path that leads there from this process. An absolute link means the container's root, and not ours."""

@@ -13,7 +13,7 @@ from ...common.errors import SdockerError
 from ...common.units import is_within
 from ...plan import enroot
 from ...plan.model import INSIDE, OUTSIDE_COMMANDS, SLURM_COMMANDS, ZONES_INSIDE
-from ...store import attributes, replacing, writing
+from ...store import attributes, configs, replacing
 from ...store.packed import Layer, Packed
 from ...wire.run import Description
 from ...wire.values import Image
@@ -44,7 +44,7 @@ def read(path: str) -> Packed:
     for chunk in files():
         digest.update(chunk)
         size += len(chunk)
-    config = writing.new_config(settings(path), [f"sha256:{digest.hexdigest()}"], os.path.getmtime(path))
+    config = configs.new_config(settings(path), [f"sha256:{digest.hexdigest()}"], os.path.getmtime(path))
     return Packed(json.dumps(config).encode(), [Layer(files, size)])
 
 
@@ -67,7 +67,7 @@ def _for_saving(
         elif not is_left_by_mounts(info):
             if info.uid == owner:
                 info.uid = info.gid = 0
-            info.pax_headers = attributes.kept(info.pax_headers)
+            info.pax_headers = attributes.for_mounting(info.pax_headers)
             yield from streams.entry(info, content)
     for name, text in files.items():
         yield from streams.file_entry(name, text.encode())

@@ -1,0 +1,26 @@
+"""Brings an image of version 1 of the store to the present version, when it is first used."""
+
+from collections.abc import Callable
+
+from ..common.errors import SdockerError
+from ..store import claims, writing
+from ..store.index import Stored
+from ..wire.store import Places
+
+
+def migrated(stored: Stored, places: Places, progress: Callable[[str], None]) -> Stored:
+    """One of all the tasks that want it does the work. Where that fails, as on a full quota, it runs as it is."""
+    store = stored.store
+
+    def work(tell: Callable[[str], None]) -> None:
+        with writing.opened(store, places) as writer:
+            current = store.find(stored.entry.id)
+            if current and current.needs_migration():
+                tell(f"updating {stored.entry.id[7:19]} to this release's format")
+                writer.add_stored(current)
+
+    try:
+        claims.once(store, stored.entry.id, work, progress)
+    except (SdockerError, OSError) as error:
+        progress(f"warning: {stored.entry.id[7:19]} can't be updated, and may list deleted files: {error}")
+    return stored._replace(entry=store.entry(stored.entry.id) or stored.entry)
