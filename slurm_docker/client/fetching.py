@@ -1,18 +1,19 @@
 """Brings an image into one of the user's stores, from a registry or an archive, once for all who ask."""
 
 import contextlib
+import errno
 import os
+import re
 from collections.abc import Callable, Iterator
 
 from ..common.errors import SdockerError
 from ..common.frozen import replace
-from ..common.units import show_size
+from ..common.units import architecture, show_size
 from ..plan import references
-from ..store import archives, claims, cleaning, pins, registry, staging, writing
+from ..store import archives, claims, cleaning, downloads, pins, registry, skopeo, staging, writing
 from ..store.index import Store, Stored, Stores
-from ..store.packed import Packed
 from ..wire.run import FILE_IMAGE
-from ..wire.store import FindImage
+from ..wire.store import FindImage, Places
 from ..wire.values import Login
 from .callbacks import User
 
@@ -27,30 +28,56 @@ class Fetch:
         self.label = name.removeprefix(FILE_IMAGE) if version else name
         self.login: Login | None = None
 
+    @property
+    def _claim(self) -> str:
+        """Nodes of different architectures may share a store, and each needs an image of its own."""
+        return f"{self.label} for {architecture()}"
+
     @contextlib.contextmanager
-    def _source(self, progress: Callable[[str], None]) -> Iterator[tuple[Packed, str]]:
-        if self.version:
-            with archives.opened(self.label) as images:
-                if len(images) > 1:
-                    hint = "`sdocker load` it, and run one by its name"
-                    raise SdockerError(f"{self.label} holds {len(images)} images", hint)
-                yield images[0], self.version
-        else:
-            with registry.opened(references.parse(self.name), self.stores.places, self.login, progress) as found:
-                yield found
+    def _naming_the_image(self) -> Iterator[None]:
+        try:
+            yield
+        except skopeo.Failed:
+            raise
+        except SdockerError as error:
+            raise SdockerError(f"can't use {self.label}: {error.message}", error.hint) from None
+
+    def _import(self, writer: writing.Writer) -> Stored:
+        with archives.opened(self.label) as images:
+            if len(images) > 1:
+                hint = "`sdocker load` it, and run one by its name"
+                raise SdockerError(f"{self.label} holds {len(images)} images", hint)
+            with self._naming_the_image():
+                return writer.name(writer.add_packed(images[0]), self.name, self.version)
+
+    def _pull(self, writer: writing.Writer, places: Places, progress: Callable[[str], None]) -> Stored:
+        name = references.parse(self.name)
+        directory = downloads.directory(writer.store, self._claim)
+        try:
+            with self._naming_the_image():
+                remote = registry.find(name, places, self.login, directory, progress)
+                remote.download(())
+                stored = writer.name(writer.add_packed(remote.image), self.name, remote.digest)
+        except skopeo.Failed as error:
+            if full := re.search(r"no space left on device|disk quota exceeded", error.message):
+                downloads.remove(directory)
+                raise staging.cannot_write(writer.store, OSError(errno.ENOSPC, full[0])) from None
+            downloads.keep_finished(directory)
+            raise references.pull_failure(name, error.message) from None
+        except (SdockerError, OSError):
+            # The same layers would fail in the same way.
+            downloads.remove(directory)
+            raise
+        downloads.remove(directory)
+        return stored
 
     def _work(self, store: Store, progress: Callable[[str], None]) -> None:
         places = self.stores.places
         if store is self.stores.cache:
             places = replace(places, max_size=min(places.max_size, UNPACKED_PER_BYTE * places.cache_size))
         self.user.progress(f"{'importing' if self.version else 'pulling'} {self.label} on {os.uname().nodename}")
-        with writing.opened(store, places) as writer, self._source(progress) as (image, digest):
-            try:
-                stored = writer.name(writer.add_packed(image), self.name, digest)
-            except registry.Failed:
-                raise
-            except SdockerError as error:
-                raise SdockerError(f"can't use {self.label}: {error.message}", error.hint) from None
+        with writing.opened(store, places) as writer:
+            stored = self._import(writer) if self.version else self._pull(writer, places, progress)
         if store is self.stores.cache:
             self._fit(stored)
         if not self.version:
@@ -78,7 +105,9 @@ class Fetch:
             with contextlib.suppress(OSError):
                 os.close(os.open(f"{store.path}/{directory}", os.O_RDONLY))
         stored = store.find(self.name)
-        return stored if stored and stored.name and self.version in ("", stored.name.digest) else None
+        if stored is None or stored.name is None or self.version not in ("", stored.name.digest):
+            return None
+        return stored if stored.is_whole() else None
 
     def run(self, existing: Stored | None, question: FindImage) -> Stored | None:
         """None leaves it to the node's Docker."""
@@ -96,7 +125,7 @@ class Fetch:
                 pins.make_directory(store, "claims")
             except OSError as error:
                 raise staging.cannot_write(store, error) from None
-            claims.once(store, self.label, work, self.user.progress)
+            claims.once(store, self._claim, work, self.user.progress)
             if stored := self._current(store):
                 return stored
         raise SdockerError(f"{self.label} was removed just after it was fetched", "try again")

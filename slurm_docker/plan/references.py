@@ -17,11 +17,16 @@ NAME = re.compile(
     re.ASCII,
 )
 PULL_HINTS = {
+    r"signature policy": "use an image that is signed as that file demands, or ask whoever wrote it",
+    r"digest did not match|manifest is malformed": "the registry's copy is damaged; push it again, or use another tag",
     r"too ?many ?requests|\b429\b": "the registry limits pulls; try `sdocker login`, or ask the admins for a mirror",
     r"no space left": "tell the admins, who can remove unused images",
     r"denied|unauthorized|authentication|no basic auth": "check the name; a private image needs `sdocker login`",
     r"not found|manifest unknown": "check the name and the tag",
     r"no image found": "the image has no build for this node's architecture",
+    r"(status|code)\D{0,30}\b5\d\d\b|\bEOF\b|connection reset|nothing arrived|changed in the registry": (
+        "the registry or the network is failing; try again later"
+    ),
     r"": "check the name, and that this node can reach the registry",
 }
 

@@ -1,206 +1,230 @@
-"""Talks to registries through skopeo, as the user: with their logins, proxies and certificates."""
+"""Reads an image from its registry: the manifest and the config as they are, and only the layers that are asked for."""
 
-import base64
 import contextlib
-import ipaddress
+import hashlib
 import json
 import os
 import re
-import select
-import socket
-import subprocess
 import time
-from collections.abc import Callable, Iterator
-from typing import IO, Any
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
 
-from ..common import programs, streams
 from ..common.errors import SdockerError
 from ..common.frozen import replace
-from ..common.units import show_size
-from ..plan import references
+from ..common.units import architecture, show_size
 from ..plan.references import HUB, Reference
-from ..wire.store import Places
+from ..wire.store import Blob, Places
 from ..wire.values import Login
-from . import archives
+from . import archives, downloads, signatures, skopeo
 from .packed import Layer, Packed
+from .skopeo import Failed
 
-MAX_JSON = 4 * 1024 * 1024
 TELL_SECONDS = 2
+# Every processor of its architecture runs an image of these variants.
+BASIC_VARIANTS = ("", "v1", "v8")
 
 
-class Failed(SdockerError):
-    """Carries the registry's or skopeo's own words."""
+def _digest_of(text: bytes) -> str:
+    return f"sha256:{hashlib.sha256(text).hexdigest()}"
 
 
-def _is_insecure(registry: str, places: Places) -> bool:
-    """As Docker decides it."""
-    if registry in places.insecure:
-        return True
-    networks = [ipaddress.ip_network(each, strict=False) for each in (*places.insecure, "127.0.0.0/8") if "/" in each]
-    with contextlib.suppress(OSError, ValueError):
-        found = socket.getaddrinfo(references.host_of(registry), None)
-        return any(ipaddress.ip_address(each[4][0]) in network for each in found for network in networks)
-    return False
+def _checked_digest(descriptor: Any) -> str:
+    """Returns the descriptor's digest, which is safe as a part of a path."""
+    digest = str(descriptor["digest"])
+    if not re.fullmatch(r"sha256:[0-9a-f]{64}", digest):
+        raise ValueError(f"{digest[:80]!r} is not a SHA-256 digest")
+    return digest
 
 
-@contextlib.contextmanager
-def _options(
-    registry: str, places: Places, login: Login | None, prefix: str = ""
-) -> Iterator[tuple[list[str], list[int]]]:
-    """skopeo's arguments for one registry, and the descriptors that they name. With no login, it finds its own."""
-    words = [f"--{prefix}tls-verify=false"] * _is_insecure(registry, places)
-    if login is None:
-        yield words, []
-        return
-    entry = {"auth": base64.b64encode(f"{login.username}:{login.password}".encode()).decode()}
-    with open(os.memfd_create("sdocker-login"), "w") as file:
-        json.dump({"auths": {login.registry: entry | {"identitytoken": login.token}}}, file)
-        file.flush()
-        yield [*words, f"--{prefix}authfile=/proc/self/fd/{file.fileno()}"], [file.fileno()]
+def _for_this_node(index: Any) -> str:
+    """Returns the digest of the manifest that fits this node, from a list of manifests."""
+    fitting = []
+    for each in index["manifests"]:
+        platform = each.get("platform") or {}
+        if platform.get("os", "linux") == "linux" and platform.get("architecture", architecture()) == architecture():
+            fitting.append(each)
+    if not fitting:
+        raise Failed(f"no image found for linux/{architecture()}")
+    basic = [each for each in fitting if (each.get("platform") or {}).get("variant", "") in BASIC_VARIANTS]
+    return _checked_digest((basic or fitting)[0])
+
+
+def _read_layer(path: str) -> Iterator[bytes]:
+    with open(path, "rb") as file:
+        yield from archives.unpacked(file)
+
+
+def _contents(path: str) -> bytes:
+    with open(path, "rb") as file:
+        return file.read()
 
 
 class Remote:
-    """One image, through skopeo's proxy. Unlike `skopeo copy`, that streams just the layers that are asked for."""
+    """An image in one registry, whose layers are downloaded into `directory`."""
 
-    def __init__(self, channel: socket.socket, seconds: int, progress: Callable[[str], None], label: str) -> None:
-        self._channel, self._seconds, self._progress, self._label = channel, seconds, progress, label
-        self._done, self._total, self._told = 0, 0, time.monotonic()
-        channel.settimeout(seconds)
+    # That of the manifest or the list that the name stands for, as Docker shows it.
+    digest: str
+    image: Packed
 
-    def _stalled(self) -> Failed:
-        return Failed(f"nothing arrived for {self._seconds} s")
+    def __init__(self, name: Reference, source: Reference, session: skopeo.Session, places: Places, directory: str):
+        """`source` differs from `name` if the registry is a mirror."""
+        self._name = name
+        self._source = source
+        self._session = session
+        self._places = places
+        self._directory = directory
+        self._policy = signatures.policy()
+        self._manifest_digest = ""
+        self._blobs: list[Blob] = []
+        self._is_checked = False
 
-    def _send(self, method: str, *arguments: object) -> None:
-        with contextlib.suppress(BrokenPipeError):
-            self._channel.send(json.dumps({"method": method, "args": arguments}).encode())
+    def _watcher(self, total: int = 0) -> skopeo.Watch:
+        """Returns a function that reports a download's progress, and raises if it stalls or grows too large."""
+        size = downloads.size(self._directory)
+        changed = told = time.monotonic()
 
-    def _receive(self) -> tuple[Any, list[int]]:
+        def watch() -> None:
+            nonlocal size, changed, told
+            now = time.monotonic()
+            latest = downloads.size(self._directory)
+            self._check_size(latest)
+            if latest != size:
+                size, changed = latest, now
+            if now > changed + self._places.stall_seconds:
+                raise Failed(f"nothing arrived for {self._places.stall_seconds} s")
+            if size and now > told + TELL_SECONDS:
+                told = now
+                self._session.progress(f"{self._name}: {show_size(size)} of {show_size(max(size, total))}")
+
+        return watch
+
+    def _check_size(self, size: int) -> None:
+        if size > self._places.max_size:
+            cause = f"it is larger than {show_size(self._places.max_size)}"
+            raise SdockerError(cause, "name a store with SDOCKER_STORE; the site sets stores.max_image_size")
+
+    def _inspect(self, source: Reference, *options: str) -> bytes:
+        return self._session.run(["inspect", "--raw", *options, f"docker://{source}"], watcher=self._watcher)
+
+    def _copy(self, source: Reference, transport: str, options: Sequence[str], total: int = 0) -> None:
+        # skopeo would take a colon in the store's path for the start of a tag, so it gets a descriptor.
+        fd = os.open(self._directory, os.O_RDONLY)
+        destination = f"oci:/proc/self/fd/{fd}" if transport == "oci" else f"dir:{self._directory}/converted"
+        words = [self._policy.option, "copy", "--quiet", "--remove-signatures", *options]
         try:
-            text, fds, _, _ = socket.recv_fds(self._channel, 64 * 1024, 1)
-        except TimeoutError:
-            raise self._stalled() from None
-        except ConnectionError:
-            text, fds = b"", []
-        reply = json.loads(text or b'{"error": "skopeo has ended; it must be version 1.9 or later"}')
-        if not reply.get("success"):
-            raise Failed(reply["error"])
-        return reply, fds
-
-    def _stream(self, method: str, *arguments: object) -> tuple[Any, Iterator[bytes]]:
-        def chunks(pipe: IO[bytes]) -> Iterator[bytes]:
-            with pipe:
-                while select.select([pipe], [], [], self._seconds)[0]:
-                    if not (chunk := pipe.read(streams.CHUNK)):
-                        self._receive()
-                        return
-                    yield chunk
-            raise self._stalled()
-
-        self._send(method, *arguments)
-        reply, (fd,) = self._receive()
-        # skopeo closes its end only when it is asked how it went.
-        self._send("FinishPipe", reply["pipeid"])
-        return reply["value"], chunks(open(fd, "rb", buffering=0))
-
-    def _small(self, method: str, handle: int) -> tuple[Any, bytes]:
-        value, chunks = self._stream(method, handle)
-        if len(text := streams.as_file(chunks).read(MAX_JSON)) == MAX_JSON:
-            raise Failed("its manifest or config is larger than 4 MiB")
-        return value, text
-
-    def _counted(self, chunks: Iterator[bytes]) -> Iterator[bytes]:
-        for chunk in chunks:
-            self._done += len(chunk)
-            if time.monotonic() > self._told + TELL_SECONDS:
-                self._told = time.monotonic()
-                self._progress(f"{self._label}: {show_size(self._done)} of {show_size(max(self._total, self._done))}")
-            yield chunk
-
-    def _layer(self, handle: int, descriptor: Any) -> Layer:
-        def read() -> Iterator[bytes]:
-            _, blob = self._stream("GetBlob", handle, descriptor["digest"], descriptor["size"])
-            file = streams.as_file(self._counted(blob))
-            yield from archives.unpacked(file)
-            file.read()
-
-        self._total += descriptor["size"]
-        return Layer(read)
-
-    def initialize(self) -> None:
-        self._send("Initialize")
-        self._receive()
-
-    def open(self, image: Reference) -> tuple[Packed, str]:
-        """With its manifest's digest."""
-        self._send("OpenImage", f"docker://{image}")
-        handle = self._receive()[0]["value"]
-        digest, manifest = self._small("GetManifest", handle)
-        layers = [self._layer(handle, each) for each in json.loads(manifest)["layers"] or ()]
-        return Packed(self._small("GetFullConfig", handle)[1], layers, [self._label]), image.digest or digest
-
-
-@contextlib.contextmanager
-def _remote(
-    source: Reference, label: str, places: Places, login: Login | None, progress: Callable[[str], None]
-) -> Iterator[tuple[Packed, str]]:
-    ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-    with ours, _options(source.registry, places, login) as (options, fds):
-        argv = [programs.require("skopeo"), "experimental-image-proxy", "--sockfd=0", *options]
-        with theirs:
-            quiet = subprocess.DEVNULL
-            skopeo = subprocess.Popen(argv, stdin=theirs.fileno(), stdout=quiet, stderr=quiet, pass_fds=fds)
-        try:
-            remote = Remote(ours, places.stall_seconds, progress, label)
-            remote.initialize()
-            yield remote.open(source)
-        finally:
-            skopeo.kill()
-            skopeo.wait()
-
-
-@contextlib.contextmanager
-def opened(
-    image: Reference, places: Places, login: Login | None, progress: Callable[[str], None]
-) -> Iterator[tuple[Packed, str]]:
-    """With its manifest's digest. As in Docker, the node's mirrors stand in for Docker Hub if they can."""
-    with contextlib.ExitStack() as stack:
-        try:
-            for mirror in places.mirrors if image.registry == HUB else ():
-                host, _, path = re.sub(r"^https?://", "", mirror).rstrip("/").partition("/")
-                source = replace(image, registry=host, path=f"{path}/{image.path}".lstrip("/"))
-                trusting = replace(places, insecure=(*places.insecure, *[host] * mirror.startswith("http:")))
-                with contextlib.suppress(Failed):
-                    found = stack.enter_context(_remote(source, str(image), trusting, None, progress))
-                    break
-            else:
-                found = stack.enter_context(_remote(image, str(image), places, login, progress))
-            yield found
+            self._session.run([*words, f"docker://{source}", destination], "src-", partial(self._watcher, total), [fd])
         except Failed as error:
-            raise references.pull_failure(image, error.message) from None
+            if refusal := re.search(r"(?:Source image rejected|loading trust policy): (.*)", error.message):
+                raise Failed(f"the signature policy {self._policy.path} refuses it: {refusal[1][:250]}") from None
+            raise
+        finally:
+            os.close(fd)
+
+    def open(self) -> None:
+        """Reads the manifest and the config."""
+        text = self._inspect(self._source)
+        self.digest = self._manifest_digest = _digest_of(text)
+        try:
+            manifest = json.loads(text)
+            if "manifests" in manifest:
+                self._manifest_digest = _for_this_node(manifest)
+                text = self._inspect(replace(self._source, digest=self._manifest_digest))
+                manifest = json.loads(text)
+            if manifest.get("schemaVersion") == 1:
+                self._convert_schema_1(text)
+                return
+            self._blobs = [
+                Blob(self._name.repository, str(each.get("mediaType", "")), _checked_digest(each), int(each["size"]))
+                for each in manifest["layers"] or ()
+            ]
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            raise Failed(f"its manifest is malformed: {error!r}") from None
+        config = self._inspect(replace(self._source, digest=self._manifest_digest), "--config")
+        layers = [Layer(partial(self._read, blob), blob=blob) for blob in self._blobs]
+        self.image = Packed(config, layers, [str(self._name)])
+
+    def _convert_schema_1(self, text: bytes) -> None:
+        """Has skopeo make the config that such an image lacks, for which it needs all of the layers."""
+        with open(original := f"{self._directory}/schema1.json", "wb") as file:
+            file.write(text)
+        if self.digest == self._manifest_digest:
+            # The digest leaves out the signature that the manifest contains.
+            self.digest = skopeo.run(["manifest-digest", original]).decode().strip()
+        converted = f"{self._directory}/converted"
+        source = self._source if self._policy.is_strict else replace(self._source, digest=self.digest)
+        self._copy(source, "dir", ["--format=v2s2"])
+        self._is_checked = True
+        manifest = json.loads(_contents(f"{converted}/manifest.json"))
+        config, *paths = (f"{converted}/{each['digest'][7:]}" for each in (manifest["config"], *manifest["layers"]))
+        layers = [Layer(partial(_read_layer, path)) for path in paths]
+        self.image = Packed(_contents(config), layers, [str(self._name)])
+
+    def _path(self, blob: Blob) -> str:
+        return f"{self._directory}/blobs/sha256/{blob.digest[7:]}"
+
+    def _has(self, blob: Blob) -> bool:
+        return os.path.exists(self._path(blob)) and os.path.getsize(self._path(blob)) == blob.size
+
+    def _read(self, blob: Blob) -> Iterator[bytes]:
+        if not self._has(blob):
+            self._download({blob})
+        return _read_layer(self._path(blob))
+
+    def _download(self, wanted: set[Blob]) -> None:
+        # skopeo skips each layer for which it finds a file, so an empty file stands for one that isn't wanted.
+        os.makedirs(f"{self._directory}/blobs/sha256", exist_ok=True)
+        for blob in set(self._blobs) - wanted:
+            open(self._path(blob), "ab").close()
+        for blob in wanted:
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(self._path(blob))
+        total = sum(blob.size for blob in set(self._blobs) if blob in wanted or self._has(blob))
+        self._check_size(total)
+        self._copy_layers(total)
+        if missing := [blob.digest for blob in wanted if not self._has(blob)]:
+            raise Failed(f"its layer {missing[0]} is not in the registry, or has another size than its manifest says")
+
+    def _copy_layers(self, total: int) -> None:
+        options = ["--dest-oci-accept-uncompressed-layers"]
+        if not self._policy.is_strict:
+            self._copy(replace(self._source, digest=self._manifest_digest), "oci", options, total)
+            return
+        # A policy and a signature may be about a tag, so the copy goes by the name that the user gave. The registry
+        # could answer with another manifest this time, and then the one that was checked would not be the one used.
+        checked = f"{self._directory}/digest"
+        self._copy(self._source, "oci", [*options, "--preserve-digests", f"--digestfile={checked}"], total)
+        if _contents(checked).decode().strip() != self._manifest_digest:
+            raise Failed("it changed in the registry during the pull")
+
+    def download(self, layers: Sequence[Layer]) -> None:
+        """Checks the image against the signature policy, and downloads these layers side by side."""
+        wanted = {layer.blob for layer in layers if layer.blob and not self._has(layer.blob)}
+        if wanted or (self._policy.is_strict and not self._is_checked):
+            self._download(wanted)
 
 
-def _run(argv: list[str], fds: list[int], what: str, given: str = "") -> str:
-    done = subprocess.run(
-        [programs.require("skopeo"), *argv], input=given, capture_output=True, text=True, pass_fds=fds, check=False
-    )
-    if done.returncode:
-        cause = re.sub(r'^time=\S+ level=\w+ msg="(.*)"$', r"\1", done.stderr.strip().rpartition("\n")[2])
-        raise SdockerError(f"can't {what}: {cause[-400:]}", "check the name, and your login with `sdocker login`")
-    return done.stdout
+def _mirrors(name: Reference, places: Places) -> Sequence[str]:
+    policy = signatures.policy()
+    # Under a mirror's name an image would escape the policy's rules about Docker Hub.
+    if name.registry != HUB or (policy.is_strict and policy.names_the_hub):
+        return ()
+    return places.mirrors
 
 
-def push(archive: str, image: Reference, places: Places, login: Login | None) -> str:
-    """Returns the manifest's digest."""
-    with _options(image.registry, places, login, "dest-") as (options, fds):
-        argv = ["--insecure-policy", "copy", "--quiet", "--retry-times=2", f"--digestfile={archive}.digest", *options]
-        _run([*argv, f"docker-archive:{archive}", f"docker://{image}"], fds, f"push {image.short}")
-    with open(f"{archive}.digest") as file:
-        return file.read().strip()
-
-
-def check_login(login: Login, places: Places, scratch: str) -> None:
-    """skopeo keeps the login in `scratch`, a directory."""
-    with _options(login.registry, places, None) as (options, _):
-        argv = [f"--command-timeout={places.stall_seconds}s", "login", f"--authfile={scratch}/auth.json", *options]
-        argv += [f"--username={login.username}", "--password-stdin", login.registry]
-        _run(argv, [], f"log in to {login.registry}", login.password)
+def find(name: Reference, places: Places, login: Login | None, directory: str, tell: Callable[[str], None]) -> Remote:
+    """Opens the image. As in Docker, the node's mirrors stand in for Docker Hub if they can."""
+    for mirror in _mirrors(name, places):
+        host, _, path = re.sub(r"^https?://", "", mirror).rstrip("/").partition("/")
+        source = replace(name, registry=host, path=f"{path}/{name.path}".lstrip("/"))
+        trusting = replace(places, insecure=(*places.insecure, host)) if mirror.startswith("http:") else places
+        session = skopeo.Session(host, trusting, None, tell)
+        session.pauses = ()
+        with contextlib.suppress(Failed):
+            remote = Remote(name, source, session, places, directory)
+            remote.open()
+            session.pauses = skopeo.RETRY_SECONDS
+            return remote
+    remote = Remote(name, name, skopeo.Session(name.registry, places, login, tell), places, directory)
+    remote.open()
+    return remote

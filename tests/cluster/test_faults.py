@@ -119,8 +119,9 @@ def test_a_bad_registry(user, fault, words, is_shared):
     with registry(user, fault) as (name, server), overrides.policy(policy + sharing(name) * is_shared):
         errors = user.refused(f"set -o pipefail; srun -n4 sdocker run {name} true 2>&1 | tee errors >&2", words)
     assert errors.count("pulling") == 1 and errors.count("sdocker: error") == 4
-    # Docker itself asks up to twice for each of our three tries.
-    assert server.seen.count("GET /v2/test") <= 6
+    # Docker itself asks up to twice for each of our three tries. One pull by skopeo asks three times for the
+    # manifest, twice for the config and once for each layer.
+    assert server.seen.count("GET /v2/test") <= (6 if is_shared else 7)
     assert (
         name not in user.out("sdocker images")
         and user.out("find /var/cache/sdocker/sdocker-cache-$UID -name '*.sqsh'") == ""

@@ -161,7 +161,7 @@ def history(image: str, quiet: bool, no_trunc: bool, form: str | None) -> None:
 @click.option("--force", "-f", is_flag=True, expose_value=False, help="It never asks.")
 def prune(cached_too: bool) -> None:
     """Remove your images that have no name, and free what no image needs."""
-    from ...store import build_cache, cleaning
+    from ...store import build_cache, cleaning, downloads
 
     known = library()
     stores = [store for store in known.stores.writable if os.path.isdir(store.path)]
@@ -175,6 +175,7 @@ def prune(cached_too: bool) -> None:
     for store in stores:
         known.collect(store)
         cleaning.remove_old_claims(store)
+        before += downloads.prune(store)
     build_cache.prune(known.stores.own, everything=cached_too)
     after = sum(cleaning.usage(store).size for store in stores) + build_cache.size(known.stores.own)
     click.echo(f"Total reclaimed space: {output.size(max(0, before - after))}")

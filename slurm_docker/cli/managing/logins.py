@@ -31,14 +31,14 @@ def _asked_for(registry: str, username: str | None, password: str | None) -> Log
 
 
 def _check(given: Login) -> None:
-    from ...store import places, registry
+    from ...store import places, skopeo
 
     policy = config.read()
     references.check_registry(given.registry, policy)
     # It is in memory, as skopeo writes the password there.
     with tempfile.TemporaryDirectory(dir="/dev/shm") as scratch:
         known = Site().ask(ReadPlaces()) if os.path.exists(protocol.SOCKET) else places.of_node(policy)
-        registry.check_login(given, known, scratch)
+        skopeo.check_login(given, known, scratch)
 
 
 @click.command(cls=Command)

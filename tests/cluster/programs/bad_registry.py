@@ -1,5 +1,6 @@
 """bad_registry.py FAULT [ADDRESS]: the lab's registry with a fault. Prints its port, then each request."""
 
+import collections
 import http.server
 import sys
 import threading
@@ -8,6 +9,8 @@ import urllib.request
 from pathlib import Path
 
 FAULT = sys.argv[1]
+LARGE = 2_000_000
+asked = collections.Counter()
 
 
 class Handler(http.server.BaseHTTPRequestHandler):
@@ -31,6 +34,16 @@ class Handler(http.server.BaseHTTPRequestHandler):
         )
         with urllib.request.urlopen(request) as answer:
             body = answer.read()
+        asked[self.path] += 1
+        # "flaky" answers 502 once, and then cuts a large layer off once. "closed" refuses that layer for a while.
+        if FAULT == "flaky" and asked[self.path] == 1 and ("/manifests/latest" in self.path or len(body) > LARGE):
+            self.send_error(502)
+        elif FAULT == "closed" and len(body) > LARGE and not Path("open").exists():
+            self.send_error(403)
+        else:
+            self.answer(answer, body)
+
+    def answer(self, answer, body):
         self.send_response(200)
         for name in ("Content-Type", "Content-Length", "Docker-Content-Digest"):
             if name in answer.headers:
@@ -45,13 +58,15 @@ class Handler(http.server.BaseHTTPRequestHandler):
             return
         half = len(body) // 2
         self.wfile.write(body[:half])
+        if FAULT == "flaky" and len(body) > LARGE and asked[self.path] == 2:
+            return
         if len(body) > 100_000 and FAULT == "corrupt":
             # A rank that comes after the failure rightly pulls anew, so fail only once the other three wait.
             while Path("errors").read_text().count("waiting for another") < 3:
                 time.sleep(0.05)
             body = bytes(len(body))
         elif len(body) > 100_000:
-            time.sleep({"stall": 600, "slow": 3}[FAULT])
+            time.sleep({"stall": 600, "slow": 3}.get(FAULT, 0))
         self.wfile.write(body[half:])
 
     do_HEAD = do_GET

@@ -1,0 +1,58 @@
+"""Keeps the layers that a pull has downloaded until it succeeds, so that another try needs only the rest."""
+
+import contextlib
+import hashlib
+import os
+import shutil
+import time
+
+from . import staging
+from .index import Store, listed
+
+KEPT_SECONDS = 7 * 24 * 3600
+
+
+def directory(store: Store, claim: str) -> str:
+    """Returns the directory of the pull that holds this claim, and removes those that nobody has come back for."""
+    top = f"{store.path}/downloads"
+    path = f"{top}/{hashlib.sha256(os.fsencode(claim)).hexdigest()[:32]}"
+    for name in listed(top):
+        with contextlib.suppress(FileNotFoundError):
+            if os.stat(f"{top}/{name}").st_mtime < time.time() - KEPT_SECONDS:
+                remove(f"{top}/{name}")
+    keep_finished(path)
+    os.makedirs(path, exist_ok=True)
+    return path
+
+
+def keep_finished(path: str) -> None:
+    """Removes all but the whole layers from a pull's directory, and the directory too if it has none."""
+    for parent, _, names in os.walk(path, topdown=False):
+        for file in (f"{parent}/{name}" for name in names):
+            with contextlib.suppress(OSError):
+                if parent != f"{path}/blobs/sha256" or not os.path.getsize(file):
+                    os.unlink(file)
+        with contextlib.suppress(OSError):
+            os.rmdir(parent)
+
+
+def size(path: str) -> int:
+    total = 0
+    for parent, _, names in os.walk(path):
+        for name in names:
+            with contextlib.suppress(FileNotFoundError):
+                total += os.stat(f"{parent}/{name}").st_size
+    return total
+
+
+def remove(path: str) -> None:
+    shutil.rmtree(path, ignore_errors=True)
+
+
+def prune(store: Store) -> int:
+    """Removes what failed pulls have left, unless a pull may be under way. Returns the bytes freed."""
+    if staging.other_writers(store):
+        return 0
+    freed = size(f"{store.path}/downloads")
+    remove(f"{store.path}/downloads")
+    return freed
