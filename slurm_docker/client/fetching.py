@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 
 from ..common.errors import SdockerError
 from ..common.frozen import replace
-from ..common.units import architecture, show_size
+from ..common.units import show_size
 from ..plan import references
 from ..store import archives, claims, cleaning, downloads, pins, registry, skopeo, staging, writing
 from ..store.index import Store, Stored, Stores
@@ -27,11 +27,6 @@ class Fetch:
         self.stores, self.user, self.name, self.version = stores, user, name, version
         self.label = name.removeprefix(FILE_IMAGE) if version else name
         self.login: Login | None = None
-
-    @property
-    def _claim(self) -> str:
-        """Nodes of different architectures may share a store, and each needs an image of its own."""
-        return f"{self.label} for {architecture()}"
 
     @contextlib.contextmanager
     def _naming_the_image(self) -> Iterator[None]:
@@ -52,7 +47,7 @@ class Fetch:
 
     def _pull(self, writer: writing.Writer, places: Places, progress: Callable[[str], None]) -> Stored:
         name = references.parse(self.name)
-        directory = downloads.directory(writer.store, self._claim)
+        directory = downloads.directory(writer.store, self.label)
         try:
             with self._naming_the_image():
                 remote = registry.find(name, places, self.login, directory, progress)
@@ -125,7 +120,7 @@ class Fetch:
                 pins.make_directory(store, "claims")
             except OSError as error:
                 raise staging.cannot_write(store, error) from None
-            claims.once(store, self._claim, work, self.user.progress)
+            claims.once(store, self.label, work, self.user.progress)
             if stored := self._current(store):
                 return stored
         raise SdockerError(f"{self.label} was removed just after it was fetched", "try again")

@@ -24,7 +24,7 @@ PULL_HINTS = {
     r"denied|unauthorized|authentication|no basic auth": "check the name; a private image needs `sdocker login`",
     r"not found|manifest unknown": "check the name and the tag",
     r"no image found": "the image has no build for this node's architecture",
-    r"(status|code)\D{0,30}\b5\d\d\b|\bEOF\b|connection reset|nothing arrived|changed in the registry": (
+    r"status\D{1,20} 5\d\d\b|\bEOF\b|connection reset|nothing arrived|changed in the registry": (
         "the registry or the network is failing; try again later"
     ),
     r"": "check the name, and that this node can reach the registry",

@@ -6,16 +6,17 @@ import os
 import shutil
 import time
 
+from ..common.units import architecture
 from . import staging
 from .index import Store, listed
 
 KEPT_SECONDS = 7 * 24 * 3600
 
 
-def directory(store: Store, claim: str) -> str:
-    """Returns the directory of the pull that holds this claim, and removes those that nobody has come back for."""
+def directory(store: Store, image: str) -> str:
+    """Returns the directory of this image's pull, and removes those that nobody has come back for."""
     top = f"{store.path}/downloads"
-    path = f"{top}/{hashlib.sha256(os.fsencode(claim)).hexdigest()[:32]}"
+    path = f"{top}/{hashlib.sha256(os.fsencode(image)).hexdigest()[:32]}.{architecture()}"
     for name in listed(top):
         with contextlib.suppress(FileNotFoundError):
             if os.stat(f"{top}/{name}").st_mtime < time.time() - KEPT_SECONDS:

@@ -21,8 +21,8 @@ from ..wire.values import Login
 RETRY_SECONDS = (1, 2, 4, 8)
 # skopeo's own --retry-times leaves out a 5xx in many releases.
 PASSING = re.compile(
-    r"(?i:status|code)\D{0,30}\b5\d\d\b|\bEOF\b|connection reset|broken pipe|i/o timeout|handshake timeout"
-    r"|stream error|GOAWAY|server closed"
+    r"(?i:status ?(code)?( from registry)?):? 5\d\d\b|\bEOF\b|connection reset|broken pipe|i/o timeout"
+    r"|handshake timeout|stream error|GOAWAY|server closed"
 )
 UNREADABLE_LOGINS = re.compile(r"getting username and password|error getting credentials")
 

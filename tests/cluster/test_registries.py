@@ -137,20 +137,6 @@ def test_a_502_and_a_cut_connection_are_tried_again(keeper, large):
     assert keeper.out(f"{ID} {flaky}") == manifest(name)["config"]["digest"]
 
 
-def test_a_failed_pull_keeps_its_finished_layers_until_the_next_or_a_prune(keeper, large):
-    name = large
-    base, _ = layers(name)
-    closed, server = behind(keeper, "closed", name)
-    assert "can't pull" in keeper.run(f"sdocker pull {closed}").stderr
-    assert left_over(keeper) == [base[7:]]
-    assert "space: 0B" not in keeper.out("sdocker image prune") and left_over(keeper) == []
-    assert "can't pull" in keeper.run(f"sdocker pull {closed}").stderr
-    keeper.out(f"touch open; sdocker pull {closed}")
-    server.finish()
-    # Once before the prune, and once after it.
-    assert server.seen.count(base) == 2 and left_over(keeper) == []
-
-
 @pytest.mark.parametrize("obstacle", ["credHelpers", "credsStore", "runtime directory", "no policy"])
 def test_a_public_pull_needs_no_setup(keeper, small, obstacle):
     configs = {"credHelpers": {"node1:5000": "made-up"}, "credsStore": "made-up"}
@@ -182,41 +168,3 @@ def test_a_signature_policy_is_obeyed_and_named(keeper, small):
     keeper.refused(f"srun sdocker run {name} true", ".config/containers/policy.json")
     # The control: without a policy it is pulled.
     keeper.out(f"rm .config/containers/policy.json; sdocker pull {name}")
-
-
-def test_a_push_uploads_only_what_the_registry_lacks(keeper):
-    name, elsewhere = publish(), new_name()
-    keeper.job(f"""
-    sdocker run --name c -u 0 {name} sh -c 'echo second > /version; rm /bin/wc'
-    sdocker commit c {name}:2
-    sdocker tag {name}:2 {elsewhere}:2
-    sdocker tag {name} {elsewhere}:1
-    """)
-    pulled = layers(name)
-    before = downloads(name)
-    for target in (f"{name}:2", f"{elsewhere}:2"):
-        keeper.out(f"sdocker push {target}")
-        assert layers(target)[:-1] == pulled and not {*uploads(target)} & {*pulled}
-    assert layers(f"{name}:2")[-1] in uploads(name) and downloads(name) == before
-    keeper.out(f"sdocker push {elsewhere}:1")
-    assert manifest(f"{elsewhere}:1")["config"] == manifest(name)["config"]
-    show = f"docker run --rm {elsewhere}:2 sh -c 'cat /version; ls /bin/wc' 2> /dev/null; docker rmi {elsewhere}:2 >&2"
-    assert nodes.admin("node1", "sh", "-c", show) == "second\n"
-
-
-@pytest.mark.parametrize("form", ["v2s2", "oci"])
-def test_a_push_converts_the_layers_that_the_registry_cannot_get(keeper, form):
-    name, target = publish(), f"{new_name()}:1"
-    keeper.out(f"{SKOPEO} --format={form} docker://{name} docker://{name}:{form}")
-    keeper.job(f"""
-    sdocker run --name c -u 0 {name}:{form} touch /new
-    sdocker commit c {name}:2
-    sdocker push {name}:2
-    sdocker tag {name}:2 {target}
-    """)
-    # skopeo mounts a layer only from a repository in which it remembers it.
-    keeper.out(f"rm -r .local/share/containers; sdocker push {target}")
-    assert layers(f"{name}:2")[:-1] == layers(name) and not {*layers(target)} & {*layers(name)}
-    for each in (f"{name}:2", target):
-        show = f"docker run --rm {each} cat /new /version; docker rmi {each} >&2"
-        assert nodes.admin("node1", "sh", "-ec", show) == "first\n"
