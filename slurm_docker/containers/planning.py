@@ -92,7 +92,7 @@ class Planner:
         if not self.direct:
             route = driver.with_channels(route, request.task.channels)
         wanted = requirements.among(image.env | request.requirements)
-        return route, requirements.check(wanted, image.name, found.driver_version, found.cuda_version)
+        return route, requirements.check(wanted, image.name, found.driver_version, found.cuda_version, selection.gpus)
 
     def plan(self, request: RunRequest, image: Image | None = None) -> Plan:
         """`image` takes the place of the one that the request names."""

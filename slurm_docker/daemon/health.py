@@ -14,6 +14,7 @@ from ..containers import engines
 from ..devices import cdi, driver, inventory
 from ..devices.cdi import Unusable
 from ..images import space
+from ..plan.gpus import describe_lost
 from ..rootfs import ranges
 from ..runtime.api import PING_SECONDS, Engine
 from ..slurm import cgroups, conf, gres
@@ -48,6 +49,8 @@ def _gres(found: Inventory) -> Finding:
 
 def _route(config: Config, found: Inventory, specs: cdi.Specs) -> Iterator[Finding]:
     regenerate = "nvidia-ctk cdi generate --output=/var/run/cdi/nvidia.yaml"
+    for fault in specs.unreadable():
+        yield Finding("cdi", "warn", fault, "mend or remove that file")
     try:
         route = driver.choose(config.gpus.route, found.gpus, found.driver_version, specs).route
     except SdockerError as error:
@@ -179,5 +182,7 @@ def _gpus(config: Config, cache: inventory.Cache, sees_all_gpus: bool, specs: cd
         return
     if sees_all_gpus:
         yield _gres(found)
-    if found.gpus:
-        yield from _route(config, found, specs)
+    for lost in dict.fromkeys(describe_lost(gpu) for gpu in found.gpus if gpu.is_lost):
+        yield Finding("gpu", "fail", lost, "drain the node and restart it; dmesg has the driver's Xid message")
+    if working := tuple(gpu for gpu in found.gpus if not gpu.is_lost):
+        yield from _route(config, replace(found, gpus=working), specs)

@@ -32,16 +32,28 @@ def _parse(path: str, _changed: int) -> Any:
         return yaml.load(file, getattr(yaml, "CSafeLoader", yaml.SafeLoader))
 
 
-def _specs(directory: str, kind: str = KIND) -> list[Any]:
-    found = []
+def _read(directory: str) -> tuple[list[Any], list[str]]:
+    """Returns a directory's specs, and what is wrong with each file that is passed over, as Docker passes it over."""
+    specs, faults = [], []
     for path in sorted(glob.glob(f"{directory}/*.json") + glob.glob(f"{directory}/*.yaml")):
         try:
             spec = _parse(path, os.stat(path).st_ctime_ns)
+            if not spec["kind"] or not all(entry["name"] != "" for entry in spec["devices"]):
+                raise ValueError("its kind or a device's name is empty")
+            specs.append(spec)
+        except (KeyError, TypeError):
+            faults.append(f"{path} is not a CDI spec with a kind and named devices")
         except (OSError, ValueError, yaml.YAMLError) as error:
-            raise Unusable(f"can't read {path}: {error}") from None
-        if isinstance(spec, dict) and spec.get("kind") == kind:
-            found.append(spec)
-    return found
+            faults.append(f"can't read {path}: {' '.join(str(error).split())}")
+    return specs, faults
+
+
+def _specs(directory: str, kind: str = KIND) -> list[Any]:
+    return [spec for spec in _read(directory)[0] if spec["kind"] == kind]
+
+
+def _faults(directories: Sequence[str]) -> list[str]:
+    return [fault for directory in directories for fault in _read(directory)[1]]
 
 
 def _edits(directories: Sequence[str], gpu: Gpu) -> list[Any]:
@@ -54,7 +66,7 @@ def _edits(directories: Sequence[str], gpu: Gpu) -> list[Any]:
             raise Unusable(f"two specs in {directory} name {gpu.uuid}")
         if matches:
             return [part.get("containerEdits") or {} for part in matches[0]]
-    raise Unusable(f"no spec in {' or '.join(directories)} names {gpu.uuid}")
+    raise Unusable("; ".join([f"no spec in {' or '.join(directories)} names {gpu.uuid}", *_faults(directories)]))
 
 
 def _live_path(node: Any) -> str:
@@ -98,6 +110,10 @@ class Specs(NamedTuple):
     def of_docker(cls, info: Mapping[str, Any], direct: bool) -> "Specs":
         return cls(info.get("CDISpecDirs") or (() if direct else DIRECTORIES), direct)
 
+    def unreadable(self) -> list[str]:
+        """Says what is wrong with each file that is passed over."""
+        return _faults(self.directories)
+
     def _edits(self, parts: Sequence[Any]) -> Edits:
         try:
             return editing.of_spec(parts)
@@ -126,7 +142,7 @@ class Specs(NamedTuple):
         """Each device that isn't stale, with those of its files that are its own and not the kind's."""
         found: dict[str, tuple[Device, list[str]]] = {}
         for directory in self.directories:
-            with contextlib.suppress(Unusable, *MALFORMED):
+            with contextlib.suppress(*MALFORMED):
                 for spec, entry in [(each, entry) for each in _specs(directory, kind) for entry in each["devices"]]:
                     name, parts = (
                         f"{kind}={entry['name']}",

@@ -8,7 +8,8 @@ import re
 import shutil
 import stat
 import subprocess
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 
 from ..common.errors import SdockerError
 from ..common.frozen import replace
@@ -22,6 +23,9 @@ PROGRAMS = ("nvidia-smi", "nvidia-debugdump", "nvidia-cuda-mps-control", "nvidia
 SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 MODESET = "/dev/nvidia-modeset"
 PROGRAMS_INSIDE = "/usr/bin"
+# EGL's bridges to the window systems and the compiler for older GPUs don't carry the driver's version.
+OWN_VERSIONS = ("libnvidia-egl-", "libnvidia-nvvm70.")
+SOCKETS = ("/var/run/nvidia-persistenced/socket", "/var/run/nvidia-fabricmanager/socket")
 CHANNEL = re.compile(r"/dev/nvidia-caps-imex-channels/channel[0-9]{1,9}")
 
 
@@ -65,17 +69,30 @@ def _driver_files(version: str, _cache_changed: int) -> tuple[tuple[str, str], .
     """Every library of this version under each of its names. A fixed list would rot with each driver."""
     files = {}
     for directory in sorted(_library_directories()):
-        for path in sorted(glob.glob(f"{glob.escape(directory)}/lib*.so*")):
+        top = glob.escape(directory)
+        for path in sorted(glob.glob(f"{top}/lib*.so*") + glob.glob(f"{top}/vdpau/lib*.so*")):
             real = os.path.realpath(path)
-            # EGL's bridges to the window systems have versions of their own.
-            if (real.endswith(f".so.{version}") or "/libnvidia-egl-" in real) and os.path.exists(real):
+            name = os.path.basename(real)
+            if (name.endswith(f".so.{version}") or name.startswith(OWN_VERSIONS)) and os.path.exists(real):
                 files[f"{DRIVER_LIBRARIES}/{os.path.basename(path)}"] = real
+    if vdpau := files.get(f"{DRIVER_LIBRARIES}/libvdpau_nvidia.so.{version}"):
+        # Outside its own directory, which differs between images, libvdpau looks only for this name.
+        files[f"{DRIVER_LIBRARIES}/libvdpau_nvidia.so"] = vdpau
     if f"{DRIVER_LIBRARIES}/libnvidia-ml.so.1" not in files:
         raise Unusable(f"ldconfig knows no libnvidia-ml.so.1 of version {version}")
     for name in PROGRAMS:
         if program := shutil.which(name, path=SYSTEM_PATH):
             files[f"{PROGRAMS_INSIDE}/{name}"] = os.path.realpath(program)
     return tuple((source, target) for target, source in files.items())
+
+
+def _sockets() -> Iterator[tuple[str, str]]:
+    """Yields the sockets of the driver's daemons. A mount bypasses its directory's mode, so that must let all in."""
+    for path in SOCKETS:
+        real = Path(path).resolve()
+        with contextlib.suppress(OSError):
+            if real.is_socket() and all(parent.stat().st_mode & stat.S_IXOTH for parent in real.parents):
+                yield str(real), path
 
 
 def by_route(route: str, gpus: Sequence[Gpu], version: str, specs: cdi.Specs) -> Driver:
@@ -90,7 +107,7 @@ def by_route(route: str, gpus: Sequence[Gpu], version: str, specs: cdi.Specs) ->
         return Driver("hook", _own_devices(gpus), version=version)
     files = _driver_files(version, os.stat("/etc/ld.so.cache").st_ctime_ns)
     libraries = tuple(target for _, target in files if target.startswith(f"{DRIVER_LIBRARIES}/"))
-    return Driver("binds", _own_devices(gpus), files, version, edits=Edits(libraries=libraries))
+    return Driver("binds", _own_devices(gpus), (*files, *_sockets()), version, edits=Edits(libraries=libraries))
 
 
 def choose(wanted: str, gpus: Sequence[Gpu], version: str, specs: cdi.Specs) -> Driver:

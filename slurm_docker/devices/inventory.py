@@ -3,6 +3,7 @@
 import contextlib
 import glob
 import json
+import math
 import os
 import subprocess
 import sys
@@ -17,6 +18,8 @@ from ..wire.values import Gpu
 from . import drm
 
 CHILD = "import sys; sys.path[:] = sys.argv[1:]; from slurm_docker.devices.nvml import main; main()"
+# A GPU can come back without any other sign, so an inventory with a lost one is kept only for this long.
+LOST_SECONDS = 30
 
 
 def _silent(seconds: int) -> SdockerError:
@@ -69,7 +72,11 @@ def _fingerprint() -> list[object]:
         with contextlib.suppress(OSError):
             status = os.stat(path)
             marks.append((path, status.st_ino, status.st_rdev, status.st_ctime_ns))
-    marks += sorted(glob.glob("/proc/driver/nvidia/gpus/*"))
+    for pci in sorted(map(os.path.basename, glob.glob("/proc/driver/nvidia/gpus/*"))):
+        marks.append(pci)
+        # The vendor's number, which anyone may read, turns to all ones when a card falls off the bus.
+        with contextlib.suppress(OSError), open(f"/sys/bus/pci/devices/{pci}/config", "rb", buffering=0) as file:
+            marks.append(file.read(2))
     with contextlib.suppress(OSError):
         marks.append(os.stat("/sys/module/nvidia").st_ino)
     return marks
@@ -79,6 +86,7 @@ class Cache:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._known: tuple[list[object], Inventory] | None = None
+        self._expiry = math.inf
         self._failure: tuple[float, SdockerError] | None = None
 
     def get(self, seconds: int) -> Inventory:
@@ -88,10 +96,12 @@ class Cache:
             if self._failure and self._failure[0] >= asked:
                 raise SdockerError(self._failure[1].message, self._failure[1].hint)
             marks = _fingerprint()
-            if self._known is None or self._known[0] != marks:
+            if self._known is None or self._known[0] != marks or asked > self._expiry:
                 try:
                     self._known = marks, query(seconds)
                 except SdockerError as error:
                     self._failure = time.monotonic(), error
                     raise
+                has_lost = any(gpu.is_lost for gpu in self._known[1].gpus)
+                self._expiry = time.monotonic() + LOST_SECONDS if has_lost else math.inf
             return self._known[1]

@@ -1,6 +1,6 @@
 """Which GPUs a container gets: those that a native CUDA program in the task would get."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from ..common.errors import SdockerError
 from ..wire.run import GpuChoice, TaskView
@@ -62,7 +62,12 @@ def _usable_and_allowed(
     if bound is not None and _has_mig(node):
         # CUDA has no positions for MIG instances, so here the indices mean what they do to Slurm.
         node = sorted(node, key=lambda gpu: (gpu.slurm_index is None, gpu.slurm_index or 0))
-    usable = {str(index): gpu for index, gpu in enumerate(gpu for gpu in node if can_open(task, gpu))}
+    opened = [gpu for gpu in node if can_open(task, gpu)]
+    if bound is None:
+        # Under a filter the numbers only count the task's GPUs. A lost one may be open just because Slurm
+        # no longer manages it, so it takes no number.
+        opened = [gpu for gpu in opened if not gpu.is_lost]
+    usable = {str(index): gpu for index, gpu in enumerate(opened)}
     return usable, [gpu for index, gpu in enumerate(node) if bound is None or index in bound]
 
 
@@ -95,6 +100,17 @@ def _check_found(variable: str, names: Sequence[str], found: dict[str, Gpu]) -> 
     raise SdockerError(f"{variable}={strangers} names no GPU of this task", hint)
 
 
+def describe_lost(gpu: Gpu) -> str:
+    return f"the GPU at {gpu.pci} ({gpu.device}, {gpu.uuid}) is lost: NVIDIA's driver can't reach it"
+
+
+def _refuse_lost(gpus: Iterable[Gpu]) -> None:
+    for gpu in gpus:
+        if gpu.is_lost:
+            hint = "Slurm gave it to this job; tell the admins, and submit again with --exclude for this node"
+            raise SdockerError(describe_lost(gpu), hint)
+
+
 def _chosen_by_hip(task: TaskView, gpus: tuple[Gpu, ...]) -> tuple[Gpu, ...]:
     """On AMD's GPUs, HIP_VISIBLE_DEVICES chooses among those that ROCr has left."""
     if not gpus or gpus[0].vendor != "amd" or "HIP_VISIBLE_DEVICES" not in task.variables:
@@ -116,9 +132,13 @@ def of_task(
         return Selection()
     node = inventory()
     usable, allowed = _usable_and_allowed(task, node, bound)
+    own = [gpu for gpu in allowed if can_open(task, gpu)]
     if names is None:
+        _refuse_lost(gpu for gpu in own if gpu.slurm_index is not None)
         names = _default_names(node, usable, allowed)
     found = _look_up(names, node, usable, allowed)
+    # A name that fits no GPU may be that of a lost one.
+    _refuse_lost(found.values() if len(found) == len(names) else own)
     warnings = _check_found(_variable(task), names, found)
     gpus = _chosen_by_hip(task, tuple(dict.fromkeys(found.values())))
     native = {gpu: name for name, gpu in usable.items()}

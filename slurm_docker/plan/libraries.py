@@ -6,6 +6,8 @@ import struct
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import IO
 
+from ..wire.values import Gpu
+
 MAGIC = b"glibc-ld.so.cache1.1"
 HEADER, ENTRY = struct.Struct("=20sII20x"), struct.Struct("=iIIIQ")
 # What ldconfig calls a 64-bit library of glibc's on each processor.
@@ -17,8 +19,11 @@ NEEDED_FOR_GRAPHICS = {"libEGL.so.1": "libegl1", "libXext.so.6": "libxext6"}
 Entry = tuple[int, str, str]
 
 
-# Where CUDA's images have their forward-compatibility libraries, before and after their entrypoint's own test.
-COMPATIBILITY = ("/usr/local/cuda/compat", "/usr/local/cuda/compat/lib.real")
+# Where CUDA's images have their forward-compatibility libraries. NGC's images keep theirs below it, in lib.real,
+# and turn them on themselves once a test on the GPU has passed.
+COMPATIBILITY = "/usr/local/cuda/compat"
+# On these cards, those libraries fail every CUDA program with error 804.
+CONSUMER_BRANDS = ("geforce", "geforcertx", "titan", "titanrtx")
 COMPATIBILITY_NOTE = re.compile(rb'NVIDIA Corporation\0+\{.{0,4096}?"Driver" *: *\[([0-9, ]{0,4096})\]', re.DOTALL)
 
 
@@ -77,22 +82,27 @@ def notes(file: IO[bytes]) -> Iterator[bytes]:
             yield file.read(min(size, 65536))
 
 
+def is_forward_compatible(gpus: Iterable[Gpu]) -> bool:
+    return not any(gpu.brand in CONSUMER_BRANDS for gpu in gpus)
+
+
 def compatibility(paths: Sequence[str], version: str, notes_of: Callable[[str], Iterable[bytes]]) -> list[str]:
     """Those of an image's forward-compatibility libraries that replace the driver's, as NVIDIA's toolkit decides.
 
     A libcuda that lists the branches that it works with must list the driver's, and be newer. For one that doesn't,
     the branch has to be newer.
     """
-    for directory in dict.fromkeys(map(posixpath.dirname, paths)):
-        beside = [path for path in paths if posixpath.dirname(path) == directory]
-        cuda = [path for path in beside if re.fullmatch(r"libcuda\.so\.[0-9]+\.[0-9.]+", posixpath.basename(path))]
-        if len(cuda) != 1:
-            continue
-        own, host = _numbers(cuda[0].rpartition(".so.")[2]), _numbers(version)
-        listed = next(filter(None, map(COMPATIBILITY_NOTE.search, notes_of(cuda[0]))), None)
-        if (own > host and host[0] in _numbers(listed[1].decode())) if listed else own[0] > host[0]:
-            return beside
-    return []
+    beside = [path for path in paths if posixpath.dirname(path) == COMPATIBILITY]
+    cuda = [path for path in beside if re.fullmatch(r"libcuda\.so\.[0-9]+\.[0-9.]+", posixpath.basename(path))]
+    if len(cuda) != 1:
+        return []
+    own = _numbers(cuda[0].rpartition(".so.")[2])
+    host = _numbers(version)
+    if listed := next(filter(None, map(COMPATIBILITY_NOTE.search, notes_of(cuda[0]))), None):
+        is_used = own > host and host[0] in _numbers(listed[1].decode())
+    else:
+        is_used = own[0] > host[0]
+    return beside if is_used else []
 
 
 def replaced_by(newer: Sequence[str], paths: Iterable[str]) -> set[str]:

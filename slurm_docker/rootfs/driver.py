@@ -3,6 +3,7 @@
 import os
 from collections.abc import Sequence, Set
 
+from ..plan import libraries
 from ..plan.model import DRIVER_LIBRARIES, Driver, Edits
 from ..wire import helpers as jobs
 from ..wire.values import Gpu, Mount
@@ -40,4 +41,5 @@ def setup(
         links=tuple((aliases | dict(link for each in edits for link in each.links)).items()),
         files={PROFILE: profile} if "update-application-profile" in driver.edits.hooks else {},
         graphics=driver.graphics,
+        forward_compatible=libraries.is_forward_compatible(gpus),
     )

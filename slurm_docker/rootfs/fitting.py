@@ -89,8 +89,10 @@ class Files:
     def _loader(self, driver: DriverSetup, image: str) -> tuple[set[str], tuple[str, ...]]:
         """Returns the paths of the driver's libraries that the image's newer ones replace, and warnings."""
         cached = libraries.parse_cache(_content("/etc/ld.so.cache"))
-        found = sorted(path for place in libraries.COMPATIBILITY for path in glob.glob(f"{place}/*.so*")[:100])
-        newer = libraries.compatibility(found, driver.version, _notes) if driver.version else []
+        newer = []
+        if driver.version and driver.forward_compatible:
+            found = sorted(glob.glob(f"{libraries.COMPATIBILITY}/*.so*")[:100])
+            newer = libraries.compatibility(found, driver.version, _notes)
         replaced = libraries.replaced_by(newer, driver.libraries)
         added = [*newer, *(path for path in driver.libraries if path not in replaced)]
         self._write("/etc/ld.so.cache", libraries.cache(added, cached, os.uname().machine))

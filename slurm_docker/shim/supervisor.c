@@ -54,8 +54,7 @@ static void lower_limits(const uint64_t hard[LIMITS])
 
 static void send_probed_files(void)
 {
-    const char *paths[] = {"/etc/passwd", "/etc/group", "/etc/ld.so.cache", "/usr/local/cuda/compat",
-                           "/usr/local/cuda/compat/lib.real"};
+    const char *paths[] = {"/etc/passwd", "/etc/group", "/etc/ld.so.cache", "/usr/local/cuda/compat"};
     for (size_t i = 0; i < sizeof paths / sizeof *paths; i++) {
         int fd = open(paths[i], O_RDONLY | O_NONBLOCK | O_NOCTTY | O_CLOEXEC);
         send_word(launcher, MSG_PROBE,  i, fd);

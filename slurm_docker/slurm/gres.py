@@ -21,6 +21,15 @@ def type_order(node: str, name: str = "gpu") -> list[str]:
     return []
 
 
+def _gpu_count(node: str) -> int:
+    """Returns how many GPUs slurm.conf gives a node, or 0 if it doesn't say."""
+    for line in map(dict, conf.read("slurm.conf")):
+        if "gres" in line and conf.includes(line.get("nodename", ""), node):
+            counts = [entry.rpartition(":")[2] for entry in line["gres"].split(",") if entry.lower().startswith("gpu:")]
+            return sum(int(count) if count.isdecimal() else 1 for count in counts)
+    return 0
+
+
 def _listed(lines: Sequence[dict[str, str]], types: Sequence[str], name: str) -> list[tuple[str, ...]]:
     """The files of each device of a GRES, grouped as Slurm does by the types in slurm.conf."""
     own = [line for line in lines if line.get("name", "").lower() == name]
@@ -66,6 +75,10 @@ def order(lines: Sequence[dict[str, str]], types: Sequence[str], gpus: Sequence[
 def numbered(gpus: Sequence[Gpu]) -> tuple[Gpu, ...]:
     """The node's GPUs with their Slurm indices; None for one that Slurm doesn't manage."""
     node = conf.node_name()
+    working = [gpu for gpu in gpus if not gpu.is_lost]
+    if len(working) < len(gpus) and _gpu_count(node) == len(working) and not listed_files(records(node)):
+        # The admins have put the node back in service without its lost GPUs, so Slurm counts only the others.
+        gpus = working
     managed = order(records(node), type_order(node), gpus)
     return tuple(replace(gpu, slurm_index=managed.index(gpu) if gpu in managed else None) for gpu in gpus)
 

@@ -169,6 +169,8 @@ class DriverSetup:
     links: tuple[tuple[str, str], ...] = ()
     files: dict[str, str] = field(default_factory=dict)
     graphics: bool = False
+    # Whether the GPUs work with an image's forward-compatibility libraries.
+    forward_compatible: bool = True
 
 
 @dataclass(frozen=True)

@@ -59,6 +59,11 @@ class Gpu:
     # The device files that open a MIG instance, and those for graphics.
     caps: tuple[str, ...] = ()
     drm: tuple[str, ...] = ()
+    # As an image's requirements name them, such as "tesla" and "8.6". Empty if NVML doesn't tell.
+    brand: str = ""
+    arch: str = ""
+    # The kernel's driver has this GPU, but NVML can't reach it.
+    is_lost: bool = False
 
     @property
     def device(self) -> str:

@@ -52,10 +52,7 @@ def _probe(plan: Plan, start: Start) -> bytes:
         control.send(shim_protocol.WORD.pack(shim_protocol.PROBE, 0))
         passwd, group = (os.fsdecode(_next_file(control)[0].replace(b"\0", b"")) for _ in range(2))
         cached = libraries.parse_cache(_next_file(control)[0])
-        # The shim opens them in this order.
-        newer = [
-            f"{place}/{each}" for place in libraries.COMPATIBILITY for each in _next_file(control)[1] if ".so" in each
-        ]
+        newer = [f"{libraries.COMPATIBILITY}/{each}" for each in _next_file(control)[1] if ".so" in each]
     return schema.encode(ProbedImage(passwd, group, tuple(cached), tuple(newer)))
 
 
@@ -63,12 +60,13 @@ def _driver_mounts(state: StateDirectory, plan: Plan, image: ProbedImage) -> lis
     driver = plan.driver
     files, mounts = driver.files, []
     if driver.route == "binds":
+        offered = image.cuda_compatibility if libraries.is_forward_compatible(plan.gpus) else ()
         # Their notes can't be read from here, so they are judged by their names.
-        newer = libraries.compatibility(image.cuda_compatibility, driver.version, lambda _: ())
+        newer = libraries.compatibility(offered, driver.version, lambda _: ())
         replaced = libraries.replaced_by(newer, driver.edits.libraries)
         added = [*newer, *(path for path in driver.edits.libraries if path not in replaced)]
         files = tuple(pair for pair in files if pair[1] not in replaced)
-        key = state.name_for(repr((plan.image.files, driver)))
+        key = state.name_for(repr((plan.image.files, driver, newer)))
         cache = state.cached(key, lambda: libraries.cache(added, image.libraries, os.uname().machine))
         # Where ldconfig can be run, it must be able to replace the cache. There the shim makes a copy.
         files += ((cache, f"{INSIDE}/ld.so.cache" if plan.image.owner else "/etc/ld.so.cache"),)

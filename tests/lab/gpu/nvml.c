@@ -3,7 +3,8 @@
 
 #include "sim.h"
 
-enum { OK, INVALID = 2, UNSUPPORTED = 3, NOT_FOUND = 6, NO_DRIVER = 9 };
+enum { OK, INVALID = 2, UNSUPPORTED = 3, NOT_FOUND = 6, NO_DRIVER = 9, LOST = 15 };
+enum { TESLA = 2 };
 
 struct pci {
     char legacy_id[16];
@@ -13,6 +14,18 @@ struct pci {
 
 static const struct gpu *visible[GPUS];
 static unsigned count;
+
+/* Tests write a number to such a file to change the GPUs. */
+static int setting(const char *path, int usual)
+{
+    FILE *file = fopen(path, "r");
+    if (!file)
+        return usual;
+    int value;
+    int is_read = fscanf(file, "%d", &value) == 1;
+    fclose(file);
+    return is_read ? value : usual;
+}
 
 int nvmlInit_v2(void)
 {
@@ -41,8 +54,15 @@ int nvmlDeviceGetCount_v2(unsigned *result) { return *result = count, OK; }
 
 int nvmlDeviceGetHandleByIndex_v2(unsigned index, const struct gpu **gpu)
 {
-    return index < count ? (*gpu = visible[index], OK) : INVALID;
+    if (index >= count)
+        return INVALID;
+    if ((int)visible[index]->position == setting("/run/lab/gpu-lost", -1))
+        return LOST;
+    return *gpu = visible[index], OK;
 }
+
+int nvmlDeviceGetBrand(const struct gpu *gpu, int *brand) { return *brand = setting("/run/lab/gpu-brand", TESLA), OK; }
+int nvmlDeviceGetCudaComputeCapability(const struct gpu *gpu, int *major, int *minor) { return *major = 8, *minor = 6, OK; }
 
 int nvmlDeviceGetName(const struct gpu *gpu, char *text, unsigned size)
 {
