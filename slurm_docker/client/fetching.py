@@ -51,7 +51,7 @@ class Fetch:
         try:
             with self._naming_the_image():
                 remote = registry.find(name, places, self.login, directory, progress)
-                remote.download(())
+                remote.download(writer.lacking(remote.image))
                 stored = writer.name(writer.add_packed(remote.image), self.name, remote.digest)
         except skopeo.Failed as error:
             if full := re.search(r"no space left on device|disk quota exceeded", error.message):

@@ -105,6 +105,20 @@ class Stack:
         return tuple(self.files)
 
 
+class _Rehearsal(Stack):
+    """Writes nothing, and notes the positions of the layers that would be read."""
+
+    def __init__(self, writer: "Writer") -> None:
+        super().__init__(writer)
+        self.lacking: list[int] = []
+
+    def add(self, key: str, layers: int, sources: Sequence[Source]) -> None:
+        start = sum(file.layers for file in self.files)
+        if not is_whole(self.path(key)):
+            self.lacking.extend(range(start, start + layers))
+        self.files.append(LayerFile(key, layers))
+
+
 class Writer:
     """While it has its directory, nothing is removed from the store."""
 
@@ -134,16 +148,25 @@ class Writer:
                 return len(os.path.commonprefix([[*digests], earlier.config()["rootfs"]["diff_ids"] or []]))
         return 0
 
-    def add_packed(self, image: Packed, image_id: str = "", base_layers: int = 0) -> Stored:
-        """`image_id` is for Docker's containerd store, whose IDs are not the configs' digests."""
+    def _fill(self, stack: Stack, image: Packed, base_layers: int = 0) -> None:
         digests = configs.checked_config(image.config)["rootfs"]["diff_ids"] or []
         if len(image.layers) != len(digests):
             counts = f"the image has {len(image.layers)} layers, and its config lists {len(digests)}"
             raise SdockerError(counts, DAMAGED)
         ends = cuts.ends([layer.given_size() for layer in image.layers])
         ends |= {base_layers, self._layers_in_common(image, digests)}
-        stack = Stack(self)
         stack.add_layers(digests, [*map(_verified, image.layers, digests)], ends)
+
+    def lacking(self, image: Packed) -> list[Layer]:
+        """Returns the layers that `add_packed` is going to read, so that they can be fetched side by side."""
+        rehearsal = _Rehearsal(self)
+        self._fill(rehearsal, image)
+        return [image.layers[position] for position in rehearsal.lacking]
+
+    def add_packed(self, image: Packed, image_id: str = "", base_layers: int = 0) -> Stored:
+        """`image_id` is for Docker's containerd store, whose IDs are not the configs' digests."""
+        stack = Stack(self)
+        self._fill(stack, image, base_layers)
         blobs = tuple(layer.blob for layer in image.layers if layer.blob)
         return self._enter(Entry(image_id or _id_of(image.config), image.config.decode(), stack.publish(), blobs))
 

@@ -68,6 +68,14 @@ def uploads(name):
     return requests(r"PUT uploads/\S*digest=", name)
 
 
+def in_docker(name, script):
+    nodes.admin("node1", "docker", "pull", name)
+    try:
+        return nodes.admin("node1", "docker", "run", "--rm", name, "sh", "-ec", script)
+    finally:
+        nodes.admin("node1", "docker", "rmi", "--force", name)
+
+
 def left_over(user):
     return [path.name for path in user.files.glob("my:store/downloads/**/*") if path.is_file()]
 
@@ -137,7 +145,23 @@ def test_a_502_and_a_cut_connection_are_tried_again(keeper, large):
     assert keeper.out(f"{ID} {flaky}") == manifest(name)["config"]["digest"]
 
 
-@pytest.mark.parametrize("obstacle", ["credHelpers", "credsStore", "runtime directory", "no policy"])
+def test_a_failed_pull_keeps_its_finished_layers_until_the_next_or_a_prune(keeper, large):
+    name = large
+    base, _ = layers(name)
+    closed, server = behind(keeper, "closed", name)
+    assert "can't pull" in keeper.run(f"sdocker pull {closed}").stderr
+    assert left_over(keeper) == [base[7:]]
+    assert "space: 0B" not in keeper.out("sdocker image prune") and left_over(keeper) == []
+    assert "can't pull" in keeper.run(f"sdocker pull {closed}").stderr
+    keeper.out(f"touch open; sdocker pull {closed}")
+    server.finish()
+    # Once before the prune, and once after it.
+    assert server.seen.count(base) == 2 and left_over(keeper) == []
+
+
+@pytest.mark.parametrize(
+    "obstacle", ["credHelpers", pytest.param("credsStore", marks=pytest.mark.slow), "runtime directory", "no policy"]
+)
 def test_a_public_pull_needs_no_setup(keeper, small, obstacle):
     configs = {"credHelpers": {"node1:5000": "made-up"}, "credsStore": "made-up"}
     keeper.out("mkdir .docker; mkdir -m 0 closed")
@@ -168,3 +192,66 @@ def test_a_signature_policy_is_obeyed_and_named(keeper, small):
     keeper.refused(f"srun sdocker run {name} true", ".config/containers/policy.json")
     # The control: without a policy it is pulled.
     keeper.out(f"rm .config/containers/policy.json; sdocker pull {name}")
+
+
+def test_a_push_uploads_only_what_the_registry_lacks(keeper):
+    name, elsewhere = publish(), new_name()
+    keeper.job(f"""
+    sdocker run --name c -u 0 {name} sh -c 'echo second > /version; rm /bin/wc'
+    sdocker commit c {name}:2
+    sdocker tag {name}:2 {elsewhere}:2
+    sdocker tag {name} {elsewhere}:1
+    """)
+    pulled = layers(name)
+    before = downloads(name)
+    for target in (f"{name}:2", f"{elsewhere}:2"):
+        keeper.out(f"sdocker push {target}")
+        assert layers(target)[:-1] == pulled and not {*uploads(target)} & {*pulled}
+    assert layers(f"{name}:2")[-1] in uploads(name) and downloads(name) == before
+    keeper.out(f"sdocker push {elsewhere}:1")
+    assert manifest(f"{elsewhere}:1")["config"] == manifest(name)["config"]
+    assert in_docker(f"{elsewhere}:2", "cat /version; test ! -e /bin/wc") == "second\n"
+
+
+@pytest.mark.parametrize("form", [pytest.param("v2s2", marks=pytest.mark.slow), "oci"])
+def test_a_push_converts_the_layers_that_the_registry_cannot_get(keeper, form):
+    name, target = publish(), f"{new_name()}:1"
+    keeper.out(f"{SKOPEO} --format={form} docker://{name} docker://{name}:{form}")
+    keeper.job(f"""
+    sdocker run --name c -u 0 {name}:{form} touch /new
+    sdocker commit c {name}:2
+    sdocker push {name}:2
+    sdocker tag {name}:2 {target}
+    """)
+    # skopeo mounts a layer only from a repository in which it remembers it.
+    keeper.out(f"rm -r .local/share/containers; sdocker push {target}")
+    assert layers(f"{name}:2")[:-1] == layers(name) and not {*layers(target)} & {*layers(name)}
+    for each in (f"{name}:2", target):
+        assert in_docker(each, "cat /new /version") == "first\n"
+
+
+def test_the_digest_that_a_push_prints_is_a_name(keeper):
+    name = new_name()
+    printed = keeper.out(f"sdocker tag lab/busybox {name}; sdocker push {name}")
+    digest = f"sha256:{hashlib.sha256(raw(name).encode()).hexdigest()}"
+    assert printed.endswith(f"latest: digest: {digest}")
+    assert keeper.out(f"srun sdocker run --pull=never {name}@{digest} echo found") == "found"
+
+
+@pytest.mark.slow
+def test_two_images_fetch_and_store_a_large_base_once(keeper):
+    with overrides.image("test/large-base", "head -c 120000000 /dev/urandom > /large"):
+        first, second = (publish(f"echo {each} > /version", base="test/large-base") for each in ("first", "second"))
+    keeper.out(f"sdocker pull {first}; sdocker pull {second}")
+    *base, own = layers(second)
+    assert {*base} < {*downloads(first)} and {*downloads(second)} == {own, manifest(second)["config"]["digest"]}
+    assert sum(path.stat().st_size for path in keeper.files.glob("my:store/layers/*")) < 130_000_000
+    assert keeper.out(f"srun sdocker run {second} sh -c 'cat /version; wc -c < /large'") == "second\n120000000"
+
+
+@pytest.mark.parametrize("damage", [pytest.param("rm", marks=pytest.mark.slow), "truncate --size=4096"])
+def test_a_purged_file_is_fetched_again(keeper, small, damage):
+    keeper.out(f"sdocker pull {small}; {damage} my:store/layers/*")
+    assert "up to date" not in keeper.out(f"sdocker pull {small}")
+    assert keeper.out(f"srun sdocker run --pull=never {small} cat /version") == "first"
+    assert keeper.out(f"{damage} my:store/layers/*; srun sdocker run {small} cat /version") == "first"
