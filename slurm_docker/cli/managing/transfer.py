@@ -107,9 +107,10 @@ def export(container: str, path: str | None) -> None:
     from ...client.files.container import ContainerFiles
     from ...common import streams
 
-    own = ContainerFiles(containers.find(container).id, "export")
-    with own.paused():
-        write_archive(path, streams.archive(own.members()))
+    found = containers.find(container)
+    # Only a commit's handle is the very mount that its processes run on.
+    with ContainerFiles(found.id, "commit").paused():
+        write_archive(path, streams.archive(ContainerFiles(found.id, "export").members()))
 
 
 class Commit(Command):
