@@ -1,161 +1,119 @@
-"""Site mode: asks sdockerd. Nothing here imports Docker's SDK or NVML."""
+"""Asks sdockerd, on a node where the site runs it."""
 
 import contextlib
 import os
 import socket
 import struct
-import sys
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, TypeVar
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
-from ..common.errors import SdockerError, tell
+from ..common.errors import SdockerError
 from ..wire import protocol, schema
-from ..wire.run import Description, Handles, RunRequest, Started, TaskView
-from ..wire.store import AgreeOnVersion, FindImage
-from ..wire.values import Finding, Mount, Selection
-from .callbacks import User
-from .sources import Source
+from ..wire import site as requests
+from ..wire.values import IdMaps
 
 if TYPE_CHECKING:
-    from ..wire.operations import Operation
+    from ..wire.helpers import Inventory
 
-T = TypeVar("T")
 # Long enough for `systemctl restart`.
 PATIENCE_SECONDS = 4
+# Inside a user namespace, root shows as nobody.
+ROOT_UIDS = (0, 65534)
 
 
-def needs_daemon(what: str) -> SdockerError:
-    return SdockerError(
-        f"{what} needs sdockerd, and this is direct mode",
-        "here a container ends and goes with its command; the admins can run `sdocker admin install`",
-    )
+class Down(SdockerError):
+    """sdockerd is set up on this node, but does not answer."""
+
+    def __init__(self) -> None:
+        message = f"sdockerd is not running on {os.uname().nodename}"
+        super().__init__(message, "an admin can start it: systemctl start sdockerd")
 
 
-def connect() -> socket.socket:
-    deadline = time.monotonic() + PATIENCE_SECONDS * os.path.isdir(os.path.dirname(protocol.SOCKET))
+def is_installed() -> bool:
+    """Whether sdockerd has run since the node booted, even if it is down just now."""
+    return os.path.isdir(requests.KEEPERS)
+
+
+def _connect() -> socket.socket:
+    connection = socket.socket(socket.AF_UNIX)
+    try:
+        connection.connect(protocol.SOCKET)
+    except OSError as error:
+        connection.close()
+        raise protocol.Hangup(f"can't connect: {error.strerror}") from None
+    _, uid, _ = struct.unpack("=iII", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+    if uid not in ROOT_UIDS:
+        connection.close()
+        raise SdockerError(f"{protocol.SOCKET} is not root's", "tell the admins")
+    return connection
+
+
+def _receive(connection: socket.socket) -> protocol.Frame:
+    frame = protocol.receive(connection, protocol.MAX_REPLY, max_fds=1)
+    if frame.holds(protocol.Failure):
+        raise schema.load(protocol.Failure, frame.body).error()
+    return frame
+
+
+@contextlib.contextmanager
+def _answer(request: object) -> Iterator[tuple[socket.socket, protocol.Frame]]:
+    """Asks again if sdockerd goes away before it has answered."""
+    deadline = None
     while True:
-        connection = socket.socket(socket.AF_UNIX)
-        try:
-            connection.connect(protocol.SOCKET)
-        except OSError:
-            connection.close()
-            if time.monotonic() < deadline:
-                time.sleep(0.1)
-                continue
-            raise SdockerError(
-                f"sdockerd is not running on {os.uname().nodename}, and you may not use Docker directly",
-                "an admin can start it: systemctl start sdockerd",
-            ) from None
-        if struct.unpack("=iII", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[1] not in (0, 65534):
-            raise SdockerError(f"{protocol.SOCKET} is not root's", "tell the admins")
-        return connection
+        with contextlib.ExitStack() as stack:
+            try:
+                connection = stack.enter_context(_connect())
+                # A refusal may be waiting to be read.
+                with contextlib.suppress(protocol.Hangup):
+                    protocol.send(connection, request)
+                frame = _receive(connection)
+            except protocol.Hangup:
+                deadline = deadline or time.monotonic() + PATIENCE_SECONDS
+                if time.monotonic() > deadline or not is_installed():
+                    raise Down from None
+            else:
+                yield connection, frame
+                return
+        time.sleep(0.1)
 
 
-def _show(data: bytes, stream: int) -> None:
-    file = sys.stderr if stream == 2 else sys.stdout
-    file.buffer.write(data)
-    file.flush()
+def ask(request: object) -> object:
+    """Returns the result as JSON has it."""
+    with _answer(request) as (_, frame):
+        return schema.load(protocol.Done, frame.body).result
 
 
-class Site:
-    mode = "site"
+def download(request: object) -> Iterator[bytes]:
+    with _answer(request) as (connection, frame):
+        while frame.holds(protocol.Data):
+            yield protocol.receive_data(connection, schema.load(protocol.Data, frame.body))
+            frame = _receive(connection)
 
-    def __init__(self, user: User | None = None, connect: Callable[[], socket.socket] = connect) -> None:
-        self.user, self._connect = user or User(), connect
-        # The descriptors that came with the answers.
-        self.handles: list[int] = []
 
-    def _receive(self) -> protocol.Frame:
-        try:
-            return protocol.receive(self.connection, protocol.MAX_REPLY, max_fds=1)
-        except protocol.Hangup:
-            raise protocol.Hangup("sdockerd went away before it had answered", "try again") from None
+def start_keeper() -> bool:
+    """Returns once the job's keeper takes connections, or False if the job has no extern step."""
+    return bool(ask(requests.StartKeeper()))
 
-    def _serve(self, frame: protocol.Frame) -> bool:
-        """Does what sdockerd asks for on the way to its answer. Returns whether this was such a message."""
-        if frame.holds(protocol.Progress):
-            progress = schema.load(protocol.Progress, frame.body)
-            (tell if progress.is_warning else self.user.progress)(progress.line)
-        elif frame.holds(FindImage):
-            protocol.send(self.connection, self.user.find_image(schema.load(FindImage, frame.body)))
-        elif frame.holds(AgreeOnVersion):
-            protocol.send(self.connection, self.user.agree(schema.load(AgreeOnVersion, frame.body)))
-        elif frame.holds(protocol.UsableDevices):
-            paths = schema.load(protocol.UsableDevices, frame.body).paths
-            protocol.send(self.connection, protocol.UsableDevices(tuple(self.user.usable(paths))))
-        elif frame.holds(protocol.ImageFile):
-            name, handle = self.user.image_file(schema.load(protocol.ImageFile, frame.body).name)
-            protocol.send(self.connection, protocol.ImageFile(name), [handle])
-            os.close(handle)
-        elif frame.holds(protocol.Handle):
-            self.handles += frame.fds
-        elif frame.holds(protocol.AskUpload):
-            # A refusal may be waiting to be read.
-            with contextlib.suppress(protocol.Hangup):
-                protocol.send_upload(
-                    self.connection, self.user.upload(schema.load(protocol.AskUpload, frame.body).image)
-                )
-        else:
-            return False
-        return True
 
-    def _next(self) -> protocol.Frame:
-        """The answer, or Data."""
-        while self._serve(frame := self._receive()):
-            pass
-        if frame.holds(protocol.Failure):
-            raise schema.load(protocol.Failure, frame.body).error()
-        return frame
+def make_namespace() -> tuple[int, IdMaps]:
+    """Returns a new user namespace that maps the caller's ids, groups and range, each to itself."""
+    with _answer(requests.MakeNamespace()) as (_, frame):
+        os.set_inheritable(frame.fds[0], False)
+        return frame.fds[0], schema.load(IdMaps, schema.load(protocol.Done, frame.body).result)
 
-    def _exchange(self, message: object, fds: Sequence[int] = ()) -> protocol.Frame:
-        # Here too, a refusal may be waiting.
-        with contextlib.suppress(protocol.Hangup):
-            protocol.send(self.connection, message, fds)
-        return self._next()
 
-    def _data(self, frame: protocol.Frame) -> tuple[bytes, int]:
-        header = schema.load(protocol.Data, frame.body)
-        return protocol.receive_data(self.connection, header), header.stream
+def audit(line: requests.AppendAudit) -> None:
+    ask(line)
 
-    def ask(self, operation: "Operation[T]", show: Callable[[bytes, int], None] = _show) -> T:
-        with connect() as self.connection:
-            frame = self._exchange(operation)
-            while frame.holds(protocol.Data):
-                show(*self._data(frame))
-                frame = self._next()
-        result: T = schema.load(operation.result_type(), schema.load(protocol.Done, frame.body).result)
-        return result
 
-    def download(self, operation: "Operation[None]") -> Iterator[bytes]:
-        with connect() as self.connection:
-            frame = self._exchange(operation)
-            while frame.holds(protocol.Data):
-                yield self._data(frame)[0]
-                frame = self._next()
+def inventory() -> "Inventory | None":
+    """Returns the node's GPUs as NVML sees them outside any device filter, or None without sdockerd."""
+    from ..devices import published
 
-    def gpus(self, task: TaskView) -> Selection:
-        from ..wire.operations import ListGpus
-
-        return self.ask(ListGpus(task))
-
-    def first_node(self) -> str:
-        from ..wire.operations import LocateRankZero
-
-        return self.ask(LocateRankZero())
-
-    def health(self) -> tuple[Finding, ...]:
-        from ..wire.operations import CheckHealth
-
-        return self.ask(CheckHealth())
-
-    def plan(self, request: RunRequest) -> Description:
-        self.connection = self._connect()
-        return schema.load(Description, self._exchange(request).body)
-
-    def start(self, sources: Mapping[Mount, Source | None]) -> tuple[int, Started]:
-        """Returns the socket of the monitor that waits for the command."""
-        offer = Handles(tuple(source.kind if source else "absent" for source in sources.values()))
-        with self.connection:
-            answer = self._exchange(offer, [source.fd for source in sources.values() if source])
-        return answer.fds[0], schema.load(Started, answer.body)
+    if not is_installed():
+        return None
+    if known := published.current():
+        return known
+    ask(requests.PublishInventory())
+    return published.latest()

@@ -63,7 +63,7 @@ def _slurms_order(gpu: Gpu) -> tuple[object, ...]:
     return (1, gpu.minor, *(int(path.rpartition("cap")[2]) for path in gpu.caps)) if gpu.caps else (0, gpu.pci)
 
 
-def _fingerprint() -> list[object]:
+def fingerprint() -> list[object]:
     """Changes when the driver is reloaded or upgraded, or a GPU or MIG instance comes, goes or changes."""
     marks: list[object] = []
     # An instance that is made again gets new entries, even where it gets the same numbers.
@@ -95,7 +95,7 @@ class Cache:
             # Those who queued behind a failing query share its result, and don't each wait for their own.
             if self._failure and self._failure[0] >= asked:
                 raise SdockerError(self._failure[1].message, self._failure[1].hint)
-            marks = _fingerprint()
+            marks = fingerprint()
             if self._known is None or self._known[0] != marks or asked > self._expiry:
                 try:
                     self._known = marks, query(seconds)
