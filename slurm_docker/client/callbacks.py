@@ -98,7 +98,7 @@ class User:
     def login(self, registry: str) -> Login | None:
         if not os.path.exists(os.environ.get("DOCKER_CONFIG") or os.path.expanduser("~/.docker")):
             return None
-        from ..runtime import logins
+        from ..store import logins
 
         try:
             return logins.find(registry)

@@ -71,7 +71,7 @@ def backend(user: User | None = None) -> Backend:
         if mode == "auto":
             return Site(user)
         raise SdockerError(f"direct mode needs access to {docker}, which you don't have", "unset SDOCKER_MODE")
-    from .direct import Direct
+    from ..direct import Direct
 
     return Direct(user or User())
 

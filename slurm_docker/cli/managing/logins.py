@@ -48,7 +48,7 @@ def _check(given: Login) -> None:
 @server
 def login(server: str, username: str | None, password: str | None, password_stdin: bool) -> None:
     """Log in to a registry. The login goes into your own Docker config, or its credential helper."""
-    from ...runtime import logins
+    from ...store import logins
 
     registry = _registry(server)
     if password_stdin:
@@ -65,7 +65,7 @@ def login(server: str, username: str | None, password: str | None, password_stdi
 @server
 def logout(server: str) -> None:
     """Forget your login to a registry."""
-    from ...runtime import logins
+    from ...store import logins
 
     logins.forget(_registry(server))
     click.echo(f"Removing login credentials for {_registry(server)}")

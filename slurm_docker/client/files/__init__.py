@@ -35,7 +35,7 @@ def path_of(text: str) -> str:
 
 
 @contextlib.contextmanager
-def _only_image(text: str) -> "Iterator[Packed]":
+def only_image(text: str) -> "Iterator[Packed]":
     from ...store import archives
     from . import squashfs
 
@@ -49,7 +49,7 @@ def _only_image(text: str) -> "Iterator[Packed]":
 
 
 def _upload(text: str) -> Iterator[bytes]:
-    with _only_image(text) as image:
+    with only_image(text) as image:
         yield from image.upload()
 
 
@@ -58,7 +58,7 @@ def add_to(writer: "Writer", text: str) -> "Stored":
 
     if resolve(text).is_squashfs:
         return writer.add_squashfs(path_of(text), squashfs.settings(path_of(text)))
-    with _only_image(text) as image:
+    with only_image(text) as image:
         return writer.add_packed(image)
 
 
@@ -76,7 +76,7 @@ def describe(text: str) -> tuple[str, dict[str, Any], int]:
             configs.new_config(squashfs.settings(path), (), os.path.getmtime(path)),
         )
     else:
-        with _only_image(text) as image:
+        with only_image(text) as image:
             known_by, config = image.config, configs.checked_config(image.config)
     return f"sha256:{hashlib.sha256(known_by).hexdigest()}", config, os.path.getsize(path)
 

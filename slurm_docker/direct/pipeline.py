@@ -12,7 +12,7 @@ import time
 from typing import Any, BinaryIO
 from urllib.parse import quote
 
-from .api import Engine, Refused
+from .api import Docker, Refused, explanation_in
 
 
 def _request(method: str, path: str, body: bytes = b"") -> bytes:
@@ -20,13 +20,13 @@ def _request(method: str, path: str, body: bytes = b"") -> bytes:
     return f"{head}Content-Length: {len(body)}\r\n\r\n".encode() + body
 
 
-def _hold_open(engine: Engine, connection: socket.socket) -> None:
+def _hold_open(docker: Docker, connection: socket.socket) -> None:
     """A descriptor in a socket's queue stays open. Docker won't read this one before the events request ends."""
     with socket.socket(socket.AF_UNIX) as holder:
-        holder.settimeout(engine.config.timeout_seconds)
-        holder.connect(engine.config.socket)
+        holder.settimeout(docker.seconds)
+        holder.connect(docker.socket)
         nothing = quote(json.dumps({"label": ["sdocker.nothing"]}))
-        path = f"/v{engine.api_version()}/events?until={int(time.time()) + 30}&filters={nothing}"
+        path = f"/v{docker.api_version}/events?until={int(time.time()) + 30}&filters={nothing}"
         # The padding is more than Docker reads ahead.
         holder.sendall(_request("GET", path) + b" " * 16384)
         socket.send_fds(holder, [b" "], [connection.fileno(), holder.fileno()])
@@ -42,22 +42,19 @@ def _answer(stream: BinaryIO) -> None:
             pass
         stream.readline()
     if status >= 400:
-        try:
-            body = json.loads(body)["message"]
-        finally:
-            raise Refused(status, body)
+        raise Refused(status, explanation_in(body))
 
 
-def start(engine: Engine, name: str, config: dict[str, Any]) -> None:
-    prefix = f"/v{engine.api_version()}/containers"
+def start(docker: Docker, name: str, config: dict[str, Any]) -> None:
+    prefix = f"/v{docker.api_version}/containers"
     create = _request("POST", f"{prefix}/create?name={name}", json.dumps(config).encode())
     try:
         with socket.socket(socket.AF_UNIX) as connection, connection.makefile("rb") as stream:
-            connection.settimeout(engine.config.timeout_seconds)
-            connection.connect(engine.config.socket)
+            connection.settimeout(docker.seconds)
+            connection.connect(docker.socket)
             _hold_open(engine, connection)
             connection.sendall(create + _request("POST", f"{prefix}/{name}/start"))
             _answer(stream)
             _answer(stream)
     except (OSError, ValueError, IndexError) as error:
-        raise engine.unreachable(error, engine.config.timeout_seconds) from None
+        raise docker.unreachable(error, docker.seconds) from None

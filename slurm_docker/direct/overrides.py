@@ -9,15 +9,15 @@ import socket
 import stat
 from collections.abc import Callable
 
-from ...common.frozen import replace
-from ...common.units import clean_path, is_within
-from ...plan import accounts, libraries
-from ...plan.model import DRIVER_LIBRARIES, INSIDE, Driver, Plan
-from ...runtime import sandbox
-from ...runtime.statedir import StateDirectory
-from ...wire import schema, shim_protocol
-from ...wire.files import ProbedImage, read
-from ...wire.values import Mount
+from ..common.frozen import replace
+from ..common.units import clean_path, is_within
+from ..plan import accounts, libraries
+from ..plan.model import DRIVER_LIBRARIES, INSIDE, Driver, Plan
+from ..wire import schema, shim_protocol
+from ..wire.files import ProbedImage, read
+from ..wire.values import Mount
+from . import supervisor
+from .state import StateDirectory
 
 MAX_FILE = 1024 * 1024
 # Starts a container with this plan and these mounts, and returns the connection to its shim.
@@ -25,10 +25,10 @@ Start = Callable[[Plan, list[Mount]], socket.socket]
 
 
 def _next_file(control: socket.socket) -> tuple[bytes, list[str]]:
-    """A regular file's content, or a directory's names."""
+    """Returns the content of the next file that the shim sends, or its names if it is a directory."""
     word, fds, _, _ = socket.recv_fds(control, shim_protocol.WORD.size, 1)
     if not word:
-        raise sandbox.lost()
+        raise supervisor.lost()
     for fd in fds:
         try:
             mode = os.fstat(fd).st_mode
@@ -45,7 +45,7 @@ def _next_file(control: socket.socket) -> tuple[bytes, list[str]]:
 def _probe(plan: Plan, start: Start) -> bytes:
     env = dict.fromkeys(plan.engine_env, "") | {"NVIDIA_VISIBLE_DEVICES": "void"}
     bare = replace(plan, gpus=(), driver=Driver(), devices=(), engine_env=env, network="none", host_ipc=False)
-    bare = replace(bare, host_pid=False, log_driver="none", outside_commands=(), account=None, extra_hosts=())
+    bare = replace(bare, host_pid=False, log_driver="none", outside_commands=(), account=None, extra_hosts=(), memory_limit=0)
     # A volume that is a symlink could put the image's files over the shim. An empty tmpfs shows that harmlessly.
     covers = [Mount("tmpfs", clean_path(volume), no_exec=True) for volume in plan.image.volumes]
     with start(bare, covers) as control:
@@ -78,22 +78,24 @@ def _driver_mounts(state: StateDirectory, plan: Plan, image: ProbedImage) -> lis
 
 
 def mounts(state: StateDirectory, plan: Plan, start: Start) -> tuple[list[Mount], tuple[str, ...]]:
-    """The mounts for Docker to make, and warnings."""
+    """Returns the mounts for Docker to make, and warnings."""
     entry = f"probe-v{ProbedImage.version}-{plan.image.files.rpartition(':')[2]}"
 
     def probed() -> str:
         return state.cached(entry, lambda: _probe(plan, start))
 
     if not state.has(entry):
-        state.once(entry, probed, lambda: None, share_failure=False)
+        state.once(entry, probed, share_failure=False)
     with open(probed(), "rb") as file:
         found = read(ProbedImage, file.read())
     files = {
         "/etc/passwd": accounts.passwd(found.passwd, plan.identity),
         "/etc/group": accounts.group(found.group, plan.identity),
     }
-    # Root has its entry, and must be able to add others.
-    covered = ["/"] * plan.root + [mount.target for mount in plan.mounts if mount.kind == "bind"]
+    covered = [mount.target for mount in plan.mounts if mount.kind == "bind"]
+    if plan.root:
+        # Root has its entry, and must be able to add others.
+        covered.append("/")
     own = [
         Mount("bind", path, state.file_with(text), True)
         for path, text in files.items()

@@ -1,4 +1,4 @@
-"""The directory where a launcher keeps the files that Docker mounts, its locks and its sockets."""
+"""The directory where direct mode keeps the files that Docker mounts, its locks and its sockets."""
 
 import contextlib
 import fcntl
@@ -6,13 +6,14 @@ import hashlib
 import os
 import stat
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 from .. import shim
 from ..common.errors import SdockerError
 from ..common.files import write_file
 
 UNUSED_SECONDS = 24 * 3600
+CALL_SECONDS = 3600
 
 
 def _digest(data: bytes) -> str:
@@ -34,7 +35,7 @@ class StateDirectory:
             with open(shim.PROGRAM, "rb") as file:
                 self._shim = file.read()
         except OSError as error:
-            hint = "SDOCKER_CACHE_DIR can name another on a local disk" if os.geteuid() else "mend or remove it"
+            hint = "SDOCKER_CACHE_DIR can name another on a local disk"
             raise SdockerError(f"can't use {error.filename or directory}: {error.strerror}", hint) from None
         self._shim_name = f"shim-{_digest(self._shim)}"
 
@@ -62,23 +63,24 @@ class StateDirectory:
         return self.cached(_digest(data), lambda: data)
 
     def shim(self) -> str:
-        """A program that its user can't read can't be traced by them either."""
+        """Returns the path of a copy of the shim that Docker can see."""
         path = f"{self.directory}/cache/{self._shim_name}"
         # One writer: a second copy would replace the file that a starting container is checked against.
         if not os.path.exists(path):
-            self.once(path, lambda: self.cached(self._shim_name, lambda: self._shim, 0o711), lambda: None)
+            self.once(path, lambda: self.cached(self._shim_name, lambda: self._shim, 0o711))
         return self.cached(self._shim_name, lambda: self._shim, 0o711)
 
-    def once(
-        self, key: str, work: Callable[[], object], waiting: Callable[[], None], share_failure: bool = True
-    ) -> None:
+    def once(self, key: str, work: Callable[[], object], waiting: Callable[[], None] | None = None, share_failure: bool = True) -> None:
         """Of all who ask at the same time, one does the work, and the others share its outcome."""
         path = f"{self.directory}/locks/{_digest(os.fsencode(key))}"
         while True:
             with open(path, "a+", errors="replace") as file:
-                while not _try_lock(file.fileno()):
-                    waiting()
-                    time.sleep(0.05)
+                try:
+                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                except BlockingIOError:
+                    if waiting:
+                        waiting()
+                    fcntl.flock(file, fcntl.LOCK_EX)
                 file.seek(0)
                 if os.fstat(file.fileno()).st_nlink:
                     outcome = ""
@@ -87,7 +89,7 @@ class StateDirectory:
                         outcome = "done"
                         return
                     except SdockerError as error:
-                        # A subclass is this caller's own trouble, such as a hang-up: the next one tries afresh.
+                        # A subclass is this caller's own trouble, such as a timeout: the next one tries afresh.
                         if share_failure and type(error) is SdockerError:
                             outcome = f"{error.message}\0{error.hint}"
                         raise
@@ -101,27 +103,10 @@ class StateDirectory:
                 if outcome:
                     raise SdockerError(*outcome.split("\0", 1))
 
-    @contextlib.contextmanager
-    def alone(self, key: str, waiting: Callable[[], None]) -> Iterator[None]:
-        """Of all who ask at the same time, one after another."""
-        with open(f"{self.directory}/locks/turn-{_digest(os.fsencode(key))}", "w") as file:
-            while not _try_lock(file.fileno()):
-                waiting()
-                time.sleep(0.02)
-            yield
-
-    def tidy(self, calls_seconds: int = 3600) -> None:
-        """Removes what killed launchers left, and cached files that have gone unused."""
-        for name, seconds in (("cache", UNUSED_SECONDS), ("locks", UNUSED_SECONDS), ("calls", calls_seconds)):
+    def tidy(self) -> None:
+        """Removes what killed tasks left, and cached files that have gone unused."""
+        for name, seconds in (("cache", UNUSED_SECONDS), ("locks", UNUSED_SECONDS), ("calls", CALL_SECONDS)):
             for entry in os.scandir(f"{self.directory}/{name}"):
                 with contextlib.suppress(OSError):
                     if entry.stat().st_mtime < time.time() - seconds:
                         os.unlink(entry.path)
-
-
-def _try_lock(fd: int) -> bool:
-    try:
-        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True

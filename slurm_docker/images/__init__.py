@@ -1,4 +1,0 @@
-"""The node's images as each user sees them: names, pulls, loads, builds and eviction.
-
-May import: runtime, privileged, store, plan, wire, common.
-"""
