@@ -206,6 +206,8 @@ class Direct:
         # Docker creates its working directory, but runc can't enter one on a root-squashed mount.
         binds = [mount.target for mount in mounts if mount.kind == "bind"]
         workdir = next((m.target for m in mounts if m.kind == "directory" and not is_within(m.target, *binds)), "/")
-        files, warnings = overrides.mounts(self.node.state, plan, lambda bare, own: self._start(bare, f"{name}.probe", own))
+        files, warnings = overrides.mounts(
+            self.node.state, plan, lambda bare, own: self._start(bare, f"{name}.probe", own)
+        )
         with self._start(plan, name, mounts + files, workdir) as control:
             return supervisor.hold_task(control, plan.hard_limits), replace(started, warnings=warnings)

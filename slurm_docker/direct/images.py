@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 from collections.abc import Callable, Iterator
+from typing import Any
 
 from ..client import files
 from ..client.callbacks import User
@@ -35,6 +36,12 @@ def _archive(image: Packed, tag: str) -> Iterator[bytes]:
     yield streams.TAR_END
 
 
+def _names(inspected: dict[str, Any]) -> Iterator[references.Reference]:
+    for name in (inspected.get("RepoTags") or []) + (inspected.get("RepoDigests") or []):
+        with contextlib.suppress(SdockerError):
+            yield references.parse(name)
+
+
 class Images:
     def __init__(self, config: Config, docker: Docker, state: StateDirectory, user: User) -> None:
         self.config = config
@@ -44,7 +51,10 @@ class Images:
 
     def _find(self, name: str) -> Image | None:
         found = self.docker.inspect_image(name)
-        return settings.of_config(name, found["Id"], found.get("Config") or {}) if found else None
+        # Docker also takes a name for the start of an ID, and a digest for an ID.
+        if found is None or str(references.parse(name)) not in map(str, _names(found)):
+            return None
+        return settings.of_config(name, found["Id"], found.get("Config") or {})
 
     def _made_once(self, name: str, make: Callable[[], None], again: bool = False, waiting: str = "") -> Image:
         """Returns the image of this name. If it is missing, one of the tasks that want it makes it."""
@@ -63,10 +73,8 @@ class Images:
     def _by_id(self, text: str) -> Image:
         """The policy is about names, so the image needs one that it allows."""
         found = self.docker.inspect_image(text) or {}
-        for tag in found.get("RepoTags") or []:
-            with contextlib.suppress(SdockerError):
-                if not references.refusal(references.parse(tag), self.config):
-                    return settings.of_config(text, found["Id"], found.get("Config") or {})
+        if any(not references.refusal(name, self.config) for name in _names(found)):
+            return settings.of_config(text, found["Id"], found.get("Config") or {})
         raise SdockerError(f"no image that you may run has the ID {text} on this node", "use a name")
 
     def _by_name(self, request: RunRequest) -> Image:

@@ -45,7 +45,9 @@ def _next_file(control: socket.socket) -> tuple[bytes, list[str]]:
 def _probe(plan: Plan, start: Start) -> bytes:
     env = dict.fromkeys(plan.engine_env, "") | {"NVIDIA_VISIBLE_DEVICES": "void"}
     bare = replace(plan, gpus=(), driver=Driver(), devices=(), engine_env=env, network="none", host_ipc=False)
-    bare = replace(bare, host_pid=False, log_driver="none", outside_commands=(), account=None, extra_hosts=(), memory_limit=0)
+    bare = replace(
+        bare, host_pid=False, log_driver="none", outside_commands=(), account=None, extra_hosts=(), memory_limit=0
+    )
     # A volume that is a symlink could put the image's files over the shim. An empty tmpfs shows that harmlessly.
     covers = [Mount("tmpfs", clean_path(volume), no_exec=True) for volume in plan.image.volumes]
     with start(bare, covers) as control:

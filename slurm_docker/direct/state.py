@@ -70,7 +70,13 @@ class StateDirectory:
             self.once(path, lambda: self.cached(self._shim_name, lambda: self._shim, 0o711))
         return self.cached(self._shim_name, lambda: self._shim, 0o711)
 
-    def once(self, key: str, work: Callable[[], object], waiting: Callable[[], None] | None = None, share_failure: bool = True) -> None:
+    def once(
+        self,
+        key: str,
+        work: Callable[[], object],
+        waiting: Callable[[], None] | None = None,
+        share_failure: bool = True,
+    ) -> None:
         """Of all who ask at the same time, one does the work, and the others share its outcome."""
         path = f"{self.directory}/locks/{_digest(os.fsencode(key))}"
         while True:

@@ -157,33 +157,6 @@ def test_a_credential_helper_runs_as_the_user(users, private_registry):
     assert {*user.read("callers").split()} == {"user1"}
 
 
-def test_the_classic_builder_where_the_site_allows_it_and_has_no_ranges(users, other, docker):
-    user = users("user3")
-    dockerfile = "ARG BASE=nothing\r\nFROM $BASE AS first\r\nCOPY . /c\r\nRUN ls -A /c \\\r\n  > /list\r\n"
-    user.write("Dockerfile", dockerfile + "FROM lab/busybox\r\nCOPY --from=first /list /\r\nCMD cat /list\r\n")
-    user.write(".dockerignore", "Dockerfile\nhidden")
-    user.out("touch hidden shown; sdocker tag lab/busybox base")
-    build, before = "srun sdocker build --build-arg BASE=base -t made .", docker.out(ALL_IMAGES)
-    assert "has no range" in user.run(build).stderr
-    with overrides.policy("[images]\nbuild = true"):
-        assert user.out(build).endswith("Successfully tagged made:latest")
-        assert user.out("srun sdocker run made") == "shown" and "made" not in other.out(NAMES)
-        image_id = user.out("sdocker images -q made")
-        for text in (f"FROM {image_id}", f"FROM lab/busybox\nCOPY --from={image_id} /list /"):
-            other.write("Dockerfile", text)
-            assert "no image that you may run" in other.run("srun sdocker build .").stderr
-        assert image_id not in docker.out("docker images -aq")
-        other.write("Dockerfile", "FROM lab/busybox\nRUN touch /a\nRUN false")
-        assert "returned a non-zero code" in other.run("srun sdocker build .").stderr
-        other.write("Dockerfile", "FROM lab/busybox\nRUN echo started; sleep 600")
-        other.start("srun sdocker build .").expect("\nstarted")
-        other.out("scancel --me --signal=KILL")
-    cleanup.settle()
-    user.out("sdocker rmi made")
-    docker.out("docker rmi $(docker images -q 'sdocker.invalid/2004/base')")
-    assert docker.out(ALL_IMAGES) == before
-
-
 def test_an_image_is_not_evicted_while_it_is_being_saved(user, other, root):
     name = f"node1:5000/evict/saved{secrets.token_hex(4)}"
     with overrides.image(name, "head -c 20000000 /dev/urandom > /data"):

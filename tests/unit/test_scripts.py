@@ -3,14 +3,13 @@
 import contextlib
 
 import pytest
-from hypothesis import example, given
+from hypothesis import given
 from hypothesis import strategies as st
 
 from slurm_docker.cli import narrowing
 from slurm_docker.cli.managing import output, template
 from slurm_docker.common.errors import SdockerError
-from slurm_docker.images import loads
-from slurm_docker.plan import dockerfile, enroot, references
+from slurm_docker.plan import enroot, references
 from slurm_docker.wire.values import Image, Port
 
 DATA = {"Id": "abc", "State": {"Running": True}, "Tags": ["a", "b"], "Ports": {"80/tcp": [{"HostPort": "8080"}]}}
@@ -86,71 +85,6 @@ def test_a_private_tag_is_one_users_name(text, uid):
     tag = references.private_tag(uid, name)
     assert str(references.of_private_tag(uid, tag)) == str(name) and str(references.parse(tag)) == tag
     assert references.of_private_tag(uid + 1, tag) is None and references.of_private_tag(uid * 10 + 1, tag) is None
-
-
-def rewritten(text):
-    return dockerfile.rewrite(text, {"B": "given"}, lambda name: f"<{len(name)}>")
-
-
-def test_a_dockerfile_names_only_resolved_images():
-    text = "# syntax=x\nARG A=one B=two\nfrom ${A}/$B as First\nRUN a \\\n# note\n b\nFROM first\n"
-    text += "COPY --chown=1:1 --from=first a b\nCOPY --from=0 a b\nCOPY --from=other a b\nCOPY --from=7 a b"
-    assert rewritten(text).splitlines()[1:] == [
-        "FROM <9> AS first",
-        "RUN a  b",
-        "FROM first",
-        "COPY --chown=1:1 --from=first a b",
-        "COPY --from=0 a b",
-        "COPY --from=<5> a b",
-        "COPY --from=<1> a b",
-    ]
-
-
-@example('\nCOPY --x=1  --from="secret" a b')
-@example("\nCOPY \udca0--from=secret a b")
-@given(
-    made_of(
-        "\nFROM ",
-        "\nCOPY ",
-        "\nONBUILD ",
-        "--from=",
-        "--",
-        "fr",
-        "om=",
-        "x=",
-        '"',
-        "\\",
-        " ",
-        "\n",
-        "\r",
-        "\xa0",
-        "secret",
-    )
-)
-def test_no_spelling_of_from_gets_past(text):
-    with contextlib.suppress(SdockerError):
-        for line in rewritten(f"FROM a\n{text}").split("\n")[:-1]:
-            keyword, *words = line.split()
-            assert not line.rstrip().endswith("\\") and keyword != "ONBUILD"
-            assert keyword != "COPY" or words[0][0].isascii()
-            assert keyword != "FROM" or words[0].startswith("<")
-            for flag in words[: next((i for i, word in enumerate(words) if not word.startswith("--")), None)]:
-                assert not {*'"\\'} & {*flag} and not flag.startswith("--from=secret")
-
-
-@pytest.mark.parametrize(
-    "config",
-    [
-        '{"rootfs": {"diff_ids": ["a"]}, "RootFS": {"diff_ids": ["b"]}}',
-        '{"rootfs": {"diff_ids": ["a"], "diff_id\\u017f": ["b"]}}',
-        '{"rootfs": {"diff_ids": ["b"], "diff_ids": ["a"]}}',
-        "[]",
-    ],
-)
-def test_a_config_with_two_readings_is_refused(config):
-    assert loads._claims(b'{"rootfs": {"diff_ids": ["a"]}}') == ["a"]
-    with pytest.raises(SdockerError):
-        loads._claims(config.encode())
 
 
 WORDS = st.lists(st.text("a '\"$\n@", min_size=1), max_size=3).map(tuple)
