@@ -52,7 +52,7 @@ def start(docker: Docker, name: str, config: dict[str, Any]) -> None:
         with socket.socket(socket.AF_UNIX) as connection, connection.makefile("rb") as stream:
             connection.settimeout(docker.seconds)
             connection.connect(docker.socket)
-            _hold_open(engine, connection)
+            _hold_open(docker, connection)
             connection.sendall(create + _request("POST", f"{prefix}/{name}/start"))
             _answer(stream)
             _answer(stream)
