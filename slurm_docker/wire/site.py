@@ -11,6 +11,8 @@ from .config import Config
 RUN = "/run/sdocker"
 KEEPERS = f"{RUN}/keepers"
 INVENTORY = f"{RUN}/gpus.json"
+# The policy may name a directory that has other things in it.
+CACHE_PREFIX = "sdocker-cache-"
 
 
 def keeper_socket(job: int, uid: int, gid: int) -> str:
@@ -19,7 +21,7 @@ def keeper_socket(job: int, uid: int, gid: int) -> str:
 
 def user_cache(config: Config, uid: int) -> str:
     """The store on the node's disk for what one user has pulled."""
-    return f"{config.stores.cache_directory}/sdocker-cache-{uid}"
+    return f"{config.stores.cache_directory}/{CACHE_PREFIX}{uid}"
 
 
 def node_store(config: Config) -> str:
@@ -35,6 +37,11 @@ class StartKeeper:
 @dataclass(frozen=True)
 class MakeNamespace:
     """The result is the IdMaps of a new user namespace, whose descriptor comes with it. It needs no job."""
+
+
+@dataclass(frozen=True)
+class MakeCache:
+    """Makes the caller's cache on this node. StartKeeper does that too."""
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,74 @@
+"""One connection, in a fork of its own: reads the request, checks the caller, and answers."""
+
+import logging
+import socket
+import time
+
+from ..common.errors import NotFound, OutsideJob, SdockerError
+from ..wire import protocol, site
+from . import audit, callers, directories, gpus, images, keepers, namespaces
+from .callers import Caller
+from .policy import Policy
+
+MAX_REQUEST = 32 * 1024
+REQUEST_SECONDS = 10
+log = logging.getLogger(__name__)
+
+
+def refuse(client: socket.socket, error: Exception) -> None:
+    if not isinstance(error, SdockerError):
+        error = SdockerError(f"sdockerd failed: {error}", "tell the admins; its log has more")
+    failure = protocol.Failure(error.message, error.hint, isinstance(error, NotFound), isinstance(error, OutsideJob))
+    try:
+        protocol.send(client, failure)
+    except protocol.Hangup:
+        return
+
+
+def _answer(client: socket.socket, caller: Caller, frame: protocol.Frame, policy: Policy) -> None:
+    if frame.holds(site.AppendAudit):
+        audit.append(caller, frame.request(site.AppendAudit), policy.last_valid)
+        protocol.send(client, protocol.Done())
+        return
+    config = policy.current()
+    if frame.holds(site.StartKeeper):
+        keepers.start(client, caller, config)
+    elif frame.holds(site.MakeNamespace):
+        namespace, maps = namespaces.make(caller, caller.account(), config)
+        protocol.send(client, protocol.Done(maps), [namespace])
+    elif frame.holds(site.MakeCache):
+        directories.provide_cache(config, caller.uid)
+        protocol.send(client, protocol.Done())
+    elif frame.holds(site.PublishInventory):
+        gpus.publish(config)
+        protocol.send(client, protocol.Done())
+    elif frame.holds(site.FindNodeImages):
+        images.find(client, caller.uid, frame.request(site.FindNodeImages).name, config)
+    elif frame.holds(site.UpdateNodeStore):
+        images.update_store(frame.request(site.UpdateNodeStore).id, config)
+        protocol.send(client, protocol.Done())
+    elif frame.holds(site.SavePrivateImage):
+        protocol.send_upload(client, images.save_private(caller.uid, frame.request(site.SavePrivateImage).name, config))
+    elif frame.holds(site.RemovePrivateImage):
+        images.remove_private(caller.uid, frame.request(site.RemovePrivateImage).name, config)
+        protocol.send(client, protocol.Done())
+    else:
+        raise SdockerError(f"sdockerd knows no request {frame.kind[:40]!r}", "after an upgrade, restart sdockerd")
+
+
+def serve(client: socket.socket, policy: Policy, delay: float) -> None:
+    try:
+        pidfd = callers.open_peer(client)
+        if delay:
+            time.sleep(delay)
+        frame = protocol.receive(client, MAX_REQUEST, REQUEST_SECONDS)
+        # The job may be suspended, and a client that reads nothing costs only its own user.
+        client.settimeout(None)
+        _answer(client, Caller(callers.credentials(client), pidfd), frame, policy)
+    except (protocol.Hangup, ProcessLookupError):
+        refuse(client, SdockerError("the process that asked sdockerd has ended"))
+    except SdockerError as error:
+        refuse(client, error)
+    except Exception as error:
+        log.exception("a request failed")
+        refuse(client, error)
