@@ -14,9 +14,6 @@ from ..slurm import conf
 if TYPE_CHECKING:
     from ..admin.install import Target
 
-EXIT_GPU_HELD = 3
-LISTED = ("id", "name", "state", "job", "step", "user", "uid", "image", "image_id", "gpus", "started")
-
 
 @click.group()
 def admin() -> None:
@@ -87,41 +84,25 @@ def uninstall(**where: Any) -> None:
 
 
 @admin.command()
-@click.option("--all", "-a", "ended_too", is_flag=True, help="Also those that have ended and are still in Docker.")
+@click.option("--all", "-a", "ended_too", is_flag=True, help="Also those that have ended and are still kept.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 def ps(ended_too: bool, as_json: bool) -> None:
     """List every container on this node with its job, user, image and GPUs."""
-    from ..containers.records import Records, in_docker
-    from ..containers.states import ENDED
+    from ..admin import containers
 
     if os.geteuid() != 0:
         raise SdockerError("only root may list everyone's containers", "use sudo; `sdocker ps` lists your job's")
-    records = Records()
-    found = sorted(records.each(), key=lambda each: (each.job, each.created_ns))
-    rows = [
-        {key: getattr(each, key) for key in LISTED} | {"sandbox": in_docker(each)}
-        for each in found
-        if ended_too or each.state not in ENDED
-    ]
+    rows = containers.on_this_node(ended_too)
     if as_json:
-        click.echo(json.dumps({"version": 1, "containers": rows}, indent=2))
+        click.echo(json.dumps({"version": 1, "containers": [row._asdict() for row in rows]}, indent=2))
         return
-    table = [["JOB", "USER", "NAME", "STATE", "IMAGE", "SANDBOX", "GPUS"]]
+    table = [["JOB", "USER", "NAME", "STATE", "IMAGE", "GPUS"]]
     for row in rows:
-        # A file's name is a user's text, and must not steer an admin's terminal.
-        texts = [ascii(row[key])[1:-1] for key in ("user", "name", "state", "image", "sandbox")]
-        table.append([f"{row['job']}.{row['step']}", *texts, ",".join(row["gpus"]) or "-"])
+        # All that a keeper says is its user's text, and must not steer an admin's terminal.
+        texts = [f"{row.job}.{row.step}", row.user, row.name, row.state, row.image, ",".join(row.gpus) or "-"]
+        table.append([ascii(text)[1:-1] for text in texts])
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     _print("  ".join(map(str.ljust, line, widths)).rstrip() for line in table)
-
-
-@admin.command(hidden=True)
-@click.argument("job", type=int)
-def epilog(job: int) -> None:
-    """Remove a job's containers. The epilog script calls this."""
-    from ..containers.epilog import clean
-
-    sys.exit(0 if clean(job) else EXIT_GPU_HELD)
 
 
 @click.command()

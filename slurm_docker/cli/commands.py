@@ -1,7 +1,6 @@
 """The click side of the command line: help, and every command that is not on a task's start-up path."""
 
 import json
-import os
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -12,8 +11,6 @@ from .. import __version__
 from ..client import observe
 from ..client.run import backend
 from ..common.errors import SdockerError, suggest, tell
-from ..wire import protocol
-from ..wire.operations import ReadVersion
 from . import admin, flags, is_docker, shell, submit
 from .dry_run import describe_gpu
 from .managing import building, containers, engine, general, images, logins, push, requests, transfer
@@ -133,9 +130,9 @@ def unshare(command: tuple[str, ...]) -> None:
 
 
 def main(words: Sequence[str]) -> None:
-    if is_docker() and words in (["--version"], ["-v"]) and os.path.exists(protocol.SOCKET):
+    if is_docker() and words in (["--version"], ["-v"]):
         # Scripts look for these words.
-        click.echo(f"Docker version {requests.image_keeper().ask(ReadVersion()).version}, build sdocker-{__version__}")
+        click.echo(f"Docker version {general.DOCKER_VERSION}, build sdocker-{__version__}")
         return
     try:
         status = sdocker.main(list(words) or ["--help"], prog_name="sdocker", standalone_mode=False)

@@ -2,27 +2,45 @@
 
 import contextlib
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from ..common.errors import NotFound, SdockerError
 from ..plan import references
-from ..store import archives, cleaning, exporting, pins, places, staging, writing
+from ..store import cleaning, pins, places, staging, writing
 from ..store.index import Store, Stored, Stores
 from ..store.writing import Writer
-from ..wire import config, protocol
-from ..wire import operations as op
+from ..wire import config
 from ..wire.run import FILE_IMAGE
+from ..wire.site import MakeCache, NodeImage, RemovePrivateImage
 from ..wire.store import FindImage, Name
-from . import files, migration
+from . import files, migration, node_images, site
 from .callbacks import User
-from .site import Site
 
 
-def _row(name: Name) -> op.ImageInfo:
+class ImageInfo(NamedTuple):
+    repository: str
+    tag: str
+    digest: str
+    id: str
+    created: int
+    size: int
+
+
+class Pulled(NamedTuple):
+    digest: str
+    is_new: bool
+
+
+def _missing(text: str) -> NotFound:
+    return NotFound(f"No such image: {text}", "`sdocker images` lists those that you can run here")
+
+
+def _row(name: Name | NodeImage) -> ImageInfo:
     if name.name.startswith(f"{FILE_IMAGE}/"):
-        return op.ImageInfo(name.name.removeprefix(FILE_IMAGE), "", "", name.id, name.created, name.size)
+        return ImageInfo(name.name.removeprefix(FILE_IMAGE), "", "", name.id, name.created, name.size)
     known = references.parse(name.name)
-    return op.ImageInfo(known.short_repository, known.tag, name.digest, name.id, name.created, name.size)
+    return ImageInfo(known.short_repository, known.tag, name.digest, name.id, name.created, name.size)
 
 
 def _shown(name: str) -> str:
@@ -40,11 +58,8 @@ def _digest_under(image: Stored, name: str) -> str:
 class Library:
     def __init__(self, quiet: bool = False) -> None:
         self.user = User(quiet=quiet)
-        # A login node has none.
-        self.node = Site(self.user) if os.path.exists(protocol.SOCKET) else None
-        of_node = self.node.ask(op.ReadPlaces()) if self.node else None
         self.config = references.checked(config.read())
-        self.places = of_node or places.of_node(self.config)
+        self.places = places.of_node(self.config)
         self.stores = Stores(self.places)
 
     def allowed(self, text: str) -> str:
@@ -66,36 +81,37 @@ class Library:
     def find(self, text: str) -> Stored | None:
         return self.stores.find(self._key(text))
 
-    def _node(self, text: str) -> Site:
-        if self.node is None or files.is_file(text):
-            raise NotFound(f"No such image: {text}", "`sdocker images` lists those that you can run here")
-        return self.node
+    def _anywhere(self, text: str) -> Stored:
+        """Finds an image in the stores, or else in the node's Docker."""
+        stored = self.find(text) or node_images.find(text, self.user.progress, self.config)
+        if stored is None and references.is_id(text):
+            # A container's image may have left Docker since the container started.
+            stored = node_images.converted(text, self.config)
+        if stored is None:
+            raise _missing(text)
+        return stored
 
-    def is_public(self, text: str) -> bool:
-        return not (files.is_file(text) or self.find(text) or self._node(text).ask(op.LocateImage(text)).is_own)
-
-    def listing(self) -> list[op.ImageInfo]:
+    def listing(self) -> list[ImageInfo]:
         """The newest first. Of several with one name, only the one that would run."""
         stored = [_row(name) for store in self.stores.all for name in store.names()]
-        rows: dict[object, op.ImageInfo] = {}
-        for row in (*stored, *(self.node.ask(op.ListImages()) if self.node else ())):
+        rows: dict[object, ImageInfo] = {}
+        for row in (*stored, *map(_row, node_images.listing(self.config))):
             rows.setdefault((row.repository, row.tag or row.digest), row)
         return sorted(rows.values(), key=lambda row: -row.created)
 
     def inspect(self, text: str) -> dict[str, object]:
-        """In the form of Docker's `inspect`, with the image's History if it is in a store."""
+        """In the form of Docker's `inspect`."""
         if files.is_file(text):
             image_id, settings, size = files.describe(text)
             is_unverified = False
             names: list[Name] = []
-        elif stored := self.find(text):
+        else:
+            stored = self._anywhere(text)
             stored.check_whole()
             image_id, settings, size = stored.entry.id, stored.config(), sum(map(os.path.getsize, stored.paths()))
             is_unverified = stored.is_unverified()
             # Finding an image's other names means reading them all.
             names = [stored.name] if stored.name else [name for name in stored.store.names() if name.id == image_id]
-        else:
-            return self._node(text).ask(op.InspectImage(text))
         rows = [row for row in map(_row, names) if not row.repository.startswith("/")]
         return {
             "Id": image_id,
@@ -115,8 +131,7 @@ class Library:
         """As OCI's config has it, the oldest first."""
         if files.is_file(text):
             return tuple(files.describe(text)[1].get("history") or ())
-        stored = self.find(text)
-        return tuple(stored.config().get("history") or ()) if stored else self._node(text).ask(op.ReadHistory(text))
+        return tuple(self._anywhere(text).config().get("history") or ())
 
     def writing(self) -> contextlib.AbstractContextManager[Writer]:
         return writing.opened(self.stores.own, self.places)
@@ -127,34 +142,20 @@ class Library:
             writer.name(image, name, _digest_under(image, name))
             pins.forget_agreement(writer.store, name)
 
-    def from_node(self, writer: Writer, text: str) -> Stored:
-        node = self._node(text)
-        found = node.ask(op.LocateImage(text))
-        stored = writer.store.find(found.id)
-        if stored is None or stored.is_unverified() or not stored.is_whole():
-            self.user.progress(f"copying {text} from this node into {writer.store.path}")
-            with archives.opened(text, node.download(op.SaveImages((text,)))) as (image, *_):
-                stored = writer.add_packed(image, found.id)
-        if found.is_own:
-            self.name(writer, stored, [self.allowed(text)])
-            with contextlib.suppress(SdockerError):
-                node.ask(op.RemoveImage(text, force=True))
-        return stored
-
     def own_copy(self, writer: Writer, text: str) -> Stored:
-        """The image in the user's own store. A private one of release 0.1's moves there for good."""
+        """The image in the user's own store."""
         if files.is_file(text):
             references.check_files_allowed(self.config)
             return files.add_to(writer, text)
-        stored = self.find(text)
-        return writer.add_stored(stored)._replace(name=stored.name) if stored else self.from_node(writer, text)
+        stored = self._anywhere(text)
+        return writer.add_stored(stored)._replace(name=stored.name)
 
     def readable(self, text: str) -> Stored:
         """The image in any store, for what is to be made of it."""
-        stored = None if files.is_file(text) else self.find(text)
-        if stored is None:
+        if files.is_file(text):
             with self.writing() as writer:
                 return self.own_copy(writer, text)
+        stored = self._anywhere(text)
         stored.check_whole()
         if stored.needs_migration() and os.access(stored.store.path, os.W_OK):
             stored = migration.migrated(stored, self.places, self.user.progress)
@@ -162,18 +163,17 @@ class Library:
             self.user.warn(f"{text} was stored by release 0.2, which could lose files; if you can, make it again")
         return stored
 
-    def upload(self, image_id: str) -> Iterator[bytes]:
-        return exporting.packed(self.readable(image_id)).upload()
-
-    def pull(self, text: str) -> op.Pulled:
+    def pull(self, text: str) -> Pulled:
         before = self.find(text)
         was_sound = before is None or (before.is_whole() and not before.is_unverified())
-        if self.node:
-            answer = self.node.ask(op.PullImage(text))
-            return op.Pulled(answer.digest, answer.is_new or not was_sound)
+        if site.is_installed() and not (self.places.cache or self.stores.is_named):
+            with contextlib.suppress(site.Down):
+                site.ask(MakeCache())
+            self.places = places.of_node(self.config)
+            self.stores = Stores(self.places)
         found = self.user.find_image(FindImage(self.allowed(text), self.places, "always"))
         is_same = before and found.image and before.entry.id == found.image.id
-        return op.Pulled(found.digest, not (is_same and was_sound))
+        return Pulled(found.digest, not (is_same and was_sound))
 
     def collect(self, store: Store, only: str = "") -> int:
         """Returns the bytes freed."""
@@ -212,4 +212,11 @@ class Library:
             return []
         if files.is_file(text) and os.path.exists(files.path_of(text)):
             return [f"Untagged: {files.path_of(text)}"]  # Nothing has been made of that file.
-        return self._node(text).ask(op.RemoveImage(text, force))
+        in_docker = None if files.is_file(text) else node_images.locate(text)
+        if in_docker is None:
+            raise _missing(text)
+        if in_docker.is_private:
+            site.ask(RemovePrivateImage(in_docker.name))
+            return [f"Untagged: {_shown(in_docker.name)}"]
+        self.user.progress(f"{text} stays for the node's other users, as it is public")
+        return []

@@ -58,9 +58,8 @@ def find(text: str, progress: Callable[[str], None] = tell, config: Config | Non
         return known
     if not converted(image.id, config):
         progress(f"converting {text} from the Docker of {os.uname().nodename}, once for all its users")
-    site.ask(requests.UpdateNodeStore(image.id))
-    named = converted(text, config)
-    return named if named and named.entry.id == image.id else converted(image.id, config)
+    site.ask(requests.UpdateNodeStore(_whole_name(text)))
+    return converted(text, config)
 
 
 def listing(config: Config) -> list[NodeImage]:

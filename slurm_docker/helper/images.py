@@ -13,6 +13,7 @@ from typing import Any
 
 from ..common.errors import NotFound, SdockerError
 from ..plan import references
+from ..plan.references import Reference
 from ..wire import protocol, site
 from ..wire.config import Config
 from ..wire.site import NodeImage, NodeImages
@@ -22,56 +23,65 @@ UPDATED = f"{directories.PRIVATE}/store-updated"
 UPDATE_SECONDS = 3600
 
 
-def _rows(entry: dict[str, Any], uid: int | None, config: Config) -> Iterator[NodeImage]:
-    """Yields one of Docker's images under each name that this user sees. With no uid, under its public ones."""
-    digests = entry.get("RepoDigests") or []
-    # Docker gives the time as a number only in its listing.
-    created = entry["Created"] if isinstance(entry.get("Created"), int) else 0
-    for tag in dict.fromkeys([*(entry.get("RepoTags") or []), *digests]):
-        try:
+def _rows(entry: dict[str, Any] | None, uid: int | None, config: Config) -> Iterator[NodeImage]:
+    """Yields one of Docker's images under each tag that this user sees. With no uid, under its public ones."""
+    if entry is None:
+        return
+    # The containerd store also lists among the tags the names that were pulled by digest.
+    for tag in entry.get("RepoTags") or []:
+        with contextlib.suppress(SdockerError):
             private = None if uid is None or "@" in tag else references.of_private_tag(uid, tag)
             name = private or references.parse(tag)
-        except SdockerError:
-            continue
-        # This also refuses every name below sdocker.invalid, and so other users' private ones.
-        if references.refusal(name, config):
-            continue
-        own_digests = (known.partition("@")[2] for known in digests if known.startswith(f"{name.short_repository}@"))
-        digest = name.digest or next(own_digests, "")
-        yield NodeImage(str(name), entry["Id"], digest, created, entry["Size"], private is not None)
+            # This also refuses every name below sdocker.invalid, and so other users' private ones.
+            if "@" not in tag and not references.refusal(name, config):
+                yield _row(entry, name, is_private=private is not None)
 
 
-def _listing(uid: int | None, config: Config) -> list[NodeImage]:
-    return [row for entry in docker.listing(config.docker) for row in _rows(entry, uid, config)]
+def _row(entry: dict[str, Any], name: Reference, is_private: bool = False) -> NodeImage:
+    prefix = f"{name.short_repository}@"
+    digests = (known.removeprefix(prefix) for known in entry.get("RepoDigests") or [] if known.startswith(prefix))
+    # Docker gives the time as a number only in its listing.
+    created = entry["Created"] if isinstance(entry.get("Created"), int) else 0
+    return NodeImage(str(name), entry["Id"], name.digest or next(digests, ""), created, entry["Size"], is_private)
 
 
-def _private(uid: int, text: str, config: Config) -> NodeImage | None:
-    name = references.parse(text)
+def _rows_by_digest(entry: dict[str, Any] | None) -> Iterator[NodeImage]:
+    """A private image may have its registry's digest too, which must not open it to others."""
+    tags = [tag for tag in (entry or {}).get("RepoTags") or [] if "@" not in tag]
+    if entry is None or (tags and all(tag.startswith(f"{references.PRIVATE}/") for tag in tags)):
+        return
+    for known in entry.get("RepoDigests") or []:
+        with contextlib.suppress(SdockerError):
+            yield _row(entry, references.parse(known))
+
+
+def _private(uid: int, name: Reference, config: Config) -> NodeImage | None:
     try:
         tag = references.private_tag(uid, name)
     except SdockerError:
         return None
-    entry = docker.inspect(config.docker, tag)
-    rows = _rows(entry, uid, config) if entry else ()
+    rows = _rows(docker.inspect(config.docker, tag), uid, config)
     return next((row for row in rows if row.is_private and row.name == str(name)), None)
 
 
-def _by_name(uid: int, text: str, config: Config) -> NodeImage | None:
+def _look_up(uid: int | None, text: str, config: Config) -> NodeImage | None:
+    """Finds an image by its name or ID. With no uid, only a public one."""
+    if references.is_id(text):
+        rows = _rows(docker.inspect(config.docker, text), uid, config)
+        return min(rows, key=lambda row: row.is_private, default=None)
     name = references.parse(text)
     if refusal := references.refusal(name, config):
         raise refusal
-    if private := _private(uid, text, config):
+    if uid is not None and (private := _private(uid, name, config)):
         return private
-    # Docker also takes a name for the start of an ID, and a digest for an ID, so the name is compared.
     entry = docker.inspect(config.docker, str(name))
-    rows = _rows(entry, None, config) if entry else ()
+    rows = _rows_by_digest(entry) if name.digest else _rows(entry, None, config)
+    # Docker also takes a name for the start of an ID, and a digest for an ID, so the name is compared.
     return next((row for row in rows if row.name == str(name)), None)
 
 
-def _by_id(uid: int | None, text: str, config: Config) -> NodeImage | None:
-    entry = docker.inspect(config.docker, text) if references.is_id(text) else None
-    rows = _rows(entry, uid, config) if entry else ()
-    return min(rows, key=lambda row: row.is_private, default=None)
+def _missing(text: str) -> NotFound:
+    return NotFound(f"No such image: {text[:200]}", "`sdocker images` lists those that you can run here")
 
 
 def _is_update_due() -> bool:
@@ -83,9 +93,9 @@ def _is_update_due() -> bool:
 def find(client: socket.socket, uid: int, text: str, config: Config) -> None:
     try:
         if not text:
-            found = _listing(uid, config)
+            found = [row for entry in docker.listing(config.docker) for row in _rows(entry, uid, config)]
         else:
-            image = _by_id(uid, text, config) if references.is_id(text) else _by_name(uid, text, config)
+            image = _look_up(uid, text, config)
             found = [image] if image else []
     except docker.Stopped:
         protocol.send(client, protocol.Done(NodeImages(is_stopped=True)))
@@ -106,14 +116,15 @@ def _pipe_archive(channel: socket.socket, image_id: str, config: Config) -> None
 
 def update_store(text: str, config: Config) -> None:
     """Everything that reads an image or touches the store happens in a fork that has given up root."""
-    image = _by_id(None, text, config)
+    image = _look_up(None, text, config) if text else None
     if text and image is None:
-        raise NotFound(f"No such image: {text[:80]}", "`sdocker images` lists those that you can run here")
+        raise _missing(text)
     with open(UPDATED, "w"):
         os.utime(UPDATED)
     directories.provide(site.node_store(config), users.worker_ids()[0], 0o755)
     with open(directories.lock(image.id if image else UPDATED), "rb"):
-        names = _listing(None, config)
+        entries = docker.listing(config.docker)
+        names = [row for entry in entries for row in (*_rows(entry, None, config), *_rows_by_digest(entry))]
         ours, theirs = socket.socketpair()
 
         def convert() -> bytes:
@@ -131,9 +142,9 @@ def update_store(text: str, config: Config) -> None:
 
 
 def _own(uid: int, text: str, config: Config) -> NodeImage:
-    image = _private(uid, text, config)
+    image = _private(uid, references.parse(text), config)
     if image is None:
-        raise NotFound(f"No such image: {text[:200]}", "`sdocker images` lists those that you can run here")
+        raise _missing(text)
     return image
 
 

@@ -1,6 +1,7 @@
 """Starts a job's keeper in the job's extern step. The fork that serves the request turns into the keeper."""
 
 import contextlib
+import importlib
 import os
 import socket
 
@@ -19,7 +20,7 @@ PASSED_VARIABLES = ("SLURM_CONF", "SLURM_CLUSTER_NAME")
 
 def preload() -> None:
     """Loads what a keeper needs, so that its fork starts at once."""
-    server.preload()
+    importlib.import_module("slurm_docker.cli.delegated")
 
 
 def _answers(path: str) -> bool:

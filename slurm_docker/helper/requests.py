@@ -45,7 +45,7 @@ def _answer(client: socket.socket, caller: Caller, frame: protocol.Frame, policy
     elif frame.holds(site.FindNodeImages):
         images.find(client, caller.uid, frame.request(site.FindNodeImages).name, config)
     elif frame.holds(site.UpdateNodeStore):
-        images.update_store(frame.request(site.UpdateNodeStore).id, config)
+        images.update_store(frame.request(site.UpdateNodeStore).name, config)
         protocol.send(client, protocol.Done())
     elif frame.holds(site.SavePrivateImage):
         protocol.send_upload(client, images.save_private(caller.uid, frame.request(site.SavePrivateImage).name, config))

@@ -6,7 +6,7 @@ import json
 import os
 import sys
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ..client.library import Library
@@ -16,7 +16,6 @@ from ..store import archives, exporting, pins
 from ..store.index import BUILD_CACHE
 from ..store.packed import Layer, Packed
 from ..store.writing import Writer
-from ..wire import operations as op
 from . import images
 
 OCI = "application/vnd.oci.image"
@@ -41,20 +40,12 @@ def _blob(layout: str, kind: str, chunks: Iterable[bytes]) -> dict[str, Any]:
     return {"mediaType": f"{OCI}.{kind}", "digest": f"sha256:{digest.hexdigest()}", "size": size}
 
 
-@contextlib.contextmanager
-def _packed(library: Library, name: str) -> Iterator[Packed]:
-    if library.node and library.is_public(name):
-        with archives.opened(name, library.node.download(op.SaveImages((name,)))) as (image, *_):
-            yield image
-    else:
-        yield exporting.packed(library.readable(name))
-
-
 def _base(library: Library, name: str, directory: str) -> Base:
     """Written once for the job."""
     layout = f"{directory}/base-{str(library.inspect(name)['Id'])[-64:]}"
     if not os.path.exists(layout):
-        with tempfile.TemporaryDirectory(dir=directory) as scratch, _packed(library, name) as image:
+        image = exporting.packed(library.readable(name))
+        with tempfile.TemporaryDirectory(dir=directory) as scratch:
             os.makedirs(f"{scratch}/layout/blobs")
             layers = [_blob(f"{scratch}/layout", "layer.v1.tar", layer.read()) for layer in image.layers]
             config = _blob(f"{scratch}/layout", "config.v1+json", [image.config])

@@ -14,7 +14,6 @@ from ..common.errors import NotFound, SdockerError
 from ..plan import references
 from ..store import archives, exporting
 from ..store.index import Stored
-from ..wire import operations as op
 from .engine import Engine
 
 
@@ -68,10 +67,7 @@ class Exchange:
         if os.path.exists(mark) and self.has(name):
             return
         library.user.progress(f"copying {name} into the job's Docker")
-        if library.node and library.is_public(name):
-            archive = library.node.download(op.SaveImages((name,)))
-        else:
-            archive = exporting.docker_archive([(library.readable(name), whole)])
+        archive = exporting.docker_archive([(library.readable(name), whole)])
         b"".join(self._docker(["load", "--quiet"], archive))
         open(mark, "w").close()
 

@@ -1,4 +1,4 @@
-"""Reads the archives of `docker save` and OCI's, and takes sdocker's own tags out of those that it saves."""
+"""Reads the archives of `docker save` and OCI's."""
 
 import bz2
 import contextlib
@@ -17,7 +17,6 @@ from typing import IO, Any
 from ..common import programs, streams
 from ..common.errors import SdockerError
 from ..common.units import architecture
-from ..plan import references
 from .packed import Layer, Packed
 
 HINT = "it must be a whole .sqsh file, `docker save` archive or OCI archive"
@@ -143,32 +142,3 @@ def opened(path: str, chunks: Iterable[bytes] | None = None) -> Iterator[list[Pa
         if not images:
             raise ValueError(f"it has no image for {architecture()}")
         yield images
-
-
-def _public(tag: str) -> str:
-    name = references.of_private_tag(os.getuid(), tag)
-    return tag if name is None else "" if name.digest else name.short
-
-
-def _rename(file_name: str, listing: Any) -> None:
-    """Puts the user's names in place of private tags, in Docker's listing or OCI's."""
-    if file_name == "manifest.json":
-        for entry in listing:
-            entry["RepoTags"] = [*filter(None, map(_public, entry.get("RepoTags") or []))] or None
-    else:
-        for entry in listing["manifests"] or []:
-            notes = entry.get("annotations", {})
-            if name := _public(notes.pop(NAME_KEYS[0], "")):
-                notes[NAME_KEYS[0]] = str(references.parse(name))
-
-
-def with_users_names(archive: Iterable[bytes]) -> Iterator[bytes]:
-    for info, content in streams.entries(archive):
-        if info.name not in ("manifest.json", "index.json", "repositories"):
-            yield from streams.entry(info, content)
-            continue
-        listing = json.loads(b"".join(content))
-        if info.name != "repositories":  # Only Docker before 1.10 reads that.
-            _rename(info.name, listing)
-            yield from streams.file_entry(info.name, json.dumps(listing).encode())
-    yield streams.TAR_END

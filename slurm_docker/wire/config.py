@@ -7,11 +7,18 @@ from typing import Literal
 import tomli
 
 from ..common.errors import SdockerError
-from ..common.frozen import dataclass, field
+from ..common.frozen import dataclass, field, replace
 from ..common.units import parse_size
 from . import schema
 
 PATH = "/etc/sdocker/config.toml"
+NETWORKS = ("host", "none", "bridge")
+# Earlier releases' keys that have lost their meaning. A file may still have them.
+RETIRED = {
+    "docker": ("spare_containers", "spare_sandboxes"),
+    "images": ("build",),
+    "registries": ("shared",),
+}
 
 
 @dataclass(frozen=True)
@@ -19,8 +26,6 @@ class Docker:
     socket: str = "/var/run/docker.sock"
     runtime: str = "runc"
     timeout_seconds: int = 120
-    spare_containers: bool = True
-    spare_sandboxes: int = 2
 
 
 @dataclass(frozen=True)
@@ -32,7 +37,6 @@ class Tasks:
 class Registries:
     allow: tuple[str, ...] = ("*",)
     deny: tuple[str, ...] = ()
-    shared: tuple[str, ...] = ("docker.io", "nvcr.io", "ghcr.io", "quay.io", "gcr.io", "public.ecr.aws")
 
 
 @dataclass(frozen=True)
@@ -43,7 +47,6 @@ class Images:
     evict_below: str = "10g"
     pull_stall_seconds: int = 120
     from_files: Literal["auto", "allow", "deny"] = "auto"
-    build: bool = False
     work_directory: str = ""
 
 
@@ -79,7 +82,7 @@ class Mounts:
 
 @dataclass(frozen=True)
 class Networks:
-    allow: tuple[str, ...] = ("host", "none", "bridge")
+    allow: tuple[str, ...] = NETWORKS
     publish: bool = True
     low_ports: bool = False
 
@@ -106,7 +109,7 @@ class Ranges:
 class Limits:
     containers_per_user: int = 256
     connections_per_user: int = 512
-    requests_per_second: int = 50
+    requests_per_second: int = 200
 
 
 @dataclass(frozen=True)
@@ -169,13 +172,26 @@ def _parse(data: bytes) -> Config:
         raise SdockerError(f"not valid TOML: {error}", hint) from None
     if table.get("version", 1) != 1:
         raise SdockerError(f"version = {table['version']!r} is unknown to this sdocker", "use version = 1")
-    config = schema.load_strictly(Config, table)
+    config = _with_known_networks(schema.load_strictly(Config, _without_retired(table)))
     _check_numbers(config)
     _check_pool(config.ranges)
     _check_paths(config)
     _check_names(config)
     _check_subnet(config.engine.subnet)
     return config
+
+
+def _without_retired(table: dict[str, object]) -> dict[str, object]:
+    for name, keys in RETIRED.items():
+        if isinstance(section := table.get(name), dict):
+            table[name] = {key: value for key, value in section.items() if key not in keys}
+    return table
+
+
+def _with_known_networks(config: Config) -> Config:
+    """A list that names a network of the site's Docker allows the bridge in its place."""
+    allowed = dict.fromkeys(name if name in NETWORKS else "bridge" for name in config.networks.allow)
+    return replace(config, networks=replace(config.networks, allow=tuple(allowed)))
 
 
 def _check_numbers(config: Config) -> None:
@@ -185,9 +201,8 @@ def _check_numbers(config: Config) -> None:
     parse_size(config.stores.max_image_size, "stores.max_image_size")
     for section in ("docker", "images", "limits", "gpus"):
         for key, value in vars(getattr(config, section)).items():
-            least = 0 if key == "spare_sandboxes" else 1
-            if type(value) is int and not least <= value <= 1_000_000:
-                raise SdockerError(f"{section}.{key} must be between {least} and 1000000, not {value}")
+            if type(value) is int and not 1 <= value <= 1_000_000:
+                raise SdockerError(f"{section}.{key} must be between 1 and 1000000, not {value}")
 
 
 def _check_pool(ranges: Ranges) -> None:

@@ -91,9 +91,9 @@ class FindNodeImages:
 
 @dataclass(frozen=True)
 class UpdateNodeStore:
-    """Converts the image with this ID, if one is given, and gives the store's images the names that Docker has."""
+    """Converts the image with this name or ID, if any, and gives the store's images the names that Docker has."""
 
-    id: str = ""
+    name: str = ""
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,6 @@ import bz2
 import gzip
 import json
 import lzma
-import os
 
 import pytest
 
@@ -12,7 +11,6 @@ from slurm_docker.client.files import squashfs
 from slurm_docker.common import streams
 from slurm_docker.common.errors import SdockerError
 from slurm_docker.common.units import architecture
-from slurm_docker.plan import references
 from slurm_docker.plan.model import INSIDE
 from slurm_docker.store import archives
 from slurm_docker.wire.values import Image
@@ -89,24 +87,6 @@ def test_an_oci_archive_gives_this_platforms_image(annotations, names, read):
 def test_damage_is_reported(data, reason, read):
     with pytest.raises(SdockerError, match=f"is not an image: {reason}"):
         read(data)
-
-
-def test_a_saved_archive_has_the_users_names():
-    tagged, pinned = (
-        references.private_tag(os.getuid(), references.parse(name)) for name in ("a:1", f"a@sha256:{'0' * 64}")
-    )
-    files = {
-        "manifest.json": [{"RepoTags": [tagged, "b:2"]}, {"RepoTags": [pinned]}],
-        "index.json": {"manifests": [{"annotations": {NAME: tag}} for tag in (tagged, pinned)]},
-        "repositories": {tagged: {}},
-        "layer": b"1",
-    }
-    saved = untar(archives.with_users_names([tar(files)]))
-    assert {name: json.loads(content) for name, content in saved.items()} == {
-        "manifest.json": [{"RepoTags": ["a:1", "b:2"]}, {"RepoTags": None}],
-        "index.json": {"manifests": [{"annotations": {NAME: "docker.io/library/a:1"}}, {"annotations": {}}]},
-        "layer": 1,
-    }
 
 
 def test_a_sqsh_keeps_the_containers_files_without_what_mounts_left():

@@ -22,6 +22,19 @@ def test_the_example_shows_every_key_with_its_default():
     assert sorted(re.findall(r"^#(\w+) =", EXAMPLE, re.M)) == sorted(keys)
 
 
+def test_keys_that_have_lost_their_meaning_are_passed_over():
+    text = b"[docker]\nspare_sandboxes = 0\nspare_containers = false\n[images]\nbuild = true\n[registries]\nshared = []"
+    assert config.parse(text) == config.Config()
+
+
+@pytest.mark.parametrize(
+    ("allowed", "now"),
+    [('"host", "fabric"', ("host", "bridge")), ('"bridge", "a"', ("bridge",)), ('"none"', ("none",))],
+)
+def test_a_network_of_the_sites_docker_becomes_the_bridge(allowed, now):
+    assert config.parse(f"[networks]\nallow = [{allowed}]".encode()).networks.allow == now
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_it_reads_the_same_however_saved(encoding):
     assert config.parse('\r\n[images]\r\n\r\ndeny = ["a"]'.encode(encoding)).images.deny == ("a",)

@@ -11,7 +11,6 @@ from hypothesis import strategies as st
 
 from slurm_docker.common.errors import SdockerError
 from slurm_docker.common.frozen import replace
-from slurm_docker.daemon.admission import Admission
 from slurm_docker.wire import protocol, schema
 from slurm_docker.wire.config import Limits
 from slurm_docker.wire.run import GpuChoice, RunRequest, TaskView
@@ -84,22 +83,6 @@ def test_surplus_descriptors_are_refused_and_closed(allowed):
     with pytest.raises(SdockerError, match="descriptors"):
         deliver(protocol.encode(protocol.Done()), [1, 1, 1], max_fds=allowed)
     assert os.listdir("/proc/self/fd") == before
-
-
-def test_admission_caps_connections_and_rate_for_each_user():
-    gate, limits = Admission(), Limits(connections_per_user=2, requests_per_second=1)
-    gate.enter(1, limits, now=0)
-    gate.enter(1, limits, now=0)
-    with pytest.raises(SdockerError, match="limit"):
-        gate.enter(1, limits, now=0)
-    gate.enter(2, limits, now=0)
-    for _ in range(2):
-        gate.leave(1)
-        gate.enter(1, limits, now=0)
-    gate.leave(1)
-    with pytest.raises(SdockerError, match="a second"):
-        gate.enter(1, limits, now=0.5)
-    gate.enter(1, limits, now=1)
 
 
 def test_frozen_classes_behave_as_dataclasses_do():

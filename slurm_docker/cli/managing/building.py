@@ -1,26 +1,21 @@
-"""build: by BuildKit in the job's own Docker, or else by root's classic builder where the site allows that."""
+"""build: by BuildKit in the job's own Docker."""
 
 import contextlib
 import os
 import sys
 import tempfile
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
 from ...client import observe
-from ...client.callbacks import User
 from ...common.errors import SdockerError
 from ...plan import references
-from ...wire import operations as op
 from .. import values
 from .images import platform_option
-from .requests import Command, image_keeper, library
+from .requests import Command, library
 
-if TYPE_CHECKING:
-    from ...client.library import Library
-
-MAX_DOCKERFILE, MAX_CLASSIC_DOCKERFILE = 16 * 1024 * 1024, 64 * 1024
+MAX_DOCKERFILE = 16 * 1024 * 1024
 # These go to BuildKit as they are.
 ONLY_BUILDKIT = ("secret", "ssh", "build-context", "add-host", "shm-size", "cache-from", "cache-to")
 
@@ -40,23 +35,6 @@ def _dockerfile(path: str) -> tuple[str, bool]:
         raise SdockerError(f"{path} is not UTF-8", "save it as UTF-8") from None
 
 
-def _classic(known: "Library", context: str, text: str, arguments: dict[str, str], given: dict[str, Any]) -> str:
-    from ...client.files.context import archive
-
-    if len(text) > MAX_CLASSIC_DOCKERFILE:
-        raise SdockerError("the Dockerfile is larger than 64 KiB", "move its scripts into files of the context")
-    node, names = image_keeper(User(lambda: archive(context), given["quiet"])), given["tag"]
-    labels = {text.partition("=")[0]: text.partition("=")[2] for text in given["label"]}
-    network = (given["network"] or "host").replace("default", "bridge")
-    wanted = op.BuildImage(text, names, arguments, labels, given["target"], network, given["pull"])
-    image_id = node.ask(wanted, lambda *_: None) if given["quiet"] else node.ask(wanted)
-    # The builder has named it in the node's Docker.
-    with known.writing() as writer:
-        for name in names or [f"unnamed:{image_id[-64:][:12]}"]:
-            known.from_node(writer, name)
-    return image_id
-
-
 def _buildkits_words(given: dict[str, Any]) -> list[str]:
     words = [f"--{name}={value}" for name in (*ONLY_BUILDKIT, "label") for value in given[name.replace("-", "_")]]
     words += [f"--{name}={given[name]}" for name in ("target", "network", "progress") if given[name]]
@@ -73,12 +51,7 @@ def _build(context: str, given: dict[str, Any]) -> str:
     text, is_in_place = _dockerfile(path)
     pairs = (values.variable(each, host, "--build-arg") for each in given["build_arg"])
     arguments = {name: value for pair in pairs for name, value in pair.items()}
-    try:
-        engine = Engine()
-    except SdockerError:
-        if not known.config.images.build or any(given[name.replace("-", "_")] for name in ONLY_BUILDKIT):
-            raise
-        return _classic(known, context, text, arguments, given)
+    engine = Engine()
     with contextlib.ExitStack() as stack:
         if not is_in_place:
             copy = stack.enter_context(tempfile.NamedTemporaryFile("wb", 0, dir=engine.places.data))

@@ -7,9 +7,13 @@ import click
 
 from ... import __version__
 from ...common.errors import NotFound, SdockerError
-from ...wire.operations import ReadVersion
 from . import containers, output, template, views
-from .requests import Command, image_keeper, library
+from .requests import Command, leave_to_docker_in_direct_mode, library
+
+# Scripts ask for Docker's version to learn which options they may use. These are of the release that sdocker follows.
+DOCKER_VERSION = "26.1.0"
+API_VERSION = "1.45"
+STORAGE_DRIVER = "overlay"
 
 format_option = click.option("--format", "-f", "form", metavar="TEMPLATE", help="A Go template, or `json`.")
 
@@ -44,23 +48,19 @@ def _show(form: str | None, facts: object, text: str) -> None:
 @click.command(cls=Command)
 @format_option
 def version(form: str | None) -> None:
-    """Show the versions of sdocker and of the node's Docker."""
-    server = image_keeper().ask(ReadVersion())
-    text = f"Client: sdocker\n Version:     {__version__}\n\nServer: Docker\n Version:     {server.version}"
-    facts = {"Version": server.version, "ApiVersion": server.api_version, "Driver": server.storage_driver}
-    _show(form, {"Client": {"Version": __version__}, "Server": facts}, f"{text}\n API version: {server.api_version}")
+    """Show the version of sdocker, and the release of Docker whose commands it follows."""
+    leave_to_docker_in_direct_mode()
+    server = {"Version": DOCKER_VERSION, "ApiVersion": API_VERSION, "Driver": STORAGE_DRIVER}
+    text = f"Client: sdocker\n Version:     {__version__}\n\nServer: sdocker, in place of Docker"
+    text += f"\n Version:     {DOCKER_VERSION}\n API version: {API_VERSION}"
+    _show(form, {"Client": {"Version": __version__}, "Server": server}, text)
 
 
 @click.command(cls=Command)
 @format_option
 def info(form: str | None) -> None:
-    """Show that the node's Docker answers."""
-    server = image_keeper().ask(ReadVersion())
-    facts = {
-        "Name": os.uname().nodename,
-        "ServerVersion": server.version,
-        "Driver": server.storage_driver,
-        "OSType": "linux",
-    }
-    text = f"Client: sdocker {__version__}\n\nServer:\n Server Version: {server.version}"
-    _show(form, facts, f"{text}\n Storage Driver: {server.storage_driver}\n Name: {facts['Name']}")
+    """Describe this node as Docker would."""
+    leave_to_docker_in_direct_mode()
+    facts = {"Name": os.uname().nodename, "ServerVersion": DOCKER_VERSION, "Driver": STORAGE_DRIVER, "OSType": "linux"}
+    text = f"Client: sdocker {__version__}\n\nServer:\n Server Version: {DOCKER_VERSION}"
+    _show(form, facts, f"{text}\n Storage Driver: {STORAGE_DRIVER}\n Name: {facts['Name']}")

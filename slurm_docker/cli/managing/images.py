@@ -4,15 +4,18 @@ import contextlib
 import fnmatch
 import os
 import sys
+from typing import TYPE_CHECKING
 
 import click
 
 from ...common.errors import NotFound
 from ...plan import references
-from ...wire import operations as op
 from .. import values
 from . import output
 from .requests import Command, image_names, library
+
+if TYPE_CHECKING:
+    from ...client.library import ImageInfo
 
 several = click.argument("images", nargs=-1, required=True, metavar="IMAGE...", shell_complete=image_names)
 platform_option = click.option(
@@ -49,7 +52,7 @@ def pull(image: str, quiet: bool) -> None:
     click.echo(name)
 
 
-def _row(entry: op.ImageInfo, whole: bool) -> dict[str, str]:
+def _row(entry: "ImageInfo", whole: bool) -> dict[str, str]:
     return {
         "Repository": entry.repository,
         "Tag": entry.tag or "<none>",
@@ -80,7 +83,7 @@ def ls(
         if text
     ]
 
-    def is_wanted(entry: op.ImageInfo) -> bool:
+    def is_wanted(entry: "ImageInfo") -> bool:
         names = (
             entry.repository,
             f"{entry.repository}:{entry.tag}",

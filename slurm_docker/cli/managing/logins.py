@@ -1,6 +1,5 @@
 """login and logout."""
 
-import os
 import re
 import shutil
 import sys
@@ -8,11 +7,9 @@ import tempfile
 
 import click
 
-from ...client.site import Site
 from ...common.errors import SdockerError, tell
 from ...plan import references
-from ...wire import config, protocol
-from ...wire.operations import ReadPlaces
+from ...wire import config
 from ...wire.values import Login
 from .requests import Command
 
@@ -37,8 +34,7 @@ def _check(given: Login) -> None:
     references.check_registry(given.registry, policy)
     # It is in memory, as skopeo writes the password there.
     with tempfile.TemporaryDirectory(dir="/dev/shm") as scratch:
-        known = Site().ask(ReadPlaces()) if os.path.exists(protocol.SOCKET) else places.of_node(policy)
-        skopeo.check_login(given, known, scratch)
+        skopeo.check_login(given, places.of_node(policy), scratch)
 
 
 @click.command(cls=Command)

@@ -10,11 +10,10 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from ...client import signals
-from ...client.callbacks import User
 from ...client.run import backend
 from ...client.site import Site, needs_daemon
 from ...common.errors import SdockerError, report
-from ...wire import config, protocol
+from ...wire import protocol
 from ...wire.operations import ListContainers
 
 if TYPE_CHECKING:
@@ -38,26 +37,25 @@ def container_keeper() -> Site:
     return node
 
 
-def library(quiet: bool = False) -> "Library":
-    """Where there is no sdockerd, someone who may use Docker and has named no store means Docker's images."""
-    from ...client.library import Library
-
-    is_site = os.environ.get("SDOCKER_MODE") != "direct" and os.path.exists(protocol.SOCKET)
-    if not is_site and not os.environ.get("SDOCKER_STORE") and os.access(config.read().docker.socket, os.W_OK):
-        image_keeper()
-    return Library(quiet)
-
-
-def image_keeper(user: User | None = None) -> Site:
-    """In direct mode Docker's images are the user's own, so Docker's own command takes over."""
-    if isinstance(node := backend(user), Site):
-        return node
+def leave_to_docker_in_direct_mode() -> None:
+    """There Docker's images are the user's own, so Docker's own command takes this process's place."""
+    if os.environ.get("SDOCKER_MODE") != "direct":
+        return
     for directory in (*os.get_exec_path(), "/usr/bin"):
         docker = shutil.which("docker", path=directory)
         if docker and os.path.basename(os.path.realpath(docker)) != "sdocker":
             signals.restore()
             os.execv(docker, ["docker", *sys.argv[1:]])
-    raise SdockerError("without sdockerd this is a job for Docker's own command, which is missing", "install it")
+    raise SdockerError("in direct mode this is a job for Docker's own command, which is missing", "install it")
+
+
+def library(quiet: bool = False) -> "Library":
+    """In direct mode, someone who has named no store means Docker's images."""
+    from ...client.library import Library
+
+    if not os.environ.get("SDOCKER_STORE"):
+        leave_to_docker_in_direct_mode()
+    return Library(quiet)
 
 
 def completing(names: Callable[[Site], list[str]]) -> Callable[[click.Context, click.Parameter, str], list[str]]:

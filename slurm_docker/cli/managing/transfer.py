@@ -10,7 +10,6 @@ import click
 from ...client import files
 from ...common.errors import SdockerError
 from ...plan import references
-from ...wire import operations as op
 from . import containers
 from .destination import replacing, write_archive
 from .images import platform_option, several
@@ -56,7 +55,7 @@ def load(path: str) -> None:
 @several
 def save(images: tuple[str, ...], path: str | None, form: str | None) -> None:
     """Write images to an archive, or one image to a .sqsh."""
-    from ...store import archives, exporting
+    from ...store import exporting
 
     known = library()
     if form == "sqsh" or (form is None and path and path.endswith((".sqsh", ".squashfs", ".sqfs"))):
@@ -65,8 +64,6 @@ def save(images: tuple[str, ...], path: str | None, form: str | None) -> None:
         stored = known.readable(images[0])
         with replacing(path) as partial:
             exporting.write_squashfs(stored, partial)
-    elif known.node and all(map(known.is_public, images)):
-        write_archive(path, archives.with_users_names(known.node.download(op.SaveImages(images))))
     else:
         names = ["" if files.is_file(text) or references.is_id(text) else known.allowed(text) for text in images]
         write_archive(path, exporting.docker_archive([*zip(map(known.readable, images), names, strict=True)]))
