@@ -12,7 +12,6 @@ from hypothesis import strategies as st
 from slurm_docker.common.errors import SdockerError
 from slurm_docker.common.frozen import replace
 from slurm_docker.wire import protocol, schema
-from slurm_docker.wire.config import Limits
 from slurm_docker.wire.run import GpuChoice, RunRequest, TaskView
 from slurm_docker.wire.values import Metadata, Mount, Port
 
