@@ -58,7 +58,7 @@ def test_configless_slurm(user, root):
 
 
 def test_slurm_under_a_prefix(user, root):
-    """With no prolog's record and no device filter, sdockerd has to ask the controller."""
+    """With no prolog's record and no device filter, the keeper has to ask the controller."""
     prepare = """mkdir -p /opt/slurm/{bin,sbin}; mv /etc/slurm /opt/slurm/etc; cp /usr/sbin/slurmd /opt/slurm/sbin
     mv /usr/bin/{scontrol,squeue,sinfo,sattach} /opt/slurm/bin; cp /opt/slurm/etc/cgroup.conf /opt/slurm
     sed -i /ConstrainDevices/d /opt/slurm/etc/cgroup.conf; sed -i 's|/etc/slurm/||' /opt/slurm/etc/plugstack.conf
@@ -99,7 +99,7 @@ def test_a_job_in_slurms_user_namespace(user, root):
     sdocker run --rm -u 0 mine stat -c %u /f"""
     user.write("script", script)
     assert root.out(f"python3 job_namespace.py {pid} bash {user.directory}/script") == "1\nmade\n7"
-    user.refused(f"srun unshare --user --map-current-user {RUN} true", "changed its identity")
+    user.refused(f"srun unshare --user --map-current-user {RUN} true", "user namespace")
 
 
 @pytest.mark.skipif("autofs" not in Path("/proc/filesystems").read_text(), reason="this kernel has no autofs")
