@@ -21,6 +21,7 @@ from .policy import Policy
 
 THOROUGH_SECONDS = 60
 IDLE_SECONDS = 3600
+PROLOG_SECONDS = 120
 log = logging.getLogger(__name__)
 
 
@@ -86,7 +87,7 @@ def _remove_prolog_records() -> None:
     """A site may run the prolog without the epilog. A record is written before the job's first step starts."""
     for path in glob.glob(f"{site.RUN}/jobs/[0-9]*"):
         with contextlib.suppress(FileNotFoundError):
-            is_old = os.stat(path).st_mtime < time.time() - IDLE_SECONDS
+            is_old = os.stat(path).st_mtime < time.time() - PROLOG_SECONDS
             if is_old and not JobWatch().has_steps(int(os.path.basename(path))):
                 os.unlink(path)
 
