@@ -2,25 +2,48 @@
 
 import contextlib
 import os
+import re
 import shutil
 import subprocess
+import sys
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Sequence
 from typing import IO, Any
 
 from . import streams
 from .errors import SdockerError
 
-PACKAGES = {"zstd": "zstd", "skopeo": "skopeo", "tar": "tar", "squashfuse_ll": "squashfuse"}
+# The programs whose package has another name than they do.
+PACKAGES = {
+    "squashfuse_ll": "squashfuse",
+    "mksquashfs": "squashfs-tools",
+    "unsquashfs": "squashfs-tools",
+    "pasta": "passt",
+}
+
+
+class Failed(SdockerError):
+    """A program ran, and reported a failure."""
+
+
+def find(name: str) -> str | None:
+    """Looks first beside Python, since a conda environment has its programs there and may not be activated."""
+    directories = [*os.get_exec_path(), "/usr/local/bin", "/usr/bin", "/usr/sbin"]
+    own = os.path.dirname(sys.executable)
+    if own not in directories:
+        directories.insert(0, own)
+    return shutil.which(name, path=os.pathsep.join(directories))
+
+
+def how_to_get(package: str) -> str:
+    return f"ask the admins for the package {package}, or run `micromamba install -c conda-forge {package}`"
 
 
 def require(name: str) -> str:
-    program = shutil.which(name, path=f"{os.environ.get('PATH', '')}:/usr/local/bin:/usr/bin")
+    program = find(name)
     if program is None:
-        raise SdockerError(
-            f"this needs {name}, which is not installed on {os.uname().nodename}",
-            f"ask the admins for the package {PACKAGES.get(name, 'squashfs-tools-ng')}",
-        )
+        message = f"this needs {name}, which is not installed on {os.uname().nodename}"
+        raise SdockerError(message, how_to_get(PACKAGES.get(name, name)))
     return program
 
 
@@ -39,8 +62,13 @@ def run(argv: Sequence[str], hint: str, given: Iterable[bytes] = (), **options: 
         pass
 
 
-def output(argv: Sequence[str], hint: str, given: Iterable[bytes] = (), **options: Any) -> Iterator[bytes]:
-    """What the program prints when it is fed `given`."""
+def output(
+    argv: Sequence[str], hint: str, given: Iterable[bytes] = (), fatal: str = "", **options: Any
+) -> Generator[bytes, None, None]:
+    """Yields what the program prints when it is fed `given`. Closing the generator ends the program.
+
+    A complaint that matches the pattern `fatal` counts as a failure, whatever the program's status is.
+    """
     failures: list[BaseException] = []
     with open(os.memfd_create("errors"), "w+b") as errors:
         pipe = subprocess.PIPE
@@ -48,13 +76,22 @@ def output(argv: Sequence[str], hint: str, given: Iterable[bytes] = (), **option
         feeder = threading.Thread(target=_feed, args=(process.stdin, given, failures), daemon=True)
         feeder.start()
         assert process.stdout
-        with process.stdout:
-            yield from streams.chunks_of(process.stdout)
+        try:
+            with process.stdout:
+                yield from streams.chunks_of(process.stdout)
+        except BaseException:
+            process.kill()
+            process.wait()
+            raise
         feeder.join()
         process.wait()
         if failures:
             raise failures[0]
-        if process.returncode:
-            errors.seek(0)
-            cause = errors.read().decode(errors="replace").strip().partition("\n")[0]
-            raise SdockerError(f"{argv[0]} failed: {cause or f'status {process.returncode}'}", hint)
+        errors.seek(0)
+        complaints = errors.read().decode(errors="replace").strip()
+    if fatal and (match := re.search(fatal, complaints)):
+        raise Failed(f"{argv[0]} failed: {match[0]}", hint)
+    if process.returncode:
+        # squashfs-tools may warn of other things before it names the cause.
+        cause = complaints.rpartition("FATAL ERROR:")[2].strip().partition("\n")[0]
+        raise Failed(f"{argv[0]} failed: {cause or f'status {process.returncode}'}", hint)

@@ -1,45 +1,65 @@
-"""Writes and reads the store's squashfs files, through the programs of squashfs-tools-ng."""
+"""Writes and reads squashfs files."""
 
+import functools
 import os
 import re
-import tarfile
+import subprocess
 from collections.abc import Iterable, Iterator, Sequence
+from types import ModuleType
 
 from ..common import programs, streams
 from ..common.errors import SdockerError
-from . import attributes, layering, tree
+from . import attributes, layering, squashfs_ng, squashfs_tools, tree
 from .layering import Member, Merge, Source
-from .tree import DAMAGED, Directory, Metadata
+from .tree import DAMAGED, Directory
 
-COMPRESSION = ("--compressor=zstd", "--comp-extra=level=1")
 # Only version 1 of the store wrote this.
 OPAQUE_ATTRIBUTE = "SCHILY.xattr.user.overlay.opaque"
-# A record of `rdsquashfs --describe`. It quotes a name that has a space or a quote, and escapes only quotes.
-DESCRIBED = re.compile(
-    r'^(?P<kind>\w+) (?:"(?P<quoted>(?:\\"|[^"])*)"|(?P<plain>[^ "]+))'
-    r" (?P<mode>0[0-7]*) (?P<uid>\d+) (?P<gid>\d+)(?P<rest>.*)$",
-    re.MULTILINE,
-)
+# Before this version, unsquashfs leaves extended attributes out of a pseudo file.
+OLDEST_TOOLS = (4, 6)
+LATEST_TIME = 2**32 - 1
+
+
+@functools.cache
+def toolset() -> ModuleType:
+    """Returns the module for the programs that this node has, or raises an error that says what to install."""
+    if program := programs.find("unsquashfs"):
+        printed = subprocess.run([program, "-version"], capture_output=True, check=False).stdout
+        version = re.search(rb"version (\d+)\.(\d+)", printed)
+        if version and (int(version[1]), int(version[2])) >= OLDEST_TOOLS:
+            return squashfs_tools
+    if programs.find("tar2sqfs"):
+        return squashfs_ng
+    raise SdockerError(
+        f"this needs squashfs-tools 4.6 or later, which is not installed on {os.uname().nodename}",
+        f"{programs.how_to_get('squashfs-tools')}; the package squashfs-tools-ng will do too",
+    )
+
+
+def _hint_for(path: str) -> str:
+    return f"is {path} whole? Copy or make it again"
 
 
 def _for_mounting(members: Iterable[Member]) -> Iterator[Member]:
     for info, content in members:
         info.pax_headers = attributes.for_mounting(info.pax_headers)
-        yield info, content
+        # mksquashfs would look these names up among the node's accounts.
+        info.uname = info.gname = ""
+        info.mtime = min(max(0, int(info.mtime)), LATEST_TIME)
+        if info.name != ".":
+            yield info, content
 
 
-def pack(path: str, members: Iterable[Member]) -> None:
+def pack(path: str, members: Iterable[Member], level: int = 1, hint: str = DAMAGED) -> None:
+    """Writes the members to a file, at this level of zstd. The hint is for a failure of the program."""
     archive = streams.gathered(streams.archive(_for_mounting(members)))
-    jobs = len(os.sched_getaffinity(0))
     with open(path, "ab") as file:
-        argv = ["tar2sqfs", "--quiet", "--force", *COMPRESSION, f"--num-jobs={jobs}", f"/proc/self/fd/{file.fileno()}"]
         try:
-            programs.run(argv, DAMAGED, archive, pass_fds=[file.fileno()])
-        except SdockerError as error:
-            # It calls a full disk an I/O error. Our own write gets the real cause.
-            if error.message.startswith("tar2sqfs failed"):
-                file.write(bytes(2**20))
-                os.fsync(file.fileno())
+            toolset().pack(file.fileno(), archive, level, hint)
+        except programs.Failed:
+            # The programs don't tell a full disk from other trouble. Our own write gets the real cause.
+            file.write(bytes(2**20))
+            os.fsync(file.fileno())
             raise
 
 
@@ -49,8 +69,7 @@ def write(path: str, merge: Merge) -> None:
 
 def members(path: str, fds: Sequence[int] = ()) -> Iterator[Member]:
     """Yields a file's members in OCI's form."""
-    archive = programs.output(["sqfs2tar", path], f"is {path} whole? Copy or make it again", pass_fds=fds)
-    for info, content in streams.entries(archive):
+    for info, content in toolset().entries(path, _hint_for(path), fds):
         is_opaque = OPAQUE_ATTRIBUTE in info.pax_headers
         info.pax_headers = attributes.kept(info.pax_headers)
         if info.ischr() and (info.devmajor, info.devminor) == (0, 0):
@@ -65,14 +84,13 @@ def source(path: str, fds: Sequence[int] = ()) -> Source:
     return lambda: members(path, fds)
 
 
-def _described(path: str) -> Iterator[tarfile.TarInfo]:
-    text = b"".join(programs.output(["rdsquashfs", "--describe", path], f"is {path} whole? Copy or make it again"))
-    for record in DESCRIBED.finditer(text.decode(errors="surrogateescape")):
-        name = record["plain"] or record["quoted"].replace('\\"', '"')
-        kind = tarfile.DIRTYPE if record["kind"] == "dir" else tarfile.REGTYPE
-        if record["kind"] == "nod" and record["rest"] == " c 0 0":
-            kind = tarfile.CHRTYPE
-        yield layering.header(name, kind, Metadata(int(record["mode"], 8), int(record["uid"]), int(record["gid"])))
+def text_of(path: str, name: str) -> str:
+    """Returns the text of one of the files inside, or "" if there is none of that name."""
+    try:
+        content = b"".join(toolset().content_of(path, name, _hint_for(path)))
+    except programs.Failed:
+        return ""
+    return content.decode(errors="replace").replace("\0", "")
 
 
 def listing(paths: Sequence[str]) -> Directory:
@@ -80,7 +98,7 @@ def listing(paths: Sequence[str]) -> Directory:
     root = Directory()
     for path in reversed(paths):
         layer = tree.Layer()
-        for info in _described(path):
+        for info in toolset().headers(path, _hint_for(path)):
             layer.add(info)
         tree.put_below(root, layer.root)
     return root

@@ -92,6 +92,7 @@ def test_damage_is_reported(data, reason, read):
 def test_a_sqsh_keeps_the_containers_files_without_what_mounts_left():
     stubs = {".dockerenv": b"", "usr/bin/nvidia-smi": b"", f"{INSIDE[1:]}/file": b"x"}
     own = {"usr/lib/libcuda.so": b"real", "empty": b"", "etc/environment": b"A=1\nB=2\n"}
-    saved = [*squashfs._for_saving([tar(stubs | own, uid=1000)], Image("", "", {"A": "1", "C": "3"}), 1000)]
+    members = squashfs._for_saving([tar(stubs | own, uid=1000)], Image("", "", {"A": "1", "C": "3"}), 1000)
+    saved = [*streams.archive(members)]
     assert {info.name: info.uid for info, _ in streams.entries(saved)} == dict.fromkeys([*own, "etc/rc"], 0)
     assert untar(saved)["etc/environment"] == b"A=1\nC=3\nB=2\n"

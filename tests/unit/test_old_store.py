@@ -17,7 +17,7 @@ from slurm_docker.wire.store import LAYER, FindImage
 pytestmark = pytest.mark.skipif(
     not (shutil.which("tar2sqfs") and releases.is_available()), reason="needs squashfs-tools-ng and git's history"
 )
-PLACES = places.of_node(Config(), {})
+PLACES = places.of_node(Config())
 BASE = [stacks.layer("bin/", ("bin/sh", "shell"), "var/", "var/old", "gone")]
 CHAIN = [stacks.layer(f"file{number}") for number in range(9)]
 CHAIN[5:7] = stacks.layer("var/", "var/.wh..wh..opq"), stacks.layer(".wh.var")
@@ -42,7 +42,7 @@ def written(tmp_path_factory):
 
 
 @pytest.fixture
-def store(written, tmp_path, monkeypatch):
+def store(written, tmp_path, monkeypatch, squashfs_programs):
     monkeypatch.setenv("SDOCKER_STORE", path := str(shutil.copytree(written, tmp_path / "store")))
     return Store(path)
 

@@ -13,7 +13,7 @@ from slurm_docker.store.index import Store, Stored
 from slurm_docker.wire.config import Config
 from slurm_docker.wire.store import Entry, LayerFile
 
-PLACES = places.of_node(Config(), {})
+PLACES = places.of_node(Config())
 LAYER = {"digest": f"sha256:{'a' * 64}", "size": 1}
 
 

@@ -23,8 +23,8 @@ SEEDS = int(os.environ.get("SDOCKER_TEST_SEEDS", "40"))
 
 
 @pytest.fixture
-def writer(tmp_path):
-    with writing.opened(Store(f"{tmp_path}/store"), places.of_node(Config(), {})) as opened:
+def writer(tmp_path, squashfs_programs):
+    with writing.opened(Store(f"{tmp_path}/store"), places.of_node(Config())) as opened:
         yield opened
 
 

@@ -36,7 +36,7 @@ def store(tmp_path):
 
 
 def add(store, image, name=NAME, digest=""):
-    with writing.opened(store, places.of_node(Config(), {})) as writer:
+    with writing.opened(store, places.of_node(Config())) as writer:
         return writer.name(writer.add_packed(image), name, digest)
 
 
@@ -110,7 +110,7 @@ def test_a_stack_is_shortened_without_its_large_files():
 def test_nothing_is_removed_while_a_writer_may_count_on_it(store):
     stored = add(store, packed("a"))
     cleaning.unname(store, stored.name.name)
-    with writing.opened(store, places.of_node(Config(), {})):
+    with writing.opened(store, places.of_node(Config())):
         assert cleaning.collect(store) is None and os.path.exists(stored.paths()[0])
     assert cleaning.collect(store) and not os.path.exists(stored.paths()[0])
 

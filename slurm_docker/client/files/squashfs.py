@@ -4,17 +4,18 @@ import hashlib
 import json
 import os
 import re
-import subprocess
 import tarfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
 
-from ...common import programs, streams
+from ...common import streams
 from ...common.errors import SdockerError
 from ...common.units import is_within
 from ...plan import enroot
 from ...plan.model import INSIDE, OUTSIDE_COMMANDS, SLURM_COMMANDS, ZONES_INSIDE
-from ...store import attributes, configs, replacing
+from ...store import configs, replacing, squashfs
+from ...store.layering import Member
 from ...store.packed import Layer, Packed
+from ...store.squashfs import text_of as text_of
 from ...wire.run import Description
 from ...wire.values import Image
 
@@ -25,20 +26,22 @@ STUBS = re.compile(
 )
 
 
-def text_of(path: str, name: str) -> str:
-    done = subprocess.run([programs.require("rdsquashfs"), "--cat", name, path], capture_output=True, check=False)
-    return "" if done.returncode else done.stdout.decode(errors="replace").replace("\0", "")
-
-
 def settings(path: str) -> Image:
     return enroot.settings(text_of(path, "etc/environment"), text_of(path, "etc/rc"))
 
 
+def _without_attributes(members: Iterable[Member]) -> Iterator[Member]:
+    """Docker fails to load an attribute that its file system can't hold."""
+    for info, content in members:
+        info.pax_headers = {}
+        yield info, content
+
+
 def read(path: str) -> Packed:
-    """For direct mode, where Docker has to have it."""
+    """Returns the file as an image of one layer, for direct mode's Docker."""
 
     def files() -> Iterator[bytes]:
-        return programs.output(["sqfs2tar", "--no-xattr", path], f"is {path} whole? Copy or make it again")
+        return streams.archive(_without_attributes(squashfs.members(path)))
 
     digest, size = hashlib.sha256(), 0
     for chunk in files():
@@ -55,7 +58,7 @@ def is_left_by_mounts(info: tarfile.TarInfo) -> bool:
 
 def _for_saving(
     archive: Iterable[bytes], image: Image, owner: int | None, original: Callable[[], Mapping[str, str]] = dict
-) -> Iterator[bytes]:
+) -> Iterator[Member]:
     files = enroot.settings_files(image)
     for info, content in streams.entries(archive):
         if info.name in files:
@@ -67,16 +70,14 @@ def _for_saving(
         elif not is_left_by_mounts(info):
             if info.uid == owner:
                 info.uid = info.gid = 0
-            info.pax_headers = attributes.for_mounting(info.pax_headers)
-            yield from streams.entry(info, content)
+            yield info, content
     for name, text in files.items():
-        yield from streams.file_entry(name, text.encode())
-    yield streams.TAR_END
+        yield streams.header(name, len(text.encode())), [text.encode()]
 
 
 def check_destination(path: str) -> None:
     """Before the command runs, which may take hours."""
-    programs.require("tar2sqfs")
+    squashfs.toolset()
     directory = os.path.dirname(path)
     if path.endswith("/") or os.path.isdir(path):
         raise SdockerError(f"can't save to {path}: it is a directory", "name a file, such as image.sqsh")
@@ -86,10 +87,6 @@ def check_destination(path: str) -> None:
 
 def write(path: str, archive: Iterable[bytes], plan: Description, original: Callable[[], Mapping[str, str]]) -> None:
     """Saves a container's files, whole or not at all. `original` gives what its image's /etc/environment sets."""
-    files = streams.gathered(_for_saving(archive, plan.image, None if plan.has_range else os.getuid(), original))
-    with replacing.file(path) as partial, open(partial, "ab") as file:
-        argv = ["tar2sqfs", "--quiet", "--force", "--compressor=zstd", "--comp-extra=level=3"]
-        argv += [f"--num-jobs={len(os.sched_getaffinity(0))}", f"/proc/self/fd/{file.fileno()}"]
-        hint = f"nothing was saved; is there room for {path}?"
-        for _ in programs.output(argv, hint, files, pass_fds=[file.fileno()]):
-            pass
+    members = _for_saving(archive, plan.image, None if plan.has_range else os.getuid(), original)
+    with replacing.file(path) as partial:
+        squashfs.pack(partial, members, level=3, hint=f"nothing was saved; is there room for {path}?")
