@@ -20,6 +20,8 @@ from .layering import Member
 # By default the two programs take a quarter of the node's memory, and 512 MiB.
 PACKING_MEMORY = ("-mem", "64M")
 READING_MEMORY = ("-data-queue", "16", "-frag-queue", "32")
+# More would only wait for the archive, and mksquashfs 4.7 would refuse to start with so little memory.
+MAX_PROCESSORS = 8
 # The owner and mode of the root, and of a directory that has no entry of its own, would depend on the caller.
 DEFAULTS = "-root-mode 755 -root-uid 0 -root-gid 0 -root-time 0 -default-mode 755 -default-uid 0 -default-gid 0"
 # mksquashfs leaves out an entry with one of these complaints, and still succeeds.
@@ -43,8 +45,9 @@ TYPES = {
 
 
 def pack(fd: int, archive: Iterable[bytes], level: int, hint: str) -> None:
+    processors = min(len(os.sched_getaffinity(0)), MAX_PROCESSORS)
     argv = ["mksquashfs", "-", f"/proc/self/fd/{fd}", "-tar", "-noappend", "-quiet", "-no-progress", "-mkfs-time", "0"]
-    argv += ["-comp", "zstd", "-Xcompression-level", str(level), "-processors", str(len(os.sched_getaffinity(0)))]
+    argv += ["-comp", "zstd", "-Xcompression-level", str(level), "-processors", str(processors)]
     # That variable would replace the times of newer files.
     env = {name: value for name, value in os.environ.items() if name != "SOURCE_DATE_EPOCH"}
     programs.run([*argv, *PACKING_MEMORY, *DEFAULTS.split()], hint, archive, fatal=LOSSES, pass_fds=[fd], env=env)

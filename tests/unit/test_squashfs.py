@@ -69,6 +69,12 @@ def test_an_entry_that_mksquashfs_leaves_out_is_an_error(path, entry):
         pack(path, "a", entry)
 
 
+def test_a_node_with_many_cpus_packs_within_the_memory(path, monkeypatch):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(256))
+    pack(path, ("a", "text"))
+    assert squashfs.text_of(path, "a") == "text"
+
+
 def test_damaged_content_is_an_error(path):
     pack(path, ("a", random.Random(0).randbytes(200_000).hex()))
     assert len(squashfs.text_of(path, "a")) == 400_000 and squashfs.text_of(path, "*") == ""
