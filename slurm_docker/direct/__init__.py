@@ -18,7 +18,7 @@ from ..common.errors import SdockerError, tell
 from ..common.frozen import replace
 from ..common.units import clean_path, is_within
 from ..devices import cdi
-from ..devices.inventory import Cache, Inventory
+from ..devices.inventory import Cache
 from ..keeper import callers, planning
 from ..plan import accounts, ids, references
 from ..plan.container import Caller
@@ -26,6 +26,7 @@ from ..plan.model import OUTSIDE_COMMANDS, Plan
 from ..plan.mounts import is_reserved, source_refusal
 from ..slurm import controller
 from ..wire import config, schema
+from ..wire.helpers import Inventory
 from ..wire.run import Description, RunRequest, Started, TaskView
 from ..wire.values import Account, IdMaps, Image, Mount, Selection
 from . import configuration, overrides, pipeline, supervisor
@@ -122,7 +123,7 @@ class Node:
     def images(self) -> Images:
         return Images(self.config, self.docker, self.state, self.user)
 
-    @property
+    @functools.cached_property
     def specs(self) -> cdi.Specs:
         return cdi.Specs(self.docker.info.get("CDISpecDirs") or (), for_docker=True)
 

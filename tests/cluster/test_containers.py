@@ -177,9 +177,9 @@ def test_what_stays_is_removed_without_the_epilog(user):
         cleanup.settle()
 
 
-def test_direct_mode_says_what_needs_the_daemon(direct):
-    direct.refused("srun sdocker run -d lab/busybox true", "needs sdockerd")
-    assert "needs sdockerd" in direct.run("srun sdocker ps").stderr
+def test_direct_mode_says_what_it_cannot_do(direct):
+    direct.refused("srun sdocker run -d lab/busybox true", "direct mode")
+    assert "direct mode" in direct.run("srun sdocker ps").stderr
     assert len(direct.out("srun sdocker run --cidfile cid lab/busybox true; cat cid")) == 64
     assert direct.out("sdocker images --format '{{.Repository}}' lab/busybox") == "lab/busybox"
 

@@ -33,6 +33,12 @@ def test_direct_mode_holds_the_limit_too(direct):
     assert done.returncode == 137
 
 
+def test_in_direct_mode_the_memory_flag_is_dockers_limit(direct):
+    hungry = "lab/debian dd if=/dev/zero of=/dev/null bs=100M count=1"
+    assert direct.run(f"srun --mem=400M sdocker run --memory 50m {hungry}").returncode == 137
+    assert direct.run(f"srun --mem=400M sdocker run --memory 200m {hungry}").returncode == 0
+
+
 def test_control_plain_docker_ignores_the_limit(docker):
     assert (
         docker.run("srun --mem=256M docker run --rm lab/debian dd if=/dev/zero of=/dev/null bs=512M count=1").returncode
