@@ -1,6 +1,6 @@
 /*
- * The programs `sdocker` and `sdocker-spank`. To start a container they ask a helper of sdockerd's to read their
- * command line (see cli/delegated.py), and then become the shim's client. For all else, and whenever the helper
+ * The programs `sdocker` and `sdocker-spank`. To start a container they have a fork of the job's keeper read their
+ * command line (see cli/delegated.py), and then become the shim's client. For all else, and whenever that fork
  * declines, they become `_sdocker`, the Python script that pip puts beside them (see cli/entry.py).
  */
 #include <arpa/inet.h>
@@ -8,6 +8,7 @@
 #include <fcntl.h>
 #include <limits.h>
 #include <signal.h>
+#include <stdarg.h>
 #include <stdbool.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -19,11 +20,13 @@
 #include <sys/un.h>
 #include <unistd.h>
 
-/* As wire/protocol.py has them. */
-#define SOCKET "/run/sdocker/socket"
-#define DELEGATE "{\"version\": 4, \"kind\": \"Delegate\", \"body\": {\"programs\": \"%s\"}}"
+/* As wire/protocol.py and wire/addresses.py have them. */
+#define REQUEST "{\"version\": 5, \"kind\": \"%s\", \"body\": {}}"
+#define SDOCKERD "/run/sdocker/socket"
+#define SITES_KEEPER "/run/sdocker/keepers/%s.%u.%u"
+#define OWN_KEEPER "/tmp/sdocker-%u/%s.%u.%s"
 
-enum { SENT_FDS = 4, RECEIVED_FDS = 2 };
+enum { SENT_FDS = 4, RECEIVED_FDS = 3, MAX_ANSWER = 32768 };
 union rights {
     struct cmsghdr header;
     char space[CMSG_SPACE(SENT_FDS * sizeof(int))];
@@ -61,8 +64,9 @@ static bool can_delegate(int argc, char **argv)
     return starts && !isatty(STDIN_FILENO) && (!mode || !strcmp(mode, "site") || !strcmp(mode, "auto"));
 }
 
-/* Strings that each end with a NUL: the umask, the parent, the number of words, the words, and the variables. */
-static int describe_task(const char *called, int argc, char **argv)
+/* Strings that each end with a NUL: the umask, the parent, our directory, the number of words, the words, and the
+ * variables. */
+static int describe_task(const char *directory, const char *called, int argc, char **argv)
 {
     int fd = memfd_create("sdocker-task", MFD_CLOEXEC);
     FILE *file = fd < 0 ? NULL : fdopen(fd, "w");
@@ -70,7 +74,7 @@ static int describe_task(const char *called, int argc, char **argv)
         return -1;
     mode_t mask = umask(0);
     umask(mask);
-    fprintf(file, "%d%c%d%c%d%c%s%c%s%c", mask, 0, getppid(), 0, argc + 1, 0, PROGRAM, 0, called, 0);
+    fprintf(file, "%d%c%d%c%s%c%d%c%s%c%s%c", mask, 0, getppid(), 0, directory, 0, argc + 1, 0, PROGRAM, 0, called, 0);
     for (int i = 1; i < argc; i++)
         fwrite(argv[i], strlen(argv[i]) + 1, 1, file);
     for (char **variable = environ; *variable; variable++)
@@ -78,39 +82,97 @@ static int describe_task(const char *called, int argc, char **argv)
     return fflush(file) || ferror(file) ? -1 : fd;
 }
 
-static bool send_task(int daemon, const char *directory, int description)
+/* Returns -1 if nobody listens there, or if someone else than root or we do. */
+static int call(const char *format, ...)
+{
+    struct sockaddr_un address = {.sun_family = AF_UNIX};
+    va_list parts;
+    va_start(parts, format);
+    vsnprintf(address.sun_path, sizeof address.sun_path, format, parts);
+    va_end(parts);
+    int fd = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0);
+    struct ucred peer;
+    if (!connect(fd, (struct sockaddr *)&address, sizeof address) &&
+        !getsockopt(fd, SOL_SOCKET, SO_PEERCRED, &peer, &(socklen_t){sizeof peer}) && (!peer.uid || peer.uid == getuid()))
+        return fd;
+    close(fd);
+    return -1;
+}
+
+static bool request(int fd, const char *kind)
 {
     struct {
         uint32_t size;
-        char text[PATH_MAX + sizeof DELEGATE];
-    } request;
-    size_t size = snprintf(request.text, sizeof request.text, DELEGATE, directory);
-    request.size = htonl(size);
+        char text[128];
+    } frame;
+    size_t size = snprintf(frame.text, sizeof frame.text, REQUEST, kind);
+    frame.size = htonl(size);
+    return fd >= 0 && send(fd, &frame, sizeof frame.size + size, MSG_NOSIGNAL) > 0;
+}
+
+/* The variables only lead the way. A keeper asks the kernel which job we are in. */
+static int find_keeper(void)
+{
+    const char *job = getenv("SLURM_JOB_ID"), *step = getenv("SLURM_STEP_ID");
+    int keeper = -1;
+    if (!job)
+        return -1;
+    if (step)
+        keeper = call(OWN_KEEPER, getuid(), job, getgid(), step);
+    if (keeper < 0)
+        keeper = call(SITES_KEEPER, job, getuid(), getgid());
+    if (keeper < 0)
+        keeper = call(OWN_KEEPER, getuid(), job, getgid(), "job");
+    if (keeper >= 0)
+        return keeper;
+    int daemon = call(SDOCKERD);
+    char answer;
+    if (!request(daemon, "StartKeeper") || TEMP_FAILURE_RETRY(read(daemon, &answer, 1)) != 1)
+        return -1;
+    return call(SITES_KEEPER, job, getuid(), getgid());
+}
+
+static bool send_task(int keeper, int description)
+{
     int fds[SENT_FDS] = {description, open(".", O_PATH | O_CLOEXEC), STDERR_FILENO, open("/", O_PATH | O_CLOEXEC)};
     union rights rights = {.header = {.cmsg_len = CMSG_LEN(sizeof fds), .cmsg_level = SOL_SOCKET, .cmsg_type = SCM_RIGHTS}};
     memcpy(CMSG_DATA(&rights.header), fds, sizeof fds);
-    /* sdockerd reads only the first message. The second is the helper's. */
-    struct msghdr second = {
+    /* The keeper reads only the request. This message is for its fork. */
+    struct msghdr message = {
         .msg_iov = &(struct iovec){" ", 1}, .msg_iovlen = 1, .msg_control = &rights, .msg_controllen = sizeof rights};
-    return send(daemon, &request, sizeof request.size + size, MSG_NOSIGNAL) > 0 && sendmsg(daemon, &second, MSG_NOSIGNAL) > 0;
+    return request(keeper, "Delegate") && sendmsg(keeper, &message, MSG_NOSIGNAL) > 0;
+}
+
+/* Only we are under the task's device filter. For each path, the answer has the errnos for reading and writing. */
+static void probe(int keeper, const char *paths)
+{
+    static unsigned char errors[MAX_ANSWER];
+    size_t count = 0;
+    for (const char *path = paths; *path; path += strlen(path) + 1) {
+        errors[count++] = access(path, R_OK) ? errno : 0;
+        errors[count++] = access(path, W_OK) ? errno : 0;
+    }
+    send(keeper, errors, count, MSG_NOSIGNAL);
 }
 
 /* Returns only if the task has to do the work itself. All that it has opened closes when Python is executed. */
 static void delegate(const char *directory, const char *called, int argc, char **argv)
 {
-    struct sockaddr_un address = {.sun_family = AF_UNIX, .sun_path = SOCKET};
-    int daemon = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0), fds[RECEIVED_FDS];
-    struct ucred peer;
-    if (connect(daemon, (struct sockaddr *)&address, sizeof address) ||
-        getsockopt(daemon, SOL_SOCKET, SO_PEERCRED, &peer, &(socklen_t){sizeof peer}) || peer.uid != 0 ||
-        !send_task(daemon, directory, describe_task(called, argc, argv)))
+    static char answer[MAX_ANSWER + 2];
+    int keeper = find_keeper(), fds[RECEIVED_FDS];
+    if (keeper < 0 || !send_task(keeper, describe_task(directory, called, argc, argv)))
         return;
-    char answer[PATH_MAX + 64] = "", monitor[16], spec[16];
     union rights rights = {0};
-    struct msghdr message = {.msg_iov = &(struct iovec){answer, sizeof answer - 2}, .msg_iovlen = 1,
-                             .msg_control = &rights, .msg_controllen = sizeof rights};
-    if (TEMP_FAILURE_RETRY(recvmsg(daemon, &message, MSG_CMSG_CLOEXEC)) <= 0)
-        return;
+    do {
+        struct msghdr message = {.msg_iov = &(struct iovec){answer, MAX_ANSWER}, .msg_iovlen = 1,
+                                 .msg_control = &rights, .msg_controllen = sizeof rights};
+        ssize_t size = TEMP_FAILURE_RETRY(recvmsg(keeper, &message, MSG_CMSG_CLOEXEC));
+        if (size <= 0)
+            return;
+        answer[size] = answer[size + 1] = '\0';
+        if (*answer == 'P')
+            probe(keeper, answer + 1);
+    } while (*answer == 'P');
     if (*answer == 'F')
         exit(125);
     if ((*answer != 'S' && *answer != 'N') || rights.header.cmsg_len != CMSG_LEN(sizeof fds))
@@ -118,12 +180,12 @@ static void delegate(const char *directory, const char *called, int argc, char *
     memcpy(fds, CMSG_DATA(&rights.header), sizeof fds);
     if (*answer == 'N')
         dup2(open("/dev/null", O_RDONLY | O_CLOEXEC), STDIN_FILENO);
-    for (int i = 0; i < RECEIVED_FDS; i++)
+    char numbers[RECEIVED_FDS][16], *options = answer + 1, *shim = options + strlen(options) + 1;
+    for (int i = 0; i < RECEIVED_FDS; i++) {
         fcntl(fds[i], F_SETFD, 0);
-    snprintf(monitor, sizeof monitor, "%d", fds[0]);
-    snprintf(spec, sizeof spec, "%d", fds[1]);
-    char *options = answer + 1, *shim = options + strlen(options) + 1;
-    execve(shim, (char *[]){"sdocker", "client", monitor, spec, options, NULL}, (char *[]){NULL});
+        snprintf(numbers[i], sizeof numbers[i], "%d", fds[i]);
+    }
+    execve(shim, (char *[]){"sdocker", "client", numbers[0], numbers[1], numbers[2], options, NULL}, (char *[]){NULL});
     fail("run", shim);
 }
 

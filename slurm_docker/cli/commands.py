@@ -11,6 +11,7 @@ from .. import __version__
 from ..client import observe
 from ..client.run import backend
 from ..common.errors import SdockerError, suggest, tell
+from ..wire import addresses
 from . import admin, flags, is_docker, shell, submit
 from .dry_run import describe_gpu
 from .managing import building, containers, engine, general, images, logins, push, requests, transfer
@@ -124,9 +125,18 @@ def unshare(command: tuple[str, ...]) -> None:
 
     It can read and remove the files that the range's ids own, as in: sdocker unshare rm -r data
     """
-    from ..client import unshare as entering
+    from . import unshare as entering
 
-    entering.run(requests.container_keeper(), command)
+    entering.run(command)
+
+
+@sdocker.command(hidden=True)
+def keeper() -> None:
+    """Be the job's keeper on this node. sdocker runs this in a step of its own."""
+    from ..keeper import own
+    from . import delegated
+
+    own.start_here(int(os.environ["SLURM_JOB_ID"]), addresses.JOB, delegated.act, is_whole_step=True)
 
 
 def main(words: Sequence[str]) -> None:

@@ -94,7 +94,7 @@ def _lines(plan: dict[str, Any], given: Mapping[str, str]) -> list[tuple[str, st
 
 
 def show(run: ContainerSpec, host: Mapping[str, str], as_json: bool) -> None:
-    node = backend()
+    node = backend(need="any")
     plan = _describe(with_rank_zero(run, host), node.plan(run.request), node.mode, host)
     text = (
         json.dumps(plan, indent=2)

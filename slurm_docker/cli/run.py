@@ -163,7 +163,6 @@ def build(
         open_stdin=options.on("--interactive"),
         cpuset=narrowing.cpuset(options.last("--cpuset-cpus")),
         cidfile=options.last("--cidfile"),
-        upload=image.upload,
     )
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NoReturn
 
 from ..client import files, observe, run, services, signals, sources, surroundings
-from ..client.site import needs_daemon
+from ..client.keepers import needs_keeper
 from ..common.errors import SdockerError, tell
 from ..common.frozen import replace
 from ..common.units import clean_path, is_within
@@ -132,8 +132,8 @@ def _saving(path: str, host: Mapping[str, str]) -> Callable[[Description, Starte
     from ..mpi import launcher
 
     squashfs.check_destination(path)
-    if run.backend().mode != "site":
-        raise needs_daemon("saving a container")
+    if host.get("SDOCKER_MODE") == "direct":
+        raise needs_keeper("saving a container")
     if not _node_saves(host) or host.get("SLURM_LOCALID", "0") != "0":
         return None
     if host.get("SLURM_NODEID") == "0" and host.get("SLURM_STEP_NUM_NODES", "1") != "1":
@@ -246,7 +246,6 @@ def build(argv: Sequence[str], host: Mapping[str, str]) -> run.ContainerSpec:
     return run.ContainerSpec(
         request,
         command,
-        upload=image.upload,
         afterwards=_saving(os.path.join(task.directory, save), host) if save else None,
     )
 

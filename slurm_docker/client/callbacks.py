@@ -2,16 +2,19 @@
 
 import contextlib
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from ..common.errors import SdockerError, tell
 from ..store import pins
 from ..store.index import Stored, Stores
-from ..wire.run import FILE_IMAGE
+from ..wire.run import FILE_IMAGE, RunRequest
 from ..wire.store import AgreeOnVersion, FindImage, FoundImage, Version
-from ..wire.values import Login
+from ..wire.values import Image, Login
+from . import observe
 
-Upload = Callable[[], Iterator[bytes]]
+if TYPE_CHECKING:
+    from ..wire.helpers import Inventory
 
 
 def _note_use(stores: Stores, stored: Stored) -> None:
@@ -34,8 +37,8 @@ def _is_current(stored: Stored, version: str) -> bool:
 
 
 class User:
-    def __init__(self, upload: Upload | None = None, quiet: bool = False) -> None:
-        self._upload, self._quiet = upload, quiet
+    def __init__(self, quiet: bool = False) -> None:
+        self._quiet = quiet
 
     def progress(self, line: str) -> None:
         if not self._quiet:
@@ -108,19 +111,23 @@ class User:
             return None
 
     def usable(self, devices: Sequence[str]) -> Sequence[str]:
-        """Even to ask for reading is to ask the device filter, and it opens nothing."""
-        return [path for path in devices if os.access(path, os.R_OK) or os.access(path, os.W_OK)]
+        return [path for path, errors in zip(devices, observe.access_errors(devices), strict=True) if 0 in errors]
 
-    def image_file(self, name: str) -> tuple[str, int]:
-        from . import files
+    def inventory(self) -> "Inventory":
+        from ..devices import inventory
+        from ..wire import config
 
-        return files.handle(name)
+        return inventory.query(config.read().gpus.nvml_timeout_seconds)
 
-    def upload(self, image: str = "") -> Iterator[bytes]:
-        if image:
-            from .library import Library
+    def image(self, request: RunRequest) -> tuple[Image, list[int]]:
+        """Returns the request's image, with a descriptor of each of its parts."""
+        from . import files, images
 
-            return Library().upload(image)
-        if self._upload is None:
-            raise SdockerError("the node asked for a file that was not offered", "name the file by its path")
-        return self._upload()
+        image = images.Finder(self, request).image()
+        handles = []
+        for part in image.parts:
+            name, handle = files.handle(part)
+            handles.append(handle)
+            if name != part:
+                raise SdockerError(f"{image.name} has changed while its container started", "try again")
+        return image, handles

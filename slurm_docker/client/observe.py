@@ -3,7 +3,7 @@
 import errno
 import os
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from ..common.units import clean_path
 from ..mpi import wiring
@@ -41,13 +41,23 @@ def directory(env: Mapping[str, str]) -> str:
         return ""
 
 
-def _filtered(path: str) -> bool:
-    """Of a device that is closed to us: a cgroup answers EPERM, a file's mode EACCES, and neither asks the driver."""
-    try:
-        os.close(os.open(path, os.O_RDONLY if "-caps" in path else os.O_RDWR))
-    except OSError as error:
-        return error.errno == errno.EPERM
-    return False
+def _own_access_errors(paths: Sequence[str]) -> list[tuple[int, int]]:
+    def error(path: str, mode: int) -> int:
+        if os.access(path, mode):
+            return 0
+        # `access` hides its errno. Opening a device that is closed to us gives the same, and never reaches the driver.
+        try:
+            os.close(os.open(path, os.O_RDONLY if mode == os.R_OK else os.O_WRONLY))
+        except OSError as refusal:
+            return refusal.errno or errno.EACCES
+        return 0
+
+    return [(error(path, os.R_OK), error(path, os.W_OK)) for path in paths]
+
+
+# For each device, the errnos that the task gets for reading and for writing. A cgroup answers EPERM, a mode EACCES.
+# A process that only speaks for the task puts a function here that asks the task.
+access_errors: Callable[[Sequence[str]], list[tuple[int, int]]] = _own_access_errors
 
 
 def _launch(env: Mapping[str, str], argv: Sequence[str]) -> tuple[str, str]:
@@ -66,32 +76,33 @@ def _numbered(directory: str, start: str) -> list[str]:
     return sorted(f"{directory}/{name}" for name in names if name.startswith(start) and name[len(start) :].isdigit())
 
 
-def _gpu_devices() -> tuple[list[str], list[str]]:
-    """The node's device files, and those of them that the task may open."""
+def _gpu_devices() -> tuple[list[str], bool]:
+    """Returns the device files that the task may open, and whether a cgroup keeps it from any other."""
     devices = _numbered("/dev", "nvidia")
     if not devices and os.path.exists("/dev/kfd"):
         devices = _numbered("/dev/dri", "renderD")
-    usable = [path for path in devices if os.access(path, os.R_OK | os.W_OK)]
-    if usable:
+    errors = {
+        path: reading or writing for path, (reading, writing) in zip(devices, access_errors(devices), strict=True)
+    }
+    if 0 in errors.values():
         # A MIG instance is opened by reading these.
         caps = _numbered("/dev/nvidia-caps", "nvidia-cap")
-        devices += caps
-        usable += [path for path in caps if os.access(path, os.R_OK)]
-    return devices, usable
+        errors |= {path: reading for path, (reading, _) in zip(caps, access_errors(caps), strict=True)}
+    return [path for path, error in errors.items() if not error], errno.EPERM in errors.values()
 
 
 def _channels() -> tuple[str, ...]:
-    in_order = sorted(_numbered("/dev/nvidia-caps-imex-channels", "channel"), key=len)
-    return tuple(path for path in in_order if os.access(path, os.R_OK))[:MAX_CHANNELS]
+    paths = sorted(_numbered("/dev/nvidia-caps-imex-channels", "channel"), key=len)
+    return tuple(path for path, (error, _) in zip(paths, access_errors(paths), strict=True) if not error)[:MAX_CHANNELS]
 
 
 def task(env: Mapping[str, str], argv: Sequence[str] = ()) -> TaskView:
-    devices, usable = _gpu_devices()
+    usable, filtered = _gpu_devices()
     launch, rank = _launch(env, argv)
     return TaskView(
         directory=directory(env),
         usable_devices=tuple(usable),
-        filtered=any(_filtered(path) for path in devices if path not in usable),
+        filtered=filtered,
         variables={name: env[name] for name in SENT if name in env},
         launch=launch,
         rank=rank,

@@ -9,19 +9,17 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, NoReturn, Protocol
 
 from .. import shim
-from ..common.errors import EXIT_FAILED, SdockerError, tell
+from ..common.errors import EXIT_FAILED, NoNamespaces, SdockerError, tell
 from ..common.frozen import dataclass, field, replace
 from ..common.units import is_within
 from ..mpi import wiring
 from ..plan import command as commands
 from ..slurm import conf
-from ..wire import protocol, shim_protocol
+from ..wire import config, shim_protocol
 from ..wire.run import Description, RunRequest, Started, TaskView
 from ..wire.values import Mount, Port, Selection
-from . import observe, signals, sources
-from .callbacks import Upload, User
-from .monitor import Monitor
-from .site import Site
+from . import keepers, observe, signals, sources
+from .callbacks import User
 
 if TYPE_CHECKING:
     from .agent import RemoteShell
@@ -43,8 +41,6 @@ class ContainerSpec:
     open_stdin: bool = False
     cpuset: tuple[int, ...] = ()
     cidfile: str = ""
-    # The image, if it is a file.
-    upload: Upload | None = None
     # Gives a command line to run outside when the command has ended, while the container still stands.
     afterwards: Callable[[Description, Started], Sequence[str]] | None = None
 
@@ -55,49 +51,77 @@ class Backend(Protocol):
     def gpus(self, task: TaskView) -> Selection: ...
     def first_node(self) -> str: ...
     def plan(self, request: RunRequest) -> Description: ...
-    def start(self, sources: Mapping[Mount, sources.Source | None]) -> tuple[int, Started]: ...
+    def start(
+        self, opened: Mapping[Mount, sources.Source | None], variables: Mapping[str, str]
+    ) -> tuple[list[int], Started]: ...
 
 
-def backend(user: User | None = None) -> Backend:
-    mode = os.environ.get("SDOCKER_MODE") or "auto"
-    if mode not in ("auto", "site", "direct"):
-        raise SdockerError(f"SDOCKER_MODE={mode} is not a mode", "use site or direct, or unset it")
-    if mode == "site" or (mode == "auto" and os.path.exists(protocol.SOCKET)):
-        return Site(user)
-    from ..wire import config
-
-    docker = config.read().docker.socket
-    if os.path.exists(docker) and not os.access(docker, os.W_OK):
-        if mode == "auto":
-            return Site(user)
-        raise SdockerError(f"direct mode needs access to {docker}, which you don't have", "unset SDOCKER_MODE")
+def _direct(user: User | None) -> Backend:
     from ..direct import Direct
 
     return Direct(user or User())
 
 
+def backend(user: User | None = None, need: keepers.Need = "any") -> Backend:
+    """Returns the job's keeper. Docker runs the image itself only if the user asks, or can have no user namespace."""
+    mode = os.environ.get("SDOCKER_MODE") or "auto"
+    if mode not in ("auto", "site", "direct"):
+        raise SdockerError(f"SDOCKER_MODE={mode} is not a mode", "use direct, or unset it")
+    if mode == "direct":
+        docker = config.read().docker.socket
+        if os.path.exists(docker) and not os.access(docker, os.W_OK):
+            raise SdockerError(f"direct mode needs access to {docker}, which you don't have", "unset SDOCKER_MODE")
+        return _direct(user)
+    try:
+        return keepers.Keeper(user, need)
+    except NoNamespaces as error:
+        if mode != "auto" or not os.access(config.read().docker.socket, os.W_OK):
+            raise
+        tell(f"using direct mode, as we {error.message}")
+        return _direct(user)
+
+
 def become_client(
-    monitor: int, spec: bytes, options: str, afterwards: Sequence[str] = (), env: Mapping[str, str] | None = None
+    fds: Sequence[int], spec: bytes, options: str, afterwards: Sequence[str] = (), env: Mapping[str, str] | None = None
 ) -> NoReturn:
-    """Replaces Python with the shim, so that next to nothing stays resident for each rank."""
+    """Replaces Python with the shim, so that next to nothing stays resident for each rank.
+
+    `fds` has the socket to the monitor, and the task's line if the shim is to start that monitor.
+    """
     spec_fd = shim_protocol.as_file(spec)
-    for fd in (monitor, spec_fd):
+    for fd in (*fds, spec_fd):
         os.set_inheritable(fd, True)
+    monitor, line, *_ = *fds, -1
     signals.restore()
-    os.execve(shim.PROGRAM, ["sdocker", "client", str(monitor), str(spec_fd), options, *afterwards], env or {})
+    os.execve(shim.PROGRAM, ["sdocker", "client", *map(str, (monitor, line, spec_fd)), options, *afterwards], env or {})
 
 
-def _ask_node(run: ContainerSpec, node: Backend | None = None) -> tuple[int, Started, Description]:
-    node = node or backend(User(run.upload, run.request.quiet))
+def _for_exec(command: commands.Command, plan: Description) -> dict[str, str]:
+    zone = {name: value for name, value in command.defaults.items() if name.startswith("TZ")}
+    return command.env if "TZ" in plan.image.env else zone | command.env
+
+
+def _ask_node(run: ContainerSpec, node: Backend | None = None) -> tuple[list[int], Started, Description]:
+    node = node or backend(User(run.request.quiet), keepers.need_of(run.request))
     plan = node.plan(run.request)
     for warning in plan.warnings:
         tell(f"warning: {warning}")
     commands.argv(run.command, plan)
     with sources.opened(() if plan.joins else plan.mounts, run.creatable) as opened:
-        monitor, started = node.start(opened)
+        fds, started = node.start(opened, _for_exec(run.command, plan))
     for warning in started.warnings:
         tell(f"warning: {warning}")
-    return monitor, started, plan
+    if node.mode == "direct" and plan.root:
+        _tell_monitor(fds[0], shim_protocol.ROOT)
+    return fds, started, plan
+
+
+def _tell_monitor(monitor: int, kind: int, value: int = 0, fd: int | None = None) -> None:
+    """If the container has ended, the shim's client reports that."""
+    with contextlib.suppress(OSError), socket.socket(fileno=os.dup(monitor)) as connection:
+        # The monitor may not have started yet, and hundreds of ports wait for it.
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 2**20)
+        shim_protocol.say(connection, kind, value, fd)
 
 
 @contextlib.contextmanager
@@ -127,25 +151,14 @@ def _options(run: ContainerSpec, plan: Description) -> str:
     return options + "l" * (plan.log_driver != "none")
 
 
-def _detach(monitor: int, spec: bytes, options: str, printed: str) -> NoReturn:
+def _detach(fds: Sequence[int], spec: bytes, options: str, printed: str) -> NoReturn:
     if (child := os.fork()) == 0:
-        become_client(monitor, spec, options)
+        become_client(fds, spec, options)
     status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
     if status == 0:
         sys.stdout.write(printed)
         sys.stdout.flush()
     sys.exit(status if status >= 0 else EXIT_FAILED)
-
-
-def _container(run: ContainerSpec) -> tuple[int, Started, Description]:
-    with _cidfile(run.cidfile) as write_id:
-        try:
-            fd, started, plan = _ask_node(run)
-        except protocol.Hangup:
-            # sdockerd was restarted, and no command has run yet.
-            fd, started, plan = _ask_node(run)
-        write_id(started.id)
-    return fd, started, plan
 
 
 def _listen(run: ContainerSpec) -> tuple[ContainerSpec, dict[Port, socket.socket]]:
@@ -157,23 +170,6 @@ def _listen(run: ContainerSpec) -> tuple[ContainerSpec, dict[Port, socket.socket
     listeners = ports.listen(run.request.metadata.ports)
     metadata = replace(run.request.metadata, ports=tuple(listeners))
     return replace(run, request=replace(run.request, metadata=metadata)), listeners
-
-
-def _prepare(
-    monitor: Monitor, command: commands.Command, plan: Description, listeners: Mapping[Port, socket.socket]
-) -> commands.Command:
-    if plan.joins:
-        command = replace(command, env=monitor.variables() | command.env)
-    else:
-        zone = {name: value for name, value in command.defaults.items() if name.startswith("TZ")}
-        monitor.leave_variables(command.env if "TZ" in plan.image.env else zone | command.env)
-    for port, listener in listeners.items():
-        monitor.publish(listener, port.inside)
-    if plan.memory_limit:
-        monitor.limit_memory(plan.memory_limit)
-    if plan.account or plan.root:
-        monitor.become(plan.account, plan.has_range)
-    return command
 
 
 def with_rank_zero(run: ContainerSpec, host: Mapping[str, str]) -> ContainerSpec:
@@ -200,23 +196,28 @@ def needs_the_task(run: ContainerSpec) -> bool:
     return any((*stays, run.ulimits, run.cpuset, run.cidfile, *(is_within(path, "/dev", "/proc") for path in sources)))
 
 
-def start_for(task: int, run: ContainerSpec, host: Mapping[str, str], node: Backend) -> tuple[int, bytes, str]:
-    """For the process `task`. Returns what `become_client` takes."""
+def start_for(task: int, run: ContainerSpec, host: Mapping[str, str], node: Backend) -> tuple[list[int], bytes, str]:
+    """Starts the container for the process `task`. Returns what `become_client` takes."""
     run = with_rank_zero(run, host)
-    fd, started, plan = _ask_node(run, node)
-    command = _prepare(Monitor(fd), run.command, plan, {})
+    fds, started, plan = _ask_node(run, node)
+    command = replace(run.command, env=started.variables | run.command.env)
     if started.cpus:
         os.sched_setaffinity(task, started.cpus)
     spec = shim_protocol.spec(commands.argv(command, plan), commands.environment(command, plan, host), plan.workdir)
-    return fd, spec, _options(run, plan)
+    return fds, spec, _options(run, plan)
 
 
 def start(run: ContainerSpec, host: Mapping[str, str]) -> NoReturn:
     run, listeners = _listen(with_rank_zero(run, host))
     if run.cpuset:
         os.sched_setaffinity(0, run.cpuset)
-    fd, started, plan = _container(run)
-    command = _prepare(Monitor(fd), run.command, plan, listeners)
+    with _cidfile(run.cidfile) as write_id:
+        fds, started, plan = _ask_node(run)
+        write_id(started.id)
+    for port, listener in listeners.items():
+        with listener:
+            _tell_monitor(fds[0], shim_protocol.PORT, port.inside, listener.fileno())
+    command = replace(run.command, env=started.variables | run.command.env)
     env = commands.environment(command, plan, host)
     if plan.outside_commands and not run.request.detach:
         from . import agent
@@ -231,7 +232,7 @@ def start(run: ContainerSpec, host: Mapping[str, str]) -> NoReturn:
         os.sched_setaffinity(0, started.cpus)
     spec = shim_protocol.spec(commands.argv(command, plan), env, plan.workdir, run.files)
     if run.request.detach:
-        _detach(fd, spec, _options(run, plan), "" if plan.joins else f"{started.id}\n")
+        _detach(fds, spec, _options(run, plan), "" if plan.joins else f"{started.id}\n")
     if run.afterwards:
-        become_client(fd, spec, _options(run, plan), run.afterwards(plan, started), host)
-    become_client(fd, spec, _options(run, plan))
+        become_client(fds, spec, _options(run, plan), run.afterwards(plan, started), host)
+    become_client(fds, spec, _options(run, plan))

@@ -3,11 +3,13 @@
 import contextlib
 import os
 import stat
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Literal
 
 from ..common.errors import SdockerError, tell
 from ..common.frozen import dataclass
+from ..plan.mounts import source_refusal
+from ..wire import config, run
 from ..wire.values import Mount
 
 
@@ -63,6 +65,18 @@ def is_left_out(mount: Mount) -> bool:
         except OSError:
             return True
     return False
+
+
+def described(sources: Mapping[Mount, Source | None]) -> dict[str, run.Source]:
+    """For the keeper. The site's rules hold for where a source really leads, whatever path the request named."""
+    policy, found = config.read(), {}
+    for mount, source in sources.items():
+        if source:
+            if refusal := source_refusal(source.path, mount.origin, policy):
+                raise refusal
+            status = os.fstat(source.fd)
+            found[mount.target] = run.Source(source.path, source.kind == "file", status.st_dev, status.st_ino)
+    return found
 
 
 def make_directories(path: str, undo: contextlib.ExitStack) -> None:

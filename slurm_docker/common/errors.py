@@ -17,6 +17,10 @@ class NotFound(SdockerError):
     """No container or image has this name, or the container has ended. Docker's commands end with 1 for that."""
 
 
+class NoNamespaces(SdockerError):
+    """The node allows this user no user namespace."""
+
+
 class OutsideJob(SdockerError):
     """The caller is in no step of a job. `claimed_job` is its SLURM_JOB_ID, which only chooses the words."""
 

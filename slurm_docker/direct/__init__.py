@@ -193,16 +193,16 @@ class Direct:
 
         return supervisor.start(self.node.state, start_container)
 
-    def start(self, sources: Mapping[Mount, Source | None]) -> tuple[int, Started]:
+    def start(self, opened: Mapping[Mount, Source | None], variables: Mapping[str, str]) -> tuple[list[int], Started]:
         plan = self.planned
         # No container knows of the others here, so chance has to spread them.
         cpus = sorted(os.sched_getaffinity(0))
         started = Started(secrets.token_hex(32), tuple(random.sample(cpus, min(self.request.cpus, len(cpus)))))
         name = "-".join(filter(None, ["sdocker-direct", str(plan.allocation.job), plan.name[:24], started.id[:12]]))
-        for mount, source in sources.items():
+        for mount, source in opened.items():
             if source and (refusal := source_refusal(source.path, mount.origin, self.config)):
                 raise refusal
-        mounts = _for_docker(plan, sources)
+        mounts = _for_docker(plan, opened)
         _make_mount_points(mounts)
         # Docker creates its working directory, but runc can't enter one on a root-squashed mount.
         binds = [mount.target for mount in mounts if mount.kind == "bind"]
@@ -211,4 +211,4 @@ class Direct:
             self.node.state, plan, lambda bare, own: self._start(bare, f"{name}.probe", own)
         )
         with self._start(plan, name, mounts + files, workdir) as control:
-            return supervisor.hold_task(control, plan.hard_limits), replace(started, warnings=warnings)
+            return [supervisor.hold_task(control, plan.hard_limits)], replace(started, warnings=warnings)

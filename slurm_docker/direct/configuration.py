@@ -87,7 +87,7 @@ def _confinement(config: Config, plan: Plan) -> dict[str, Any]:
 
 
 def _namespaces(plan: Plan) -> dict[str, Any]:
-    first_port = "0" if plan.low_ports else "1024"
+    first_port = "0" if plan.network == "none" else "1024"
     return {
         "UsernsMode": "host",
         "CgroupnsMode": "host",

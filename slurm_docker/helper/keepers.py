@@ -5,6 +5,7 @@ import importlib
 import os
 import socket
 
+from ..cli import delegated
 from ..common import kernel
 from ..common.errors import SdockerError
 from ..keeper import server
@@ -143,4 +144,4 @@ def start(client: socket.socket, caller: Caller, config: Config) -> None:
     users.close_all_but(listener.fileno(), namespace)
     users.open_to_owner()
     with users.until_exit():
-        server.serve(listener, directory, namespace, maps, "job")
+        server.serve(listener, directory, namespace, maps, "job", delegated.act)

@@ -73,12 +73,6 @@ def privilege_warnings(request: RunRequest, identity: Identity, config: Config) 
 def _check_ports(request: RunRequest, config: Config) -> None:
     if request.metadata.ports and not config.networks.publish:
         raise SdockerError("this site's policy does not allow -p", "leave it out to listen on the node's own network")
-    for port in request.metadata.ports:
-        if port.inside < 1024 and request.network != "none" and not config.networks.low_ports:
-            raise SdockerError(
-                f"-p: the command could not listen on port {port.inside}, as this site keeps those below 1024 closed",
-                "have it listen on a higher one, or add --network none",
-            )
 
 
 def _check_hosts(request: RunRequest) -> None:
@@ -212,8 +206,6 @@ def make(
         site_env=config.environment,
         warnings=warnings + unmounted,
         account=account,
-        # With no way out, a low port can't pass for root's with anyone.
-        low_ports=request.network == "none" or config.networks.low_ports,
         hostname=request.hostname,
         extra_hosts=_extra_hosts(request),
         memory_limit=request.memory if request.memory < memory else 0,

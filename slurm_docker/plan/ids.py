@@ -59,17 +59,6 @@ def maps(uid: int, gid: int, caller: Identity, others: IdRange | None = None) ->
     return IdMaps(_lines(uid, caller.uid, uids), _lines(gid, caller.gid, gids))
 
 
-def _swapped(one: int, other: int) -> tuple[tuple[int, int, int], ...]:
-    low, high = sorted((one, other))
-    lines = [(0, 0, low), (low + 1, low + 1, high - low - 1), (high + 1, high + 1, 2**32 - 2 - high)]
-    return tuple({(one, other, 1), (other, one, 1), *(line for line in lines if line[2] > 0)})
-
-
-def swapped(uid: int, gid: int, caller: Identity) -> IdMaps:
-    """For layers under one that gives every file this owner. Overlayfs can't read a file whose own is unmapped."""
-    return IdMaps(_swapped(uid, caller.uid), _swapped(gid, caller.gid))
-
-
 def with_groups(maps: IdMaps, gids: Sequence[int]) -> IdMaps:
     """With the caller's other groups under their own numbers, so that a container can be put into them."""
     lines = [*maps.groups]

@@ -6,16 +6,15 @@ from ..common.errors import SdockerError
 from ..common.frozen import replace
 from ..common.units import clean_path, is_within
 from ..wire.config import Config
-from ..wire.run import Description, RunRequest
-from ..wire.values import Account, Selection
-from . import accounts, container, gpus
+from ..wire.run import FILE_IMAGE, Description, RunRequest
+from ..wire.values import Account, Image, Selection
+from . import container, gpus, references
 from .container import Caller
 from .mounts import home_inside
 
 
 def _as_other_user(request: RunRequest, running: Description, look_up: Callable[[str], Account]) -> Description:
-    # A container of release 0.1 has no account.
-    started_as = running.account or (accounts.ROOT if running.root else None)
+    started_as = running.account
     if started_as is None:
         raise SdockerError(
             f"{request.name} was not started as root", "start it with -u 0 or --container-remap-root, or leave that out"
@@ -72,19 +71,30 @@ def _unmet(request: RunRequest, running: Description) -> list[str]:
 
 
 def _warnings(request: RunRequest, running: Description) -> tuple[str, ...]:
-    is_other_image = request.image and request.image.split(":")[-1] not in running.image.name
-    found = {
-        f"{request.name} is running, so its image {running.image.name} is used": is_other_image,
-        f"{request.name} was started without Slurm's commands": request.outside_commands
-        and not running.outside_commands,
-    }
-    return tuple(text for text, holds in found.items() if holds)
+    if request.outside_commands and not running.outside_commands:
+        return (f"{request.name} was started without Slurm's commands",)
+    return ()
+
+
+def check_image(request: RunRequest, existing: Image) -> None:
+    """A container keeps the image that it was made from, so a request for another can't be met."""
+    if not request.image:
+        return
+    if request.image.startswith(FILE_IMAGE) and request.image.count(":") > 1:
+        asked = request.image.split(":", 2)[2]
+    else:
+        asked = request.image if references.is_id(request.image) else str(references.parse(request.image))
+    if asked != existing.name and not existing.id.removeprefix("sha256:").startswith(asked.removeprefix("sha256:")):
+        raise SdockerError(
+            f"the container {request.name} was made from {existing.name}, so it can't run {asked}",
+            f"choose another name, leave the image out, or remove that one: sdocker rm -f {request.name}",
+        )
 
 
 def make(
     request: RunRequest, caller: Caller, selection: Selection, name: str, running: Description, config: Config
 ) -> Description:
-    """`running` describes the container, which Docker knows as `name`."""
+    """`running` describes the container, whose ID is `name`."""
     if request.workdir and not request.workdir.startswith("/"):
         raise SdockerError(f"the working directory {request.workdir!r} is not absolute", "start it with /")
     if unmet := _unmet(request, running):
@@ -103,7 +113,6 @@ def make(
         allocation=caller.allocation,
         workdir=clean_path(request.workdir or running.workdir),
         log_driver="none",
-        memory_limit=0,
         warnings=warnings,
         gpus=shared,
         joins=name,

@@ -8,10 +8,8 @@ from ..wire.values import Account, Allocation, Gpu, Identity, IdMaps, Image, Log
 INSIDE = "/dev/.sdocker"
 # The files that are made for one container, and mounted over the image's.
 GENERATED = f"{INSIDE}/generated"
-# What Docker puts into a sandbox, and the container takes over.
-SYSTEM_MOUNTS = ("/dev", "/proc", "/sys")
 NETWORK_FILES = ("/etc/hostname", "/etc/hosts", "/etc/resolv.conf")
-# An image with no files, made on the node when it is first asked for. It is every sandbox's.
+# An image with no files, for the doctor.
 EMPTY_IMAGE = "sdocker.invalid/empty:latest"
 SLURM_COMMANDS = ("srun", "sbatch", "salloc", "squeue", "scontrol", "scancel", "sinfo", "sacct", "sstat")
 # Where they appear inside. A directory of our own would drop off the PATH of a login shell.
@@ -86,7 +84,6 @@ class Plan:
     # Whom the command appears as, unless that is the caller, and the user namespace for that.
     account: Account | None = None
     ids: IdMaps | None = None
-    low_ports: bool = False
     hostname: str = ""
     extra_hosts: tuple[tuple[str, str], ...] = ()
     memory_limit: int = 0

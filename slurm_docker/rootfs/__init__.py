@@ -1,4 +1,4 @@
-"""From an image to a container's root: its layers or its mounted file, and what is fitted into that.
+"""From an image to a container's mounted root, and what is fitted into that. All of it runs as the user.
 
-May import: images, runtime, privileged, slurm, store, plan, wire, common.
+May import: store, plan, wire, shim, common.
 """

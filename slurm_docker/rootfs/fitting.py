@@ -8,23 +8,32 @@ import contextlib
 import glob
 import os
 import re
-import socket
 import stat
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import IO
 
 from ..common.errors import SdockerError
+from ..common.forks import doing
 from ..common.units import is_within
 from ..plan import accounts, enroot, libraries
-from ..plan.model import GENERATED, NETWORK_FILES, SYSTEM_MOUNTS
+from ..plan.model import GENERATED, NETWORK_FILES, Plan
 from ..plan.mounts import home_inside
-from ..privileged.children import doing
-from ..wire.helpers import SYSTEM, Assemble, Attachment, DriverSetup, ImageFacts
-from .targets import AskingTargets, Targets, is_reserved
+from ..wire.helpers import Attachment, DriverSetup
+from ..wire.operations import Trace
+from ..wire.values import Account, Image
+from .targets import Targets, attach, digest, is_reserved
 
 MAX_FILE = 1024 * 1024
 STEPPING_DOWN = re.compile(rb"\b(gosu|su-exec|setpriv)\b")
 HINT = "check the mounts' targets; one inside another mount must exist or be yours to create"
+
+
+@dataclass(frozen=True)
+class ImageFacts:
+    # Only the settings that enroot keeps in its files.
+    image: Image
+    account: Account | None
 
 
 def _regular(path: str) -> IO[bytes]:
@@ -62,18 +71,23 @@ class Files:
     def __init__(self, targets: Targets) -> None:
         self.targets = targets
 
-    def _write(self, path: str, content: bytes) -> None:
-        """Among the container's changes. Other containers may be reading them."""
-        if _content(path) != content:
-            partial = self.targets.beside(f"{path}.{os.urandom(6).hex()}")
-            with open(partial, "xb") as file:
+    def _write(self, path: str, content: bytes, lines: Sequence[str] = ()) -> None:
+        """Writes among the container's changes, which other containers may be reading. `lines` are ours in it."""
+        before = _content(path)
+        if before != content:
+            original = before.hex() if os.path.isfile(path) else None
+            path = self.targets.beside(path)
+            with open(partial := f"{path}.{os.urandom(6).hex()}", "xb") as file:
                 file.write(content)
             os.rename(partial, path)
+            self.targets.note(path, Trace(digest(content), original, tuple(lines)))
 
     def _link(self, path: str, text: str) -> None:
         if not os.path.islink(path) or os.readlink(path) != text:
-            os.symlink(text, partial := self.targets.beside(f"{path}.{os.urandom(6).hex()}"))
+            path = self.targets.beside(path)
+            os.symlink(text, partial := f"{path}.{os.urandom(6).hex()}")
             os.rename(partial, path)
+            self.targets.note(path, Trace(digest(os.fsencode(text))))
 
     def cover(self, path: str, text: str | None = None) -> None:
         """With a file that is no part of the container's changes. Without a text, that file is there already."""
@@ -101,7 +115,7 @@ class Files:
 
     def driver(self, driver: DriverSetup, image: str) -> tuple[str, ...]:
         """Returns warnings."""
-        with doing("fit the driver into the image", "is Docker's disk full? Does the image have a link in its way?"):
+        with doing("fit the driver into the image", "is the node's disk full? Does the image have a link in its way?"):
             replaced, warnings = self._loader(driver, image) if driver.libraries else (set(), ())
             for each in (each for each in driver.attachments if each.mount.target not in replaced):
                 self.targets.attach(each.mount.target, self.targets.create(each.mount.target, each.is_file))
@@ -114,44 +128,53 @@ class Files:
 
 
 class Fitting(Files):
-    def __init__(self, job: Assemble, targets: Targets) -> None:
+    def __init__(self, plan: Plan, targets: Targets) -> None:
         super().__init__(targets)
-        self.job, self.user = job, job.caller.identity
-        self.is_callers = job.user_namespace is None
-        # Read before anything is mounted over them.
-        self.passwd, self.group = _text("/etc/passwd"), _text("/etc/group")
+        self.plan = plan
+        self.user = plan.identity
+        self.is_callers = plan.account is None
+        self.passwd = _text("/etc/passwd")
+        self.group = _text("/etc/group")
+        # The container's own directory that shows at HOME, if that is no mount.
+        self.home = ""
 
-    def system(self) -> None:
-        for path in SYSTEM_MOUNTS:
+    def system(self, trees: dict[str, int]) -> None:
+        for path, tree in trees.items():
             with doing(f"mount {path} in the container", "rebuild the image with a directory there"):
                 if os.path.islink(path) or os.path.isfile(path):
                     os.unlink(path)
-                os.makedirs(path, exist_ok=True)
-                self.targets.attach(SYSTEM + path, path)
+                with contextlib.suppress(FileExistsError):
+                    os.mkdir(path)
+                    self.targets.note(path, Trace())
+                attach(tree, path)
         for path in NETWORK_FILES:
             self.cover(path)
 
+    def _add_caller(self, path: str, before: str, after: str) -> None:
+        with doing(f"provide {path} in the container", "rebuild the image with a plain file there"):
+            self._write(path, os.fsencode(after), sorted({*after.split("\n")} - {*before.split("\n"), ""}))
+
     def users(self) -> tuple[str, ...]:
-        """Root inside needs no entry for the caller, and must be able to add others."""
+        """Root inside needs no entry for the caller."""
         if self.is_callers:
-            self.cover("/etc/passwd", accounts.passwd(self.passwd, self.user))
-            self.cover("/etc/group", accounts.group(self.group, self.user))
-        elif not self.job.has_range and os.getuid() == 0:
+            self._add_caller("/etc/passwd", self.passwd, accounts.passwd(self.passwd, self.user))
+            self._add_caller("/etc/group", self.group, accounts.group(self.group, self.user))
+        elif self.plan.root and not self.plan.has_range:
             if os.path.isdir(os.path.dirname(accounts.APT_FILE)):
                 self._write(accounts.APT_FILE, accounts.APT_SETTING)
-            scripts = (os.path.join("/usr/local/bin", word) for word in self.job.image.entrypoint[:4])
+            scripts = (os.path.join("/usr/local/bin", word) for word in self.plan.image.entrypoint[:4])
             if any(STEPPING_DOWN.search(_content(path)) for path in scripts):
                 return ("you have no range of ids here, so an entrypoint can't leave root; if it hangs, leave out -u",)
         return ()
 
     def _home_of_images_user(self) -> str:
         """What is to show at the caller's HOME, or "" if that stays a directory of its own."""
-        home = self.job.image.env.get("HOME", "")
+        home = self.plan.image.env.get("HOME", "")
         with contextlib.suppress(SdockerError):
-            home = home or accounts.find(self.job.image.user or "0", self.passwd, self.group).home
+            home = home or accounts.find(self.plan.image.user or "0", self.passwd, self.group).home
         home, own = os.path.realpath(home or "/"), self.user.home
         is_apart = home == home_inside("", home) and not is_within(home, own) and not is_within(own, home)
-        # A container that release 0.1 saved has its files there.
+        # What the image itself has at that path must not be hidden.
         is_unused = not (os.path.isdir(own) and os.listdir(own))
         return home if self.is_callers and is_apart and is_unused and os.path.isdir(home) else ""
 
@@ -167,7 +190,10 @@ class Fitting(Files):
             target = self.targets.create(mount.target, attachment.is_file)
             if mount.kind == "scratch":
                 # A mount of its own stays writable under --read-only.
-                self.targets.open_up(shown or target)
+                if self.is_callers:
+                    self.targets.open_up(shown or target)
+                if mount.target == self.user.home:
+                    self.home = shown or target
                 self.targets.bind(shown or target, target)
             else:
                 self.targets.attach(mount.target, target)
@@ -177,12 +203,3 @@ class Fitting(Files):
         has_own_home = any((each.mount.kind, each.mount.target) == ("scratch", self.user.home) for each in attachments)
         for each in sorted(attachments, key=lambda each: has_own_home and is_within(each.mount.target, self.user.home)):
             self._mount(each)
-
-
-def fit(job: Assemble, channel: socket.socket) -> tuple[str, ...]:
-    """Returns warnings."""
-    fitting = Fitting(job, AskingTargets(channel))
-    fitting.system()
-    warnings = fitting.users() + fitting.driver(job.driver, job.image.name)
-    fitting.mounts(job.attachments)
-    return warnings

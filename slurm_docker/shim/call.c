@@ -53,7 +53,7 @@ void run_call(const char *program, char **arguments)
         fail(EXIT_SDOCKER, NULL, "%s can't reach the node", program);
     close(spec);
     if (!reply.value)
-        run_client(agent, answer, "", NULL);
+        run_client(agent, -1, answer, "", NULL);
     ssize_t size = pread(answer, text, sizeof text, 0);
     write_all(STDERR_FILENO, text, size > 0 ? size : 0);
     _exit(reply.value);

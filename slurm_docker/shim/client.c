@@ -13,7 +13,9 @@
 
 #include "shim.h"
 
-static int monitor;
+static int monitor, line;
+/* The monitor, if it is our child. */
+static pid_t child;
 static bool has_terminal, slurm_signals_all;
 static int pending_stop;
 static char **afterwards;
@@ -77,8 +79,14 @@ static _Noreturn void end_as(int wait_status)
 {
     terminal_close();
     log_drain();
+    /* Slurm counts the time that the command has used only if we collect it. */
+    int own_status;
+    if (child && waitpid(child, &own_status, 0) == child && own_status == W_EXITCODE(EXIT_SDOCKER, 0))
+        wait_status = own_status;
     if (afterwards && !run_afterwards() && !wait_status)
-        _exit(EXIT_SDOCKER);
+        wait_status = W_EXITCODE(EXIT_SDOCKER, 0);
+    if (child)
+        enter_release(line, wait_status);
     if (WIFSIGNALED(wait_status)) {
         /* Our core would overwrite the command's. */
         prctl(PR_SET_DUMPABLE, 0);
@@ -110,8 +118,7 @@ static void forward(const struct signalfd_siginfo *info)
 /* Ends with 0 once the command has been executed, or with the reason why it can't be. */
 static _Noreturn void start_detached(struct message *start, int spec, const char *options)
 {
-    int flags = (strchr(options, 't') ? DETACH_TERMINAL : 0) | (strchr(options, 'i') ? DETACH_OPEN_STDIN : 0) |
-                (strchr(options, 'l') ? 0 : DETACH_SILENT);
+    int flags = (strchr(options, 't') ? DETACH_TERMINAL : 0) | (strchr(options, 'i') ? DETACH_OPEN_STDIN : 0);
     int ends[2], fd;
     if (pipe2(ends, O_CLOEXEC) || !send_word(monitor, MSG_DETACH, flags, ends[1]) || !send_message(monitor, start, spec))
         fail(EXIT_SDOCKER, NULL, "the container ended before its command started");
@@ -125,18 +132,24 @@ static _Noreturn void start_detached(struct message *start, int spec, const char
 }
 
 /* Options: `t` gives the command a terminal; `l` logs its output; `a` says that Slurm signals all of a step's
- * processes; `d` detaches, and `i` then keeps stdin open. `then` is a program to run when the command has ended. */
-void run_client(int monitor_fd, int spec, const char *options, char **then)
+ * processes; `d` detaches, and `i` then keeps stdin open. `then` is a program to run when the command has ended.
+ * With a line to the keeper we start the monitor, and with -1 it runs already. */
+void run_client(int monitor_fd, int line_fd, int spec, const char *options, char **then)
 {
     struct message message = {.kind = MSG_START};
     capture_state(&message.state);
     monitor = monitor_fd;
+    line = line_fd;
     afterwards = then;
     if (strchr(options, 'd'))
         start_detached(&message, spec, options);
     int signals = block_signals();
     fcntl(monitor, F_SETFD, FD_CLOEXEC);
     fcntl(spec, F_SETFD, FD_CLOEXEC);
+    /* If the task ignores it, no child could be waited for. The command gets the task's setting. */
+    signal(SIGCHLD, SIG_DFL);
+    if (line >= 0)
+        child = enter_start(line);
     has_terminal = strchr(options, 't');
     slurm_signals_all = strchr(options, 'a');
 
@@ -175,12 +188,8 @@ void run_client(int monitor_fd, int spec, const char *options, char **then)
             poll(&(struct pollfd){monitor, POLLIN, 0}, 1, 1000);
             end_as(message.value);
         }
-        if (message.kind == MSG_TOO_LARGE)
-            dprintf(STDERR_FILENO, TOO_LARGE, message.value);
         if (message.kind == MSG_DOCKER_STOPS)
             dprintf(STDERR_FILENO, DOCKER_STOPS);
-        if (message.kind == MSG_FILES_LOST)
-            dprintf(STDERR_FILENO, FILES_LOST);
         if (message.kind == MSG_STOPPED && pending_stop)
             suffer(pending_stop);
     }

@@ -1,4 +1,4 @@
-/* The stdio of a command that has no client. Its output goes to the container's own, which Docker logs. */
+/* The stdio of a command that has no client. Its output goes to the monitor's own, which the keeper logs. */
 #include <fcntl.h>
 #include <stdlib.h>
 #include <sys/ioctl.h>
@@ -27,11 +27,6 @@ static int open_terminal(void)
 void detach_stdio(int flags, int streams[3])
 {
     int ends[2];
-    if (flags & DETACH_SILENT) {
-        int null = open("/dev/null", O_WRONLY | O_CLOEXEC);
-        dup2(null, STDOUT_FILENO);
-        dup2(null, STDERR_FILENO);
-    }
     if (flags & DETACH_TERMINAL)
         streams[0] = streams[1] = streams[2] = open_terminal();
     else if (flags & DETACH_OPEN_STDIN && !pipe2(ends, O_CLOEXEC))

@@ -1,4 +1,4 @@
-/* With --log-driver, copies the command's output to the container's own stdout and stderr, which Docker logs. */
+/* With --log-driver, copies the command's output to the monitor's own stdout and stderr, which are logged. */
 #include <fcntl.h>
 #include <sys/syscall.h>
 #include <sys/wait.h>

@@ -11,36 +11,27 @@
 
 #include "shim.h"
 
-static int client, lifeline, signals, start_failure = -1;
-static struct disguise disguise = {.namespaces = {-1, -1, -1}};
-static struct heritage heritage;
-static int detach_flags, memory_limit;
-static bool detached;
+/* `line` leads to the master, and closes when that dies. */
+static int client, line, signals, start_failure = -1;
+static enum master master;
+static struct disguise disguise;
+static int detach_flags;
+static bool detached, is_guest;
 static pid_t supervisor, command;
 static int *passed;
 static size_t passed_count;
 /* Signals that Slurm sent to every process of the step, this one and the command included. */
 static unsigned seen[NSIG];
 
-static void tell_if_files_are_lost(void)
-{
-    if (poll(&(struct pollfd){heritage.servers, POLLIN, 0}, 1, 0) <= 0)
-        return;
-    if (detached)
-        dprintf(STDERR_FILENO, FILES_LOST);
-    else
-        send_word(client, MSG_FILES_LOST, 0, -1);
-}
-
 static _Noreturn void finish(int wait_status)
 {
-    if (wait_status)
-        tell_if_files_are_lost();
     /* As with `docker exec`, what a guest leaves in the background goes on, until its step or the container ends. */
-    if (heritage.role != ROLE_GUEST || wait_status == SIGKILL)
+    if (!is_guest || wait_status == SIGKILL)
         end_descendants();
     while (detach_relay())
         ;
+    if (master == MASTER_KEEPER)
+        send_word(line, MSG_EXITED, wait_status, -1);
     send_word(client, MSG_EXITED, wait_status, -1);
     _exit(shell_status(wait_status));
 }
@@ -53,9 +44,8 @@ static _Noreturn void give_up(void)
 /* Gives a descriptor the number that it has in the client, moving our own out of its way. */
 static void place(int fd, int number)
 {
-    int *own[] = {&client, &lifeline, &signals, &heritage.servers,
-                  &disguise.namespaces[USERS], &disguise.namespaces[MOUNTS], &disguise.namespaces[HOSTNAME]};
-    for (size_t i = 0; i < sizeof own / sizeof *own; i++)
+    int *own[] = {&client, &line, &signals, disguise.namespaces, disguise.namespaces + 1, disguise.namespaces + 2};
+    for (int i = 0; i < 3 + disguise.count; i++)
         if (*own[i] == number && (*own[i] = fcntl(number, F_DUPFD_CLOEXEC, 3)) < 0)
             give_up();
     if (fd == number ? fcntl(fd, F_SETFD, 0) : dup2(fd, number) < 0 || close(fd))
@@ -79,8 +69,8 @@ static void start(const struct message *message, int spec_fd)
     if ((command = fork()) < 0)
         fail(EXIT_SDOCKER, NULL, "can't start the command: %m");
     if (command == 0) {
-        if (disguise.namespaces[USERS] >= 0)
-            root_enter(&disguise);
+        if (disguise.count || disguise.makes_namespace)
+            disguise_put_on(&disguise);
         prctl(PR_SET_PDEATHSIG, SIGKILL);
         /* Its files in /proc are root's until then. */
         prctl(PR_SET_DUMPABLE, 1);
@@ -109,12 +99,9 @@ static void deliver(int number, bool to_group)
 
 static void obey_supervisor(const struct signalfd_siginfo *info)
 {
-    if (info->ssi_code == SI_QUEUE && detached)
-        dprintf(STDERR_FILENO, DOCKER_STOPS);
-    else if (info->ssi_code == SI_QUEUE)
+    if (info->ssi_code == SI_QUEUE)
         send_word(client, MSG_DOCKER_STOPS, 0, -1);
-    if (heritage.role == ROLE_MAIN)
-        deliver(info->ssi_signo, false);
+    deliver(info->ssi_signo, false);
 }
 
 static void read_signals(void)
@@ -125,7 +112,8 @@ static void read_signals(void)
             continue;
         if ((pid_t)info.ssi_pid == supervisor)
             obey_supervisor(&info);
-        else if (info.ssi_uid == 0)
+        /* In a user namespace, root has no id of its own. */
+        else if (info.ssi_uid == 0 || info.ssi_uid != getuid())
             seen[info.ssi_signo]++;
     }
     int status;
@@ -149,7 +137,7 @@ static bool slurm_delivered(int number)
 /* Outside, the command is srun, which needs a moment to cancel its step. */
 static _Noreturn void abandon(void)
 {
-    if (lifeline < 0 && command) {
+    if (master == MASTER_NONE && command) {
         deliver(SIGTERM, false);
         while (poll(&(struct pollfd){signals, POLLIN, 0}, 1, 10000) > 0)
             read_signals();
@@ -160,17 +148,10 @@ static _Noreturn void abandon(void)
 /* The requests that come before the command's descriptors, which may take the numbers of those used here. */
 static bool prepare(const struct message *message, int fd)
 {
-    if (message->kind == MSG_VARIABLES && fd < 0) {
-        send_word(client, MSG_VARIABLES, 0, heritage.variables);
-    } else if (message->kind == MSG_PORT && fd >= 0) {
+    if (message->kind == MSG_PORT && fd >= 0) {
         port_serve(fd, message->value);
-    } else if (message->kind == MSG_MEMORY && fd < 0 && message->value > 0) {
-        memory_limit = message->value;
     } else if (message->kind == MSG_ROOT && fd < 0) {
-        send_word(client, MSG_ROOT, root_find(&heritage, &disguise), -1);
-    } else if (message->kind == MSG_BECOME && fd < 0) {
-        disguise.changes_ids = true;
-        disguise.ids = message->ids;
+        disguise.makes_namespace = true;
     } else if (message->kind == MSG_DETACH && fd >= 0) {
         detached = true;
         detach_flags = message->value;
@@ -211,39 +192,38 @@ static void read_client(void)
     }
 }
 
-/* Returns the milliseconds until it should be called again, or -1. */
-static int watch_memory(void)
+static void read_master(void)
 {
-    if (!memory_limit || !command)
-        return -1;
-    int pause = memory_check((uint64_t)memory_limit << 20);
-    if (pause)
-        return pause;
-    if (detached)
-        dprintf(STDERR_FILENO, TOO_LARGE, memory_limit);
-    else
-        send_word(client, MSG_TOO_LARGE, memory_limit, -1);
-    finish(SIGKILL);
+    struct message message;
+    int fd;
+    if (master != MASTER_KEEPER || !receive_message(line, &message, &fd) || message.value == SIGKILL)
+        finish(SIGKILL);
+    /* A signal that comes before the command has started ends it, as it would a moment later. */
+    if (!command)
+        finish(message.value);
+    deliver(message.value, false);
 }
 
-void run_monitor(int client_fd, const struct heritage *from_supervisor)
+void run_monitor(const struct orders *orders)
 {
-    client = client_fd;
-    heritage = *from_supervisor;
-    lifeline = heritage.lifeline;
+    client = orders->client;
+    master = orders->master;
+    line = orders->line;
+    disguise = orders->disguise;
+    is_guest = orders->is_guest;
     signals = block_signals();
-    supervisor = lifeline < 0 ? -1 : getppid();
+    supervisor = master == MASTER_SUPERVISOR ? getppid() : -1;
     fcntl(client, F_SETFD, FD_CLOEXEC);
     prctl(PR_SET_CHILD_SUBREAPER, 1);
     for (;;) {
-        struct pollfd watched[] = {{client, POLLIN, 0}, {lifeline, POLLIN, 0}, {signals, POLLIN, 0},
-                                   {detach_terminal(), POLLIN, 0}, {command ? heritage.servers : -1, POLLIN, 0}};
-        poll(watched, 5, watch_memory());
+        struct pollfd watched[] = {
+            {client, POLLIN, 0}, {line, POLLIN, 0}, {signals, POLLIN, 0}, {detach_terminal(), POLLIN, 0}};
+        poll(watched, 4, -1);
         if (watched[3].revents)
             detach_relay();
         read_signals();
-        if (watched[1].revents || watched[4].revents)
-            finish(SIGKILL);
+        if (watched[1].revents)
+            read_master();
         if (watched[0].revents)
             read_client();
     }

@@ -1,13 +1,12 @@
 /*
- * One static program with three roles:
+ * One static program, which stays beside each command in two parts:
  *
- *   supervisor  the container's entrypoint. It stays in Docker's cgroups and never reads a user's data.
- *   monitor     forked by the supervisor for each task, and moved into the task's cgroups before the
- *               user gets its socket. It starts the command and watches it.
- *   client      what `sdocker run` becomes outside. It stands in for the command towards Slurm.
+ *   client   what `sdocker run` becomes. It stays outside, and stands in for the command towards Slurm.
+ *   monitor  the client's child, which has entered the container. It starts the command and watches it.
  *
- * A holder only waits, so that Docker keeps its image's layers (images/holds.py).
- * For `srun` and its like inside a container, client and monitor change sides (call.c).
+ * So the command never leaves its task. A detached command's monitor is the keeper's child instead. In direct mode it
+ * is the child of a supervisor that Docker has started, and for `srun` and its like inside a container, client and
+ * monitor change sides (call.c). For these three the client sends along all that the command would have inherited.
  *
  * They talk over SOCK_SEQPACKET sockets. wire/shim_protocol.py mirrors the messages that Python sends and reads.
  */
@@ -23,64 +22,45 @@
 #include <sys/types.h>
 
 enum { EXIT_SDOCKER = 125, EXIT_NOT_EXECUTABLE = 126, EXIT_NOT_FOUND = 127 };
-#define TOO_LARGE "sdocker: the command was killed: it used more than its --memory of %d MiB\n"
 #define DOCKER_STOPS \
     "sdocker: Docker is stopping this container: an admin has stopped it, or restarted Docker without live-restore\n"
-#define FILES_LOST \
-    "sdocker: error: the command was ended, as the squashfuse_ll that serves its image has died\n" \
-    "sdocker: hint: it counts against the job's memory; ask for more with --mem, or check the image's file\n"
 
 enum { LIMITS = 16, CPU_WORDS = 128, NODE_WORDS = 16 };
 
-/* A container outlives an upgrade of sdocker, so the numbers stay. */
 enum kind {
-    /* launcher and supervisor */
-    MSG_TASK = 1,  /* with a socket and hard_limits: fork a monitor for it; `value` is a role */
-    MSG_HELD,      /* the monitor's first word; the kernel stamps it with the monitor's pid */
-    MSG_PROBE,     /* in direct mode, asks for the image's files that it reads; answered once for each */
+    /* in direct mode, between sdocker and the supervisor */
+    MSG_TASK = 1,   /* with a socket and hard_limits: fork a monitor for it */
+    MSG_HELD,       /* any monitor's first word; the kernel stamps it with the monitor's pid */
+    MSG_PROBE,      /* asks for the image's files that it reads; answered once for each */
     /* a command inside and the agent outside */
-    MSG_CALL,      /* with a spec; answered with the one to run, or with a status and an error's text */
+    MSG_CALL,       /* with a spec; answered with the one to run, or with a status and an error's text */
     /* client to monitor */
-    MSG_PTY,       /* asks for a terminal; answered with its master side */
-    MSG_FD,        /* with a descriptor that the command gets as number `value` */
-    MSG_START,     /* with the spec's file and `state`; `value` holds START_ flags */
-    MSG_SIGNAL,    /* `value` is the signal, with SIGNAL_ flags */
-    MSG_LOG,       /* asks for the container's own stdout or stderr, as `value` says */
+    MSG_PORT,       /* with a listening socket, whose connections go to the port `value` inside */
+    MSG_ROOT,       /* in direct mode, the command is to appear as root */
+    MSG_DETACH,     /* the command outlives the client; with a pipe for why it couldn't start, and DETACH_ flags */
+    MSG_PTY,        /* asks for a terminal; answered with its master side */
+    MSG_LOG,        /* asks for the log's end of stdout or stderr, as `value` says; the keeper provides them so too */
+    MSG_FD,         /* with a descriptor that the command gets as number `value` */
+    MSG_START,      /* with the spec's file and `state`; `value` holds START_ flags */
+    MSG_SIGNAL,     /* `value` is the signal, with SIGNAL_ flags; the keeper sends this too */
     /* monitor to client */
     MSG_STOPPED,
-    MSG_EXITED,    /* `value` is the wait status */
-    MSG_TOO_LARGE, /* the command is being killed for its memory */
-    /* launcher to supervisor */
-    MSG_EXEC_SOCKET, /* with a listening socket, where each later connection brings one MSG_TASK or MSG_LINGER */
-    /* client to monitor, before any MSG_FD */
-    MSG_VARIABLES, /* asks for a file in memory that all of the container's clients share */
-    MSG_PORT,      /* with a listening socket, whose connections go to the port `value` inside */
-    MSG_MEMORY,    /* `value` is the command's limit in MiB */
-    MSG_ROOT,      /* the command is to run in the container's user namespace; answered with an errno */
-    MSG_DETACH,    /* the command outlives the client; with a pipe for why it couldn't start, and DETACH_ flags */
-    /* launcher to supervisor */
-    MSG_LINGER,    /* `value` says whether to stay when no task is left */
-    /* monitor to client */
+    MSG_EXITED,     /* `value` is the wait status; the keeper gets this too */
     MSG_DOCKER_STOPS,
-    /* launcher to supervisor */
-    MSG_IDENTITY,  /* with `ids` and a file of groups: give up root for them; answered with an errno */
-    MSG_USERS,     /* with the container's user namespace and USERS_ flags; answered with an errno */
-    /* client to monitor, after MSG_ROOT */
-    MSG_BECOME,    /* with the `ids` that the command has in that namespace */
-    /* launcher to supervisor */
-    MSG_WATCH,     /* with the pidfd of a process that serves the container's files */
-    /* monitor to client */
-    MSG_FILES_LOST,
+    /* the keeper's orders, which wait on a task's line */
+    MSG_NAMESPACE,  /* with a namespace for the monitor, whose CLONE_ flag is `value` */
+    MSG_DISGUISE,   /* with a namespace for the command alone */
+    MSG_GROUP,      /* `value` is the monitor's group */
+    MSG_BECOME,     /* with the command's `ids`; `value` says whether its namespace has a range */
+    MSG_CLIENT,     /* the last order, with the monitor's end of the client's socket; `value` is `is_guest` */
+    /* keeper to client */
+    MSG_RELEASED,   /* it has dealt with the task's end; with a file of lines for stderr, if there are any */
 };
 
-/* The container's status and signals are its main tasks'. It lives for them and for members, but not for guests. */
-enum role { ROLE_MAIN, ROLE_MEMBER, ROLE_GUEST };
-/* The namespaces that a command enters if it is not to appear as the caller. */
-enum { USERS, MOUNTS, HOSTNAME, NAMESPACES };
-
-enum { USERS_HAVE_RANGE = 1, USERS_OWN_MOUNTS = 2, USERS_OWN_HOSTNAME = 4 };
+/* The user namespace, and those of mounts and host name that root inside may change. */
+enum { DISGUISES = 3 };
 enum { START_TERMINAL = 1 };
-enum { DETACH_TERMINAL = 1, DETACH_OPEN_STDIN = 2, DETACH_SILENT = 4 };
+enum { DETACH_TERMINAL = 1, DETACH_OPEN_STDIN = 2 };
 enum { SIGNAL_NUMBER = 0xff, SIGNAL_GROUP = 0x100, SIGNAL_UNLESS_SEEN = 0x200 };
 
 /* What a process inherits from its parent, apart from descriptors. */
@@ -112,21 +92,22 @@ struct spec {
     const char *directory;
 };
 
-/* What a monitor has from the supervisor. Outside a container the descriptors are -1. */
-struct heritage {
-    enum role role;
-    /* A pipe that closes when the supervisor dies, which `docker kill` alone would not pass on. */
-    int lifeline;
-    /* An epoll descriptor that is ready once a server of the container's files has died. */
-    int servers;
-    int variables, mailboxes[NAMESPACES][2];
-};
-
 /* How a command comes to appear as another user. */
 struct disguise {
-    int namespaces[NAMESPACES], flags;
-    bool changes_ids;
+    int namespaces[DISGUISES], count;
+    bool makes_namespace, has_range;
     struct ids ids;
+};
+
+/* Whom a monitor answers to, besides its client. */
+enum master { MASTER_NONE, MASTER_KEEPER, MASTER_SUPERVISOR };
+
+struct orders {
+    enum master master;
+    int client, line;
+    /* Whether it is a command of `exec`, for which the container does not wait. */
+    bool is_guest;
+    struct disguise disguise;
 };
 
 /* wire.c */
@@ -134,7 +115,6 @@ extern int complaints; /* where `fail` writes */
 bool send_message(int socket, const struct message *message, int fd);
 bool send_word(int socket, enum kind kind, int value, int fd);
 bool receive_message(int socket, struct message *message, int *fd);
-bool receive_with(int socket, struct message *message, int *fd, int flags);
 bool write_all(int fd, const char *data, size_t size);
 _Noreturn void fail(int status, const char *hint, const char *format, ...) __attribute__((format(printf, 3, 4)));
 
@@ -160,17 +140,15 @@ void detach_stdio(int flags, int streams[3]);
 int detach_terminal(void);
 bool detach_relay(void);
 
-/* memory.c */
-int memory_check(uint64_t limit);
+/* enter.c */
+pid_t enter_start(int line);
+void enter_release(int line, bool has_failed);
 
 /* ports.c */
 void port_serve(int listener, int port);
 
-/* root.c */
-int take_identity(struct ids ids, int groups);
-int root_share(const struct heritage *heritage, int users, int flags);
-int root_find(const struct heritage *heritage, struct disguise *disguise);
-void root_enter(const struct disguise *disguise);
+/* users.c */
+void disguise_put_on(const struct disguise *disguise);
 
 /* terminal.c */
 int terminal_open(int monitor, int log_fd);
@@ -181,9 +159,11 @@ void terminal_close(void);
 
 _Noreturn void run_call(const char *program, char **arguments);
 _Noreturn void run_report(void);
-_Noreturn void run_holder(void);
+_Noreturn void run_namespace(int parent);
+_Noreturn void run_init(void);
+_Noreturn void run_enter(int line);
 _Noreturn void run_supervisor(const char *path);
-_Noreturn void run_monitor(int client, const struct heritage *heritage);
-_Noreturn void run_client(int monitor, int spec, const char *options, char **afterwards);
+_Noreturn void run_monitor(const struct orders *orders);
+_Noreturn void run_client(int monitor, int line, int spec, const char *options, char **afterwards);
 
 #endif

@@ -18,7 +18,7 @@ int complaints = STDERR_FILENO;
 static size_t message_size(int kind)
 {
     size_t header = offsetof(struct message, state);
-    if (kind == MSG_IDENTITY || kind == MSG_BECOME)
+    if (kind == MSG_BECOME)
         return header + sizeof(struct ids);
     return header + (kind == MSG_TASK ? sizeof(uint64_t[LIMITS]) : kind == MSG_START ? sizeof(struct state) : 0);
 }
@@ -46,11 +46,6 @@ bool send_word(int socket, enum kind kind, int value, int fd)
 /* False when the peer is gone or talks nonsense. `*fd` is -1 if no descriptor came. */
 bool receive_message(int socket, struct message *message, int *fd)
 {
-    return receive_with(socket, message, fd, 0);
-}
-
-bool receive_with(int socket, struct message *message, int *fd, int flags)
-{
     union control control;
     struct iovec data = {message, sizeof *message};
     struct msghdr header = {
@@ -59,7 +54,7 @@ bool receive_with(int socket, struct message *message, int *fd, int flags)
     ssize_t size;
     /* A peer that left with our last message unread is reported once, ahead of its own last words. */
     do
-        size = recvmsg(socket, &header, MSG_CMSG_CLOEXEC | flags);
+        size = recvmsg(socket, &header, MSG_CMSG_CLOEXEC);
     while (size < 0 && (errno == EINTR || errno == ECONNRESET));
     if (size < 0)
         return false;

@@ -64,6 +64,10 @@ def of_membership(text: str) -> list[Cgroup]:
     return parse(text, _mounts())
 
 
+def of_process(pid: int) -> list[Cgroup]:
+    return of_membership(os.fsdecode(kernel.read(f"/proc/{pid}/cgroup")))
+
+
 def _is_roots(directory: str) -> bool:
     status = os.stat(directory)
     return status.st_uid == 0 and not status.st_mode & 0o022
@@ -103,6 +107,34 @@ def locate(cgroups: list[Cgroup]) -> Place | None:
             if job is not None:
                 return Place(job, match["step"], step_cgroup)
     return None
+
+
+def _is_under_slurmstepd() -> bool:
+    pid = os.getppid()
+    while pid > 1:
+        name, _, rest = read(f"/proc/{pid}/stat").rpartition(")")
+        # With hidepid, root's processes can't be seen. Slurm sets this variable only in tasks.
+        if not name:
+            return "SLURMD_NODENAME" in os.environ
+        if name.endswith("(slurmstepd"):
+            return True
+        pid = int(rest.split()[1])
+    return False
+
+
+def own_place() -> Place | None:
+    """Returns this process's step. Where Slurm uses no cgroups, that has no `step_cgroup`."""
+    if place := locate(of_process(os.getpid())):
+        return place
+    job = os.environ.get("SLURM_JOB_ID", "")
+    if job.isdecimal() and _is_under_slurmstepd():
+        return Place(int(job), os.environ.get("SLURM_STEP_ID", "batch"), "")
+    return None
+
+
+def step_by_variables(pid: int) -> str:
+    found = re.search(r"(?:^|\0)SLURM_STEP_ID=(\d+)", read(f"/proc/{pid}/environ"))
+    return found[1] if found else "batch"
 
 
 def read(path: str) -> str:

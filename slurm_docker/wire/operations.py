@@ -1,4 +1,4 @@
-"""The requests other than `run`. Each class names the type of its result, and has a handler in daemon/handlers.py."""
+"""The requests other than `run`. Each class names the type of its result, and has a handler in keeper/handlers.py."""
 
 import typing
 from dataclasses import dataclass, field
@@ -6,13 +6,12 @@ from typing import Annotated, Any, Generic, Literal, TypeVar
 
 from .helpers import DriverSetup
 from .run import Description, TaskView
-from .store import Places
-from .values import Finding, Gpu, Metadata, Selection
+from .values import Gpu, Metadata, Selection
 
 Result = TypeVar("Result")
 Names = Annotated[tuple[str, ...], 1000]
 Table = Annotated[dict[str, str], 1000]
-# A file or directory; one that was deleted; and a directory that is new with all that is in it.
+# A file or directory; one that was deleted; and a directory that hides what the image has in it.
 CHANGED, DELETED, REPLACED = b"C", b"D", b"R"
 
 
@@ -35,6 +34,7 @@ class ContainerInfo:
     ended: str
     metadata: Metadata
     plan: Description
+    is_oom_killed: bool = False
 
 
 @dataclass(frozen=True)
@@ -62,10 +62,25 @@ class Pulled:
 
 
 @dataclass(frozen=True)
-class DockerVersion:
-    version: str
-    api_version: str
-    storage_driver: str
+class Trace:
+    """Something that sdocker has put among a container's files. The defaults stand for a directory."""
+
+    # Of the content, or of a link's text.
+    digest: str = ""
+    # The content that it replaced, in hex.
+    original: str | None = None
+    # For /etc/passwd and /etc/group, the lines that are ours.
+    lines: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class OpenedFiles:
+    # By their paths, with no slash in front.
+    traces: dict[str, Trace]
+    # If all files seem to be the caller's, the ids of the image's user that new ones stand for.
+    acting: tuple[int, int] | None
+    # What the image's own /etc/environment sets.
+    environment: dict[str, str]
 
 
 @dataclass(frozen=True)
@@ -76,16 +91,6 @@ class ListGpus(Operation[Selection]):
 @dataclass(frozen=True)
 class LocateRankZero(Operation[str]):
     """The node of the first task of the caller's step."""
-
-
-@dataclass(frozen=True)
-class CheckHealth(Operation[tuple[Finding, ...]]):
-    pass
-
-
-@dataclass(frozen=True)
-class ReadVersion(Operation[DockerVersion]):
-    pass
 
 
 @dataclass(frozen=True)
@@ -145,29 +150,16 @@ class ReadStats(Operation[tuple[Usage, ...]]):
 
 
 @dataclass(frozen=True)
-class ExportContainer(Operation[None]):
-    """For one that release 0.1 started: a tar archive of its files comes as Data, once no task runs in it."""
+class OpenFiles(Operation[OpenedFiles]):
+    """A Handle comes first: its root, a user namespace in which to read that as root, and its image's parts.
 
-    name: str
-
-
-@dataclass(frozen=True)
-class OpenFiles(Operation[bool]):
-    """A Handle on its root comes first, and then one on a user namespace to read it in, if the node allows that.
-
-    For a `copy` the root of a running container has its mounts. `save` waits until no task runs in it. The result is
-    false for a container of release 0.1, which has only ExportContainer.
+    For a `copy` the root of a running container has its mounts. `save` waits until no task runs in it. The files
+    stay until the connection closes, and with `pauses` its processes stand still until then.
     """
 
     name: str
-    purpose: Literal["copy", "commit", "export", "save"]
-
-
-@dataclass(frozen=True)
-class ReadEnvironmentFile(Operation[dict[str, str]]):
-    """Asks what /etc/environment sets in a container's image, without the container's changes."""
-
-    name: str
+    purpose: Literal["copy", "read", "save"]
+    pauses: bool = False
 
 
 @dataclass(frozen=True)
@@ -212,76 +204,5 @@ class PlanEngineGpus(Operation[EngineGpus]):
 
 
 @dataclass(frozen=True)
-class ReadPlaces(Operation[Places]):
-    pass
-
-
-@dataclass(frozen=True)
-class NodeImage:
-    id: str
-    # Its name is one of the user's own, as release 0.1 and the classic builder keep those in Docker.
-    is_own: bool
-
-
-@dataclass(frozen=True)
-class LocateImage(Operation[NodeImage]):
-    """In the node's Docker."""
-
-    name: str
-
-
-@dataclass(frozen=True)
 class OpenRange(Operation[None]):
     """A Handle comes first: a user namespace in which the caller is root, and has their range."""
-
-
-@dataclass(frozen=True)
-class ListImages(Operation[tuple[ImageInfo, ...]]):
-    pass
-
-
-@dataclass(frozen=True)
-class InspectImage(Operation[dict[str, object]]):
-    """The result is in the form of Docker's own `inspect`."""
-
-    name: str
-
-
-@dataclass(frozen=True)
-class ReadHistory(Operation[tuple[dict[str, object], ...]]):
-    """The result is in the form of OCI's config."""
-
-    name: str
-
-
-@dataclass(frozen=True)
-class PullImage(Operation[Pulled]):
-    name: str
-
-
-@dataclass(frozen=True)
-class RemoveImage(Operation[tuple[str, ...]]):
-    """The result is the lines to print."""
-
-    name: str
-    force: bool
-
-
-@dataclass(frozen=True)
-class SaveImages(Operation[None]):
-    """Docker's archive comes as Data."""
-
-    names: Names
-
-
-@dataclass(frozen=True)
-class BuildImage(Operation[str]):
-    """sdockerd asks for the context as an upload, and sends the output as Data. The result is the image's ID."""
-
-    dockerfile: str
-    names: Names
-    arguments: Table
-    labels: Table
-    target: str
-    network: str
-    pull: bool

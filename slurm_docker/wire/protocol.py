@@ -1,7 +1,7 @@
-"""How `sdocker` and `sdockerd` talk: a 4-byte length, then JSON, with descriptors alongside.
+"""How `sdocker` talks to a keeper and to `sdockerd`: a 4-byte length, then JSON, with descriptors alongside.
 
-The JSON has a `version`, a `kind`, which is the name of the message's class, and a `body`. A client sends one request,
-from run.py or operations.py. Before the answer, sdockerd may send any of the messages that are defined here.
+The JSON has a `version`, a `kind`, which is the name of the message's class, and a `body`. A client sends one request.
+Before the answer, a keeper may send any of the messages that are defined here.
 """
 
 import array
@@ -10,18 +10,18 @@ import os
 import socket
 import struct
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Annotated, Any, NamedTuple, TypeVar
 
 from .. import __version__
-from ..common.errors import NotFound, OutsideJob, SdockerError
+from ..common.errors import NoNamespaces, NotFound, OutsideJob, SdockerError
 from ..common.frozen import dataclass
 from . import schema
 
 T = TypeVar("T")
 SOCKET = "/run/sdocker/socket"
 # It goes up with any change to a request, since those are read strictly.
-VERSION = 4
+VERSION = 5
 MAX_REQUEST = 256 * 1024
 MAX_REPLY = 16 * 1024 * 1024
 MAX_CHUNK = 1024 * 1024
@@ -32,9 +32,7 @@ PART_SIZE = struct.Struct("!Q")
 
 @dataclass(frozen=True)
 class Delegate:
-    """From entry.c, in place of a request: see cli/delegated.py. `programs` is the directory that it is in."""
-
-    programs: str
+    """From entry.c, in place of a request: see cli/delegated.py."""
 
 
 @dataclass(frozen=True)
@@ -52,10 +50,13 @@ class Failure:
     hint: str
     not_found: bool = False
     outside_job: bool = False
+    no_namespaces: bool = False
 
     def error(self) -> SdockerError:
         if self.outside_job:
             return OutsideJob(os.environ.get("SLURM_JOB_ID", ""))
+        if self.no_namespaces:
+            return NoNamespaces(self.message, self.hint)
         return (NotFound if self.not_found else SdockerError)(self.message, self.hint)
 
 
@@ -74,10 +75,8 @@ class Data:
 
 
 @dataclass(frozen=True)
-class AskUpload:
-    """Answered with any number of Data, and then Done. It is a build's context, or else this image of a store's."""
-
-    image: str = ""
+class AskInventory:
+    """Answered with the Inventory that NVML gives under the task's own device filter."""
 
 
 @dataclass(frozen=True)
@@ -88,15 +87,13 @@ class UsableDevices:
 
 
 @dataclass(frozen=True)
-class ImageFile:
-    """Answered with another, which has the name that the file has now, and comes with a handle on it."""
-
-    name: str
+class AskImage:
+    """Answered with the Image that the request names, and with a descriptor of each of its parts."""
 
 
 @dataclass(frozen=True)
 class Handle:
-    """It comes with a descriptor that belongs to the answer."""
+    """It comes with descriptors that belong to the answer."""
 
 
 class Frame(NamedTuple):
@@ -132,15 +129,11 @@ def encode(message: object) -> bytes:
 
 
 def _other_release(version: int) -> SdockerError:
-    """Only sdockerd gets here, as it reads the first message."""
-    if version < VERSION:
-        return SdockerError(
-            f"this sdocker is older than sdockerd {__version__} on {os.uname().nodename}",
-            "use the sdocker that the site installed, and start it again",
-        )
+    """Only a keeper or sdockerd gets here, as they read the first message."""
+    age = "older" if version < VERSION else "newer"
     return SdockerError(
-        f"this sdocker is newer than sdockerd {__version__} on {os.uname().nodename}",
-        "after an upgrade, an admin must restart sdockerd; otherwise use the sdocker that the site installed",
+        f"this sdocker is {age} than the sdocker {__version__} that serves the job on {os.uname().nodename}",
+        "use the sdocker that the site installed, in a new job; after an upgrade, an admin must restart sdockerd",
     )
 
 
@@ -176,8 +169,8 @@ def send(peer: socket.socket, message: object, fds: Sequence[int] = ()) -> None:
 class _Reader:
     """Gathers the descriptors that come with the bytes."""
 
-    def __init__(self, peer: socket.socket, seconds: float | None, max_fds: int, check: Callable[[int], None]) -> None:
-        self.peer, self.seconds, self.max_fds, self.check = peer, seconds, max_fds, check
+    def __init__(self, peer: socket.socket, seconds: float | None, max_fds: int) -> None:
+        self.peer, self.seconds, self.max_fds = peer, seconds, max_fds
         self.started = time.monotonic()
         self.fds: list[int] = []
 
@@ -191,10 +184,10 @@ class _Reader:
         except OSError as error:
             raise Hangup(f"the connection broke: {error}") from None
         self.fds += more
+        for fd in more:
+            os.set_inheritable(fd, False)
         if flags & socket.MSG_CTRUNC or len(self.fds) > self.max_fds:
             raise SdockerError("the message carries too many descriptors")
-        for fd in more:
-            self.check(fd)
         if not chunk:
             raise Hangup("the connection closed in the middle of the exchange")
         return chunk
@@ -215,10 +208,9 @@ def receive(
     limit: int,
     seconds: float | None = None,
     max_fds: int = 0,
-    check: Callable[[int], None] = lambda _: None,
 ) -> Frame:
-    """`seconds` bounds the whole message, against a trickle. `check` sees each descriptor as it arrives."""
-    reader = _Reader(peer, seconds, max_fds, check)
+    """`seconds` bounds the whole message, against a trickle."""
+    reader = _Reader(peer, seconds, max_fds)
     try:
         (size,) = LENGTH.unpack(reader.read(LENGTH.size))
         if size > limit:
@@ -241,7 +233,7 @@ def send_data(peer: socket.socket, data: bytes, stream: int = 1) -> None:
 def receive_data(peer: socket.socket, data: Data) -> bytes:
     if not 0 < data.size <= MAX_CHUNK:
         raise _malformed()
-    return _Reader(peer, None, 0, lambda _: None).read(data.size)
+    return _Reader(peer, None, 0).read(data.size)
 
 
 def send_upload(peer: socket.socket, chunks: Iterable[bytes]) -> None:

@@ -1,4 +1,4 @@
-"""The messages of a task's start: RunRequest, then sdockerd's Description, then Handles, then sdockerd's Started."""
+"""The messages of a task's start: RunRequest, the keeper's Description, Sources, and the keeper's Started."""
 
 from typing import Annotated, Literal
 
@@ -11,9 +11,7 @@ Sharing = Literal["auto", "shared", "host", "private"]
 Reuse = Literal["never", "guest", "auto", "create", "exec", "no_exec"]
 # An image name that stands for a file, which the client sends if the node asks for it.
 FILE_IMAGE = "file:"
-# Linux passes at most 253 descriptors in one message, and the site and the defaults add mounts.
 MAX_MOUNTS = 200
-MAX_HANDLES = 250
 # How often a flag may be given.
 MAX_REPEATS = 64
 # CUDA uses the lowest channel that it may open.
@@ -131,16 +129,32 @@ class Description:
 
 
 @dataclass(frozen=True)
-class Handles:
-    """One entry for each bind of the description. All but the absent ones come with a descriptor."""
+class Source:
+    """What a bind's source is, as the task has found it."""
 
-    sources: Annotated[tuple[Literal["directory", "file", "absent"], ...], 1024]
+    path: str
+    is_file: bool
+    device: int
+    inode: int
+
+
+@dataclass(frozen=True)
+class Sources:
+    """It comes with a copy of the task's mount namespace, unless the keeper has the same mounts."""
+
+    # By the bind's target. One that the task can't reach is left out.
+    binds: dict[str, Source]
+    # Those that a later `exec` gets too.
+    variables: dict[str, str]
 
 
 @dataclass(frozen=True)
 class Started:
-    """It comes with the socket of the task's monitor. `cpus` are those that --cpus leaves the task."""
+    """It comes with the client's socket to the monitor, and with the task's line if the client is to start that."""
 
     id: str
+    # Those that --cpus leaves the task.
     cpus: tuple[int, ...] = ()
     warnings: tuple[str, ...] = ()
+    # Those that the container was started with.
+    variables: dict[str, str] = field(default_factory=dict)

@@ -1,30 +1,25 @@
-"""The part of shim.h that Python speaks. A container outlives an upgrade, so messages are only ever added."""
+"""The part of shim.h that Python speaks."""
 
-import json
 import os
+import socket
 import struct
 from collections.abc import Mapping, Sequence
 
-TASK, HELD, PROBE, CALL = 1, 2, 3, 4
-EXEC_SOCKET, VARIABLES, PORT, MEMORY, ROOT, LINGER = 13, 14, 15, 16, 17, 19
-IDENTITY, USERS, BECOME, WATCH = 21, 22, 23, 24
-HAS_RANGE, OWN_MOUNTS, OWN_HOSTNAME = 1, 2, 4
-MAIN, MEMBER, GUEST = 0, 1, 2
+TASK, HELD, PROBE, CALL, PORT, ROOT = range(1, 7)
+LOG, SIGNAL, EXITED = 9, 12, 14
+NAMESPACE, DISGUISE, GROUP, BECOME, CLIENT, RELEASED = range(16, 22)
 LIMITS = 16
 WORD = struct.Struct("=ii")
 
 
-def task(hard_limits: Sequence[int], role: int = MAIN) -> bytes:
+def task(hard_limits: Sequence[int]) -> bytes:
     """Unlimited is -1, as in the `resource` module."""
-    return WORD.pack(TASK, role) + struct.pack(f"={LIMITS}Q", *(limit % 2**64 for limit in hard_limits))
+    return WORD.pack(TASK, 0) + struct.pack(f"={LIMITS}Q", *(limit % 2**64 for limit in hard_limits))
 
 
-def with_ids(kind: int, uid: int, gid: int) -> bytes:
-    return WORD.pack(kind, 0) + struct.pack("=II", uid, gid)
-
-
-def groups(gids: Sequence[int]) -> bytes:
-    return struct.pack(f"={len(gids)}I", *gids)
+def say(peer: socket.socket, kind: int, value: int = 0, fd: int | None = None, ids: Sequence[int] = ()) -> None:
+    message = WORD.pack(kind, value) + struct.pack(f"={len(ids)}I", *ids)
+    socket.send_fds(peer, [message], [] if fd is None else [fd], socket.MSG_NOSIGNAL)
 
 
 def spec(argv: Sequence[str], env: Mapping[str, str], directory: str, files: Mapping[str, str] | None = None) -> bytes:
@@ -37,17 +32,6 @@ def parse_spec(data: bytes) -> tuple[list[str], dict[str, str], str]:
     entries = os.fsdecode(data).split("\0")
     argv, env, (directory,) = ([entry[1:] for entry in entries if entry.startswith(tag)] for tag in "AED")
     return argv, dict(entry.split("=", 1) for entry in env if "=" in entry), directory
-
-
-def variables(env: Mapping[str, str]) -> bytes:
-    """What `run` leaves in the container's memory for `exec`."""
-    return json.dumps(env).encode() + b"\0"
-
-
-def parse_variables(data: bytes) -> dict[str, str] | None:
-    """None while they have not been written whole."""
-    text, end, _ = data.partition(b"\0")
-    return dict(json.loads(text)) if end else None
 
 
 def as_file(data: bytes) -> int:

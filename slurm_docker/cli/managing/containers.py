@@ -11,10 +11,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import click
 
+from ...client.keepers import Keeper
+from ...common import streams
 from ...common.errors import NotFound, SdockerError
 from ...common.units import parse_signal
 from ...wire import operations as op
-from ...wire import protocol
 from . import output, views
 from .requests import Command, container_keeper, container_names
 
@@ -241,12 +242,8 @@ def save_container(container: str, path: str) -> None:
     from ...client.files.container import ContainerFiles
 
     try:
-        plan = find(container).plan
-        try:
-            files = ContainerFiles(container, "save")
-        except protocol.Hangup:
-            # sdockerd was restarted while the other tasks ran.
-            files = ContainerFiles(container, "save")
-        squashfs.write(path, files.archive(), plan, lambda: container_keeper().ask(op.ReadEnvironmentFile(container)))
+        plan = Keeper(need="step").ask(op.InspectContainer(container)).plan
+        files = ContainerFiles(container, "save")
+        squashfs.write(path, streams.archive(files.members()), plan, lambda: files.opened.environment)
     except (SdockerError, OSError, EOFError) as error:
         raise SdockerError(f"can't save {path}: {error}", getattr(error, "hint", "") or "nothing was saved") from None

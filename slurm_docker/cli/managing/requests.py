@@ -10,10 +10,9 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from ...client import signals
+from ...client.keepers import Keeper, needs_keeper
 from ...client.run import backend
-from ...client.site import Site, needs_daemon
 from ...common.errors import SdockerError, report
-from ...wire import protocol
 from ...wire.operations import ListContainers
 
 if TYPE_CHECKING:
@@ -31,9 +30,9 @@ class Command(click.Command):
             sys.exit(1)
 
 
-def container_keeper() -> Site:
-    if not isinstance(node := backend(), Site):
-        raise needs_daemon("finding a container")
+def container_keeper() -> Keeper:
+    if not isinstance(node := backend(), Keeper):
+        raise needs_keeper("finding a container")
     return node
 
 
@@ -58,15 +57,14 @@ def library(quiet: bool = False) -> "Library":
     return Library(quiet)
 
 
-def completing(names: Callable[[Site], list[str]]) -> Callable[[click.Context, click.Parameter, str], list[str]]:
+def completing(names: Callable[[], list[str]]) -> Callable[[click.Context, click.Parameter, str], list[str]]:
     def complete(_context: click.Context, _parameter: click.Parameter, start: str) -> list[str]:
         with contextlib.suppress(SdockerError):
-            if os.path.exists(protocol.SOCKET):
-                return [name for name in names(Site()) if name.startswith(start)]
+            return [name for name in names() if name.startswith(start)]
         return []
 
     return complete
 
 
-container_names = completing(lambda node: [each.name for each in node.ask(ListContainers(ended_too=True))])
-image_names = completing(lambda _: [f"{row.repository}:{row.tag}" for row in library().listing() if row.tag])
+container_names = completing(lambda: [each.name for each in Keeper().ask(ListContainers(ended_too=True))])
+image_names = completing(lambda: [f"{row.repository}:{row.tag}" for row in library().listing() if row.tag])

@@ -104,10 +104,8 @@ def export(container: str, path: str | None) -> None:
     from ...client.files.container import ContainerFiles
     from ...common import streams
 
-    found = containers.find(container)
-    # Only a commit's handle is the very mount that its processes run on.
-    with ContainerFiles(found.id, "commit").paused():
-        write_archive(path, streams.archive(ContainerFiles(found.id, "export").members()))
+    own = ContainerFiles(containers.find(container).id, "read", pauses=True)
+    write_archive(path, streams.archive(own.members()))
 
 
 class Commit(Command):

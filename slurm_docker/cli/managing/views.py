@@ -101,8 +101,7 @@ def _state(container: ContainerInfo) -> dict[str, Any]:
         "Paused": False,
         "Restarting": False,
         "Dead": False,
-        # Of a command that was killed, it isn't known by whom.
-        "OOMKilled": None if container.status == 137 else False,
+        "OOMKilled": container.is_oom_killed,
         "Health": None,
         "Pid": container.pid,
         "ExitCode": container.status,

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from ...common.errors import SdockerError
 from ...wire.run import FILE_IMAGE
 from ...wire.store import LAYER
-from ..callbacks import Upload
 
 if TYPE_CHECKING:
     from ...store.index import Stored
@@ -22,7 +21,6 @@ ENDINGS = (".sqsh", ".squashfs", ".sqfs", ".tar", ".tar.gz", ".tgz", ".tar.xz", 
 class ImageSource(NamedTuple):
     # The request's name for it, which for a file changes when the file does.
     name: str
-    upload: Upload | None = None
     is_squashfs: bool = False
 
 
@@ -46,11 +44,6 @@ def only_image(text: str) -> "Iterator[Packed]":
         if len(images) > 1:
             raise SdockerError(f"{path} holds {len(images)} images", "`sdocker load` it, and run one by its name")
         yield images[0]
-
-
-def _upload(text: str) -> Iterator[bytes]:
-    with only_image(text) as image:
-        yield from image.upload()
 
 
 def add_to(writer: "Writer", text: str) -> "Stored":
@@ -123,4 +116,4 @@ def resolve(text: str) -> ImageSource:
             status, superblock = os.fstat(file.fileno()), file.read(48)
     except OSError as error:
         raise _unreadable(text, error) from None
-    return ImageSource(_name(path, status), lambda: _upload(text), _is_squashfs(text, superblock, status.st_size))
+    return ImageSource(_name(path, status), _is_squashfs(text, superblock, status.st_size))

@@ -1,6 +1,5 @@
-"""A container's files, read and written by the user's own programs through a handle from sdockerd."""
+"""A container's files, read and written by the user's own programs through a handle from the keeper."""
 
-import contextlib
 import errno
 import os
 import posixpath
@@ -8,16 +7,13 @@ import subprocess
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Literal
 
-from ...common import programs, streams
+from ...common import programs, streams, syscalls
 from ...common.errors import NotFound, SdockerError
-from ...privileged import syscalls
-from ...store import attributes
+from ...store import attributes, layering, squashfs, tree
 from ...store.layering import Member
 from ...wire import operations as op
-from ...wire import protocol
-from ..site import Site
-from . import pause
-from .squashfs import is_left_by_mounts
+from ..keepers import Keeper
+from . import traces
 
 MAX_LINKS = 40
 ATTRIBUTES = ("--xattrs", "--xattrs-include=*", "--xattrs-exclude=*.overlay.*", "--xattrs-exclude=system.*")
@@ -27,60 +23,57 @@ TAR = ("tar", "--create", "--numeric-owner", "--format=pax", *ATTRIBUTES, *HARML
 
 
 class ContainerFiles:
-    def __init__(self, container: str, purpose: Literal["copy", "commit", "export", "save"]) -> None:
-        node = Site()
-        self.container, self.purpose = container, purpose
-        self.is_open = node.ask(op.OpenFiles(container, purpose))
-        self._handles = node.handles
-        self.top = f"/proc/self/fd/{self._handles[0]}" if self.is_open else ""
-        # Then the caller's own files show as root's.
-        self.has_namespace = len(self._handles) > 1
+    """They stay until this process ends or calls `close`, and with `pauses` the container stands still until then."""
+
+    def __init__(self, container: str, purpose: Literal["copy", "read", "save"], pauses: bool = False) -> None:
+        self.container = container
+        self._keeper = Keeper(need="step" if purpose == "save" else "any")
+        self.opened = self._keeper.hold(op.OpenFiles(container, purpose, pauses))
+        self._root, self._users, *self._parts = self._keeper.handles
+        self.top = f"/proc/self/fd/{self._root}"
+
+    def close(self) -> None:
+        self._keeper.connection.close()
 
     def become_root(self) -> None:
-        """Of the user's own ids, so that no mode keeps a file closed."""
-        if self.has_namespace:
-            syscalls.enter_namespace(self._handles[1], syscalls.USER_NAMESPACE)
-            os.setresgid(0, 0, 0)
-            os.setresuid(0, 0, 0)
+        """Becomes root of the user's own ids, so that no mode keeps a file closed."""
+        syscalls.enter_namespace(self._users, syscalls.USER_NAMESPACE)
+        os.setresgid(0, 0, 0)
+        os.setresuid(0, 0, 0)
 
-    def paused(self) -> contextlib.AbstractContextManager[None]:
-        return pause.paused(self._handles[0], self.become_root) if self.is_open else contextlib.nullcontext()
+    def _with_images_owners(self, members: Iterable[Member]) -> Iterator[Member]:
+        """Where all files seem to be the caller's, the image's get their owners back, and new ones are its user's."""
+        acting = self.opened.acting
+        paths = [f"/proc/{os.getpid()}/fd/{part}" for part in reversed(self._parts)]
+        before = squashfs.listing(paths) if acting else tree.Directory()
+        for info, content in members:
+            if acting and info.uid == 0:
+                node = tree.find(before, info.name)
+                info.uid, info.gid = (node.metadata.uid, node.metadata.gid) if node else acting
+            info.pax_headers = attributes.kept(info.pax_headers)
+            yield info, content
 
-    def archive(self, words: Sequence[str] = (".",), names: Iterable[bytes] = ()) -> Iterator[bytes]:
-        """As tar writes it with these words, and these names on its stdin."""
-        if not self.is_open:
-            yield from Site().download(op.ExportContainer(self.container))
-            return
-        options: dict[str, Any] = {"pass_fds": self._handles[:1], "preexec_fn": self.become_root}
+    def members(self, names: Iterable[bytes] | None = None) -> Iterator[Member]:
+        """Yields the files of these names, or else all, without sdocker's own traces."""
+        words = ["."] if names is None else ["--no-recursion", "--null", "--files-from=-"]
+        given = (b"./" + name + b"\0" for name in names or ())
+        options: dict[str, Any] = {"pass_fds": [self._root], "preexec_fn": self.become_root}
         # tar fills up a file that shrinks while it is read, and then ends with 1.
         hint = "if the container is changing that file, stop it first"
-        chunks = programs.output([*TAR, f"--directory={self.top}", *words], hint, names, **options)
-        # The last one has the archive's end, at which a reader may stop.
-        last = b""
-        for chunk in chunks:
-            yield from filter(None, [last])
-            last = chunk
-        if self.purpose != "save":
-            # It is refused if the files have been removed meanwhile, as when a container with --rm has ended.
-            protocol.close_all(ContainerFiles(self.container, "copy")._handles)
-        yield last
+        archive = programs.output([*TAR, f"--directory={self.top}", *words], hint, given, **options)
+        users_own = traces.removed(streams.entries(archive), self.opened.traces, is_whole=names is None)
+        return self._with_images_owners(users_own)
 
-    def members(self, words: Sequence[str] = (".",), names: Iterable[bytes] = ()) -> Iterator[Member]:
-        """With the caller's files as root's, and without what mounts have left."""
-        for info, content in streams.entries(self.archive(words, names)):
-            if not self.has_namespace and info.uid == os.getuid():
-                info.uid = info.gid = 0
-            info.pax_headers = attributes.kept(info.pax_headers)
-            if not is_left_by_mounts(info):
-                yield info, content
-
-    def all_below(self, directories: Sequence[bytes]) -> Iterator[bytes]:
-        """Yields these directories' names, and those of all that is in them."""
-        for start in range(0, len(directories), 100):
-            argv = ["find", *(f"{self.top}/{os.fsdecode(name)}" for name in directories[start : start + 100])]
-            options: dict[str, Any] = {"pass_fds": self._handles[:1], "preexec_fn": self.become_root}
-            found = b"".join(programs.output([*argv, "-print0"], "try again", **options))
-            yield from (path[len(self.top) + 1 :] for path in found.split(b"\0")[:-1])
+    def changes(self) -> Iterator[Member]:
+        """Yields what the container has changed, as a layer."""
+        listed = b"".join(Keeper().download(op.ListChanges(self.container))).split(b"\0")[:-1]
+        for entry in listed:
+            kind, path = entry[:1], entry[1:].decode(errors="surrogateescape")
+            if kind == op.DELETED:
+                yield layering.whiteout(path)
+            elif kind == op.REPLACED:
+                yield layering.opaque_mark(path)
+        yield from self.members([entry[1:] for entry in listed if entry[:1] != op.DELETED])
 
     def resolve(self, path: str, follows: bool) -> str:
         """A path that leads there from this process. An absolute link means the container's root, and not ours."""
@@ -102,7 +95,7 @@ class ContainerFiles:
         return found
 
     def run(self, argv: Sequence[str]) -> None:
-        done = subprocess.run(argv, stderr=subprocess.PIPE, text=True, pass_fds=self._handles[:1], check=False)
+        done = subprocess.run(argv, stderr=subprocess.PIPE, text=True, pass_fds=[self._root], check=False)
         if done.returncode:
             cause = done.stderr.strip().partition("\n")[0].replace(self.top, f"{self.container}:")
             raise SdockerError(cause or f"{argv[0]} ended with status {done.returncode}", "check both paths")

@@ -1,0 +1,217 @@
+"""Finds the job's keeper, has one started if there is none, and talks to it."""
+
+import contextlib
+import importlib
+import os
+import socket
+import struct
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Literal, TypeVar
+
+from ..common.errors import OutsideJob, SdockerError, tell
+from ..slurm import cgroups
+from ..wire import addresses, protocol, schema
+from ..wire.run import Description, RunRequest, Sources, Started, TaskView
+from ..wire.store import MAX_FILES
+from ..wire.values import Mount, Selection
+from . import site, sources
+from .callbacks import User
+
+if TYPE_CHECKING:
+    from ..wire.operations import Operation
+
+T = TypeVar("T")
+# `run` prefers its step's keeper, so that all ranks get the same. What must outlive the step needs the job's.
+Need = Literal["step", "any", "lasting"]
+ATTEMPTS = 5
+
+
+def needs_keeper(what: str) -> SdockerError:
+    return SdockerError(
+        f"{what} can't be had in direct mode",
+        "there a container ends and goes with its command; unset SDOCKER_MODE, or ask the admins for user namespaces",
+    )
+
+
+def need_of(request: RunRequest) -> Need:
+    if request.reuse in ("guest", "exec") and not request.detach:
+        return "any"
+    return "lasting" if request.detach or request.name else "step"
+
+
+def _call(address: str) -> socket.socket | None:
+    connection = socket.socket(socket.AF_UNIX)
+    if connection.connect_ex(address) == 0:
+        _, uid, _ = struct.unpack("=iII", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+        if uid in (0, os.getuid()):
+            return connection
+    connection.close()
+    return None
+
+
+def _start(place: cgroups.Place, need: Need) -> None:
+    """A task uses a keeper only if that will outlast it."""
+    try:
+        if site.is_installed() and site.start_keeper():
+            return
+    except site.Down:
+        pass
+    # These lie above this module, and only a task that starts a keeper pays for loading them.
+    own = importlib.import_module("..keeper.own", __package__)
+    delegate = importlib.import_module("..cli.delegated", __package__).act
+    if place.step == "batch":
+        own.start_here(place.job, addresses.JOB, delegate)
+    elif need == "lasting":
+        own.start_in_own_step(place.job)
+    else:
+        own.start_here(place.job, place.step, delegate)
+
+
+def connect(need: Need) -> socket.socket:
+    place = cgroups.own_place()
+    if place is None:
+        raise OutsideJob(os.environ.get("SLURM_JOB_ID", ""))
+    lasting = [
+        addresses.of_own_keeper(place.job, addresses.JOB),
+        addresses.of_sites_keeper(place.job, os.getuid(), os.getgid()),
+    ]
+    own = addresses.of_own_keeper(place.job, place.step)
+    candidates = {"step": [own, *lasting], "any": [*lasting, own], "lasting": lasting}[need]
+    for _ in range(ATTEMPTS):
+        if connection := next(filter(None, map(_call, candidates)), None):
+            return connection
+        _start(place, need)
+    raise SdockerError("the job's keeper ends as soon as it has started", "`sdocker doctor` checks this node")
+
+
+def _show(data: bytes, stream: int) -> None:
+    file = sys.stderr if stream == 2 else sys.stdout
+    file.buffer.write(data)
+    file.flush()
+
+
+class Keeper:
+    def __init__(self, user: User | None = None, need: Need = "any", connection: socket.socket | None = None) -> None:
+        """With a `connection`, this process is a child of that keeper's, and has its mounts."""
+        self.user = user or User()
+        self.mode = "site" if site.is_installed() else "user"
+        # The descriptors that came with the answers.
+        self.handles: list[int] = []
+        self._need: Need = need
+        self._has_keepers_mounts = connection is not None
+        self._unused: socket.socket | None = connection or connect(need)
+        self._request = RunRequest("")
+
+    def _serve(self, frame: protocol.Frame) -> bool:
+        """Does what the keeper asks for on the way to its answer. Returns whether this was such a message."""
+        if frame.holds(protocol.Progress):
+            progress = schema.load(protocol.Progress, frame.body)
+            (tell if progress.is_warning else self.user.progress)(progress.line)
+        elif frame.holds(protocol.AskImage):
+            image, parts = self.user.image(self._request)
+            protocol.send(self.connection, image, parts)
+            protocol.close_all(parts)
+        elif frame.holds(protocol.UsableDevices):
+            paths = schema.load(protocol.UsableDevices, frame.body).paths
+            protocol.send(self.connection, protocol.UsableDevices(tuple(self.user.usable(paths))))
+        elif frame.holds(protocol.AskInventory):
+            protocol.send(self.connection, self.user.inventory())
+        elif frame.holds(protocol.Handle):
+            self.handles += frame.fds
+        else:
+            return False
+        return True
+
+    def _next(self) -> protocol.Frame:
+        """Returns the answer, or Data."""
+        try:
+            while self._serve(frame := protocol.receive(self.connection, protocol.MAX_REPLY, max_fds=MAX_FILES + 2)):
+                pass
+        except protocol.Hangup:
+            raise protocol.Hangup("the job's keeper went away before it had answered", "try again") from None
+        if frame.holds(protocol.Failure):
+            raise schema.load(protocol.Failure, frame.body).error()
+        return frame
+
+    def _exchange(self, message: object, fds: Sequence[int] = ()) -> protocol.Frame:
+        # A refusal may be waiting to be read.
+        with contextlib.suppress(protocol.Hangup):
+            protocol.send(self.connection, message, fds)
+        return self._next()
+
+    def _open(self, request: object) -> protocol.Frame:
+        """A step's keeper ends with its last client, and so may end just as we come."""
+        for attempt in range(ATTEMPTS):
+            self.connection, self._unused = self._unused or connect(self._need), None
+            try:
+                return self._exchange(request)
+            except protocol.Hangup:
+                self.connection.close()
+                if self._has_keepers_mounts or attempt == ATTEMPTS - 1:
+                    raise
+        raise AssertionError
+
+    def _data(self, frame: protocol.Frame) -> tuple[bytes, int]:
+        header = schema.load(protocol.Data, frame.body)
+        return protocol.receive_data(self.connection, header), header.stream
+
+    def hold(self, operation: "Operation[T]", show: Callable[[bytes, int], None] = _show) -> T:
+        """Asks, and leaves the connection open."""
+        frame = self._open(operation)
+        while frame.holds(protocol.Data):
+            show(*self._data(frame))
+            frame = self._next()
+        result: T = schema.load(operation.result_type(), schema.load(protocol.Done, frame.body).result)
+        return result
+
+    def ask(self, operation: "Operation[T]") -> T:
+        result = self.hold(operation)
+        self.connection.close()
+        return result
+
+    def download(self, operation: "Operation[None]") -> Iterator[bytes]:
+        frame = self._open(operation)
+        with self.connection:
+            while frame.holds(protocol.Data):
+                yield self._data(frame)[0]
+                frame = self._next()
+
+    def gpus(self, task: TaskView) -> Selection:
+        from ..wire.operations import ListGpus
+
+        return self.ask(ListGpus(task))
+
+    def first_node(self) -> str:
+        from ..wire.operations import LocateRankZero
+
+        return self.ask(LocateRankZero())
+
+    def plan(self, request: RunRequest) -> Description:
+        self._request = request
+        frame = self._open(request)
+        self.handles += frame.fds
+        return schema.load(Description, frame.body)
+
+    def _copy_of_mounts(self) -> list[int]:
+        """A container is built from its task's mounts, which Slurm or a plugin may have made its own."""
+        if self._has_keepers_mounts:
+            return []
+        from ..common import forks
+        from ..rootfs import namespaces
+
+        def copy() -> forks.Answer:
+            with forks.doing("enter the job's user namespace", "run sdocker outside user namespaces of your own"):
+                return forks.Answer(fds=[namespaces.copy_of_mounts(self.handles[0])])
+
+        return [*forks.call(copy, self.handles[0]).fds]
+
+    def start(
+        self, opened: Mapping[Mount, sources.Source | None], variables: Mapping[str, str]
+    ) -> tuple[list[int], Started]:
+        """Returns the socket to the monitor, and the task's line if the monitor is still to be started."""
+        mounts = self._copy_of_mounts() if opened else []
+        with self.connection:
+            answer = self._exchange(Sources(sources.described(opened), {**variables}), mounts)
+        protocol.close_all(mounts)
+        return answer.fds, schema.load(Started, answer.body)

@@ -1,0 +1,83 @@
+"""The system calls that Python lacks. Their numbers are the same on x86-64, ARM, POWER and RISC-V."""
+
+import ctypes
+import os
+import struct
+
+READ_ONLY, NO_SUID, NO_DEV, NO_EXEC = 1, 2, 4, 8
+PRIVATE, SLAVE = 1 << 18, 1 << 19
+MOUNT_NAMESPACE, USER_NAMESPACE = 0x20000, 0x10000000
+UTS_NAMESPACE, IPC_NAMESPACE, PID_NAMESPACE, NETWORK_NAMESPACE = 0x4000000, 0x8000000, 0x20000000, 0x40000000
+DEATH_SIGNAL, DUMPABLE, NO_NEW_PRIVILEGES = 1, 4, 38
+
+_OPEN_TREE, _MOVE_MOUNT, _FSOPEN, _FSCONFIG, _FSMOUNT, _MOUNT_SETATTR = 428, 429, 430, 431, 432, 442
+_EMPTY_PATH, _RECURSIVE = 0x1000, 0x8000
+_libc = ctypes.CDLL(None, use_errno=True)
+# Looked up now, while the loader still sees the host's files.
+_syscall, _setns, _unshare, _prctl = _libc.syscall, _libc.setns, _libc.unshare, _libc.prctl
+_mount, _umount, _pivot_root = _libc.mount, _libc.umount2, _libc.pivot_root
+
+
+def _checked(result: int) -> int:
+    if result < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return result
+
+
+def _call(*arguments: int | bytes | None) -> int:
+    return _checked(_syscall(*(ctypes.c_long(word) if isinstance(word, int) else word for word in arguments)))
+
+
+def enter_namespace(fd: int, kind: int = MOUNT_NAMESPACE) -> None:
+    _checked(_setns(fd, kind))
+
+
+def unshare(kind: int) -> None:
+    _checked(_unshare(kind))
+
+
+def set_process_option(option: int, value: int) -> None:
+    _checked(_prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0))))
+
+
+def clone_tree(fd: int, recursive: bool = True) -> int:
+    """As a rule with the mounts below it, so that nothing they cover is uncovered."""
+    return _call(_OPEN_TREE, fd, b"", 1 | os.O_CLOEXEC | _EMPTY_PATH | (_RECURSIVE if recursive else 0))
+
+
+def set_flags(fd: int, add: int = 0, remove: int = 0, propagation: int = 0, recursive: bool = True) -> None:
+    attributes = struct.pack("=4Q", add, remove, propagation, 0)
+    _call(_MOUNT_SETATTR, fd, b"", _EMPTY_PATH | (_RECURSIVE if recursive else 0), attributes, len(attributes))
+
+
+def attach(tree: int, target: int) -> None:
+    _call(_MOVE_MOUNT, tree, b"", target, b"", 0x4 | 0x40)
+
+
+def detach(path: str) -> None:
+    lazily = 2
+    _checked(_umount(os.fsencode(path), lazily))
+
+
+def pivot_here() -> None:
+    """Makes the current directory the root, also of the namespace's other processes, and drops the old root."""
+    _checked(_pivot_root(b".", b"."))
+    detach(".")
+    os.chdir("/")
+
+
+def new_file_system(kind: str, options: dict[str, str | None]) -> int:
+    context = _call(_FSOPEN, kind.encode(), 1)
+    try:
+        for key, value in {"source": kind, **options}.items():
+            _call(_FSCONFIG, context, value is not None, key.encode(), None if value is None else value.encode(), 0)
+        _call(_FSCONFIG, context, 6, None, None, 0)
+        return _call(_FSMOUNT, context, 1, 0)
+    finally:
+        os.close(context)
+
+
+def mount_overlay(path: str, options: str) -> None:
+    """By the older call, as the newer takes a long list of layers only from Linux 6.8 on."""
+    nosuid_nodev = 2 | 4
+    _checked(_mount(b"overlay", os.fsencode(path), b"overlay", ctypes.c_ulong(nosuid_nodev), options.encode()))

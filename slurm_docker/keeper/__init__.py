@@ -1,0 +1,6 @@
+"""The keeper: one process of the user's for a job on a node. It plans, mounts images, and knows the containers.
+
+It holds nothing that its user lacks.
+
+May import: client, rootfs, store, devices, slurm, plan, wire, shim, common.
+"""

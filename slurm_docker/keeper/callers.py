@@ -1,0 +1,34 @@
+"""Who a task is, and what Slurm has given it."""
+
+import os
+import resource
+
+from ..common import caching, names
+from ..common.errors import OutsideJob
+from ..plan.container import Caller
+from ..slurm import cgroups
+from ..wire.shim_protocol import LIMITS
+from ..wire.values import Identity
+
+
+@caching.for_seconds(60)
+def own_identity() -> Identity:
+    uid, gid, groups = os.getuid(), os.getgid(), tuple(sorted({*os.getgroups()}))
+    group_names = tuple((number, names.group(number)) for number in sorted({gid, *groups}))
+    return Identity(uid, gid, groups, *names.user(uid), group_names)
+
+
+def describe(pid: int, place: cgroups.Place) -> Caller:
+    """Describes a process that has this one's identity."""
+    allocation = cgroups.allocation(cgroups.of_process(pid), place.job, place.step)
+    limits = tuple(resource.getrlimit(number)[1] for number in range(LIMITS))
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return Caller(own_identity(), allocation, limits, memory)
+
+
+def own_caller() -> Caller:
+    """For direct mode, where the task plans for itself."""
+    place = cgroups.own_place()
+    if place is None:
+        raise OutsideJob(os.environ.get("SLURM_JOB_ID", ""))
+    return describe(os.getpid(), place)

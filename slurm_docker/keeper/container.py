@@ -1,0 +1,238 @@
+"""A container, its namespaces, and the tasks that run in it. job.py decides when its state changes."""
+
+import contextlib
+import datetime
+import functools
+import os
+import signal
+import socket
+import threading
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from ..common import forks, syscalls
+from ..common.errors import SdockerError
+from ..common.units import show_size
+from ..plan.model import OUTSIDE_COMMANDS, Edits, Plan
+from ..rootfs import builder, driver
+from ..shim import PROGRAM
+from ..slurm.cgroups import Place
+from ..wire import protocol, schema
+from ..wire import shim_protocol as shim
+from ..wire.helpers import Attachment, DriverSetup
+from ..wire.operations import ContainerInfo
+from ..wire.run import Description, RunRequest
+from ..wire.values import Mount
+from . import processes
+from .connection import CREDENTIALS
+from .logs import Log
+from .storage import Files, Storage
+
+# The container's status and signals are its main tasks'. It lives for them and for members, but not for guests.
+Role = Literal["main", "member", "guest"]
+KILLED = 128 + signal.SIGKILL
+# Faster than one process touches new pages.
+BYTES_PER_SECOND = 8 * 2**30
+
+
+def now() -> str:
+    return datetime.datetime.now(datetime.timezone.utc).isoformat()
+
+
+@dataclass(eq=False)
+class Task:
+    """One command. Its monitor and its client hold the other end of its line."""
+
+    request: RunRequest
+    place: Place
+    role: Role
+    cpus: tuple[int, ...] = ()
+    line: socket.socket | None = None
+    monitor: int = 0
+    # As a shell has it. None while the command runs.
+    status: int | None = None
+    # What its user is to be told when it has ended.
+    notices: list[str] = field(default_factory=list)
+
+    @property
+    def launch(self) -> tuple[str, str] | None:
+        return (self.place.step, self.request.task.launch) if self.request.task.launch else None
+
+    def signal(self, number: int) -> None:
+        if self.line and self.status is None:
+            with contextlib.suppress(OSError):
+                shim.say(self.line, shim.SIGNAL, number)
+
+    def listen(self) -> None:
+        """Returns when the monitor has ended, and the client has too or is waiting for its release."""
+        assert self.line
+        while True:
+            try:
+                word, stamps, _, _ = self.line.recvmsg(shim.WORD.size, socket.CMSG_SPACE(CREDENTIALS.size))
+            except ConnectionResetError:
+                # The other end has left a message unread. That is reported once, ahead of its own last words.
+                continue
+            if not word:
+                return
+            kind, value = shim.WORD.unpack(word)
+            if kind == shim.HELD:
+                self.monitor = CREDENTIALS.unpack(stamps[0][2])[0]
+            elif kind == shim.EXITED:
+                self.status = 128 + os.WTERMSIG(value) if os.WIFSIGNALED(value) else os.WEXITSTATUS(value)
+
+
+def _driver_setup(plan: Plan) -> DriverSetup:
+    commands = (Mount("bind", f"{OUTSIDE_COMMANDS}/{name}", PROGRAM, read_only=True) for name in plan.outside_commands)
+    others = [*(device.edits for device in plan.devices), Edits(mounts=tuple(commands))]
+    return driver.setup(plan.driver, plan.gpus, others, {mount.target for mount in plan.mounts})
+
+
+class Container:
+    def __init__(self, plan: Plan, first: Task, files: Files, variables: dict[str, str]) -> None:
+        self.id = os.urandom(32).hex()
+        self.name = plan.name or f"job{plan.allocation.job}_{self.id[:6]}"
+        self.plan = plan
+        self.first = first
+        self.variables = variables
+        self.state: Literal["starting", "running", "ending", "exited"] = "starting"
+        # None once they have been removed.
+        self.files: Files | None = files
+        # Whether a later step goes on with its files, or a task saves them.
+        self.is_kept = first.request.reuse != "never" or first.request.saves
+        self.tasks: list[Task] = []
+        self.ranks: set[str] = set()
+        # Tasks with an equal key may share it, if their ranks differ.
+        self.key: object = None
+        self.started = now()
+        self.started_ns = time.time_ns()
+        self.ended = ""
+        self.status = 0
+        self.is_oom_killed = False
+        # Whether a process may run in it that no monitor watches.
+        self.may_have_strays = False
+        self.log: Log | None = None
+        # Held while it is built, and while its descriptors are used.
+        self.lock = threading.Lock()
+        self.failure: SdockerError | None = None
+        self.built = builder.Built((), (), {}, "")
+        # Its root directory, its namespaces as `built` lists them, and those that root inside has instead.
+        self._handles: list[int] = []
+        self._lifeline: list[int] = []
+
+    def info(self) -> ContainerInfo:
+        is_running = self.state != "exited"
+        return ContainerInfo(
+            id=self.id,
+            name=self.name,
+            running=is_running,
+            status=self.status,
+            pid=self.first.monitor if is_running else 0,
+            started=self.started,
+            ended=self.ended,
+            metadata=self.first.request.metadata,
+            plan=self.plan.describe(),
+            is_oom_killed=self.is_oom_killed,
+        )
+
+    def root(self) -> int | None:
+        """Returns a new descriptor of its root directory, with its mounts, or None if it has ended."""
+        with self.lock:
+            return os.dup(self._handles[0]) if self._handles else None
+
+    def build(
+        self, storage: Storage, attachments: Sequence[Attachment], mounts: int | None, waiting: Callable[[], None]
+    ) -> None:
+        """With its lock held, and that of its files. `mounts` is a copy of the task's mount namespace."""
+        assert self.files
+        spaces = storage.namespaces
+        inner = spaces.inner(self.plan.ids) if self.plan.ids else None
+        lifeline, own_end = os.pipe()
+        self._lifeline.append(own_end)
+        setup = _driver_setup(self.plan)
+        order = builder.Order(
+            self.plan, attachments, setup, self.files.lower, self.files.directory, mounts, inner, lifeline
+        )
+        work = functools.partial(builder.build, order, spaces)
+        child = forks.Child(work, spaces.users, spaces.stage, mounts, inner, lifeline)
+        os.close(lifeline)
+        answer = child.answer(waiting)
+        os.waitpid(child.pid, 0)
+        self._handles = [*answer.fds]
+        self.built = schema.load(builder.Built, answer.result)
+        self.files.note(self.built.traces)
+        if self.plan.log_driver != "none":
+            self.log = Log(f"{storage.directory}/logs/{self.id}")
+
+    def _leave_orders(self, line: socket.socket, storage: Storage, task: Task, seen_as: Description) -> None:
+        spaces, count = storage.namespaces, len(self.built.kinds)
+        shim.say(line, shim.NAMESPACE, syscalls.USER_NAMESPACE, spaces.users)
+        for kind, fd in zip(self.built.kinds, self._handles[1:], strict=False):
+            shim.say(line, shim.NAMESPACE, builder.KINDS[kind], fd)
+        if seen_as.identity.gid != os.getgid():
+            shim.say(line, shim.GROUP, seen_as.identity.gid)
+        if seen_as.account and self.plan.ids:
+            for fd in (spaces.inner(self.plan.ids), *self._handles[1 + count :]):
+                shim.say(line, shim.DISGUISE, fd=fd)
+            shim.say(line, shim.BECOME, self.plan.has_range, ids=(seen_as.account.uid, seen_as.account.gid))
+        if self.log and task.role == "main":
+            for stream, end in self.log.ends.items():
+                shim.say(line, shim.LOG, stream, end)
+
+    def admit(self, storage: Storage, task: Task, seen_as: Description) -> tuple[socket.socket, socket.socket]:
+        """With its lock held. Returns the client's socket to the monitor, and the far end of the task's line."""
+        if not self._handles:
+            raise SdockerError("the container ended before its command could start", "try again")
+        task.line, far_end = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        task.line.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 1)
+        self._leave_orders(task.line, storage, task, seen_as)
+        clients, monitors = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        with monitors:
+            shim.say(task.line, shim.CLIENT, task.role == "guest", monitors.fileno())
+        return clients, far_end
+
+    def monitors(self) -> set[int]:
+        return {task.monitor for task in self.tasks if task.monitor and task.status is None}
+
+    def kill(self, notice: str = "") -> None:
+        for task in self.tasks:
+            if notice and task.status is None:
+                task.notices.append(notice)
+            task.signal(signal.SIGKILL)
+
+    def strays(self) -> set[int]:
+        """Returns its processes by a slow search, if some may have left their monitor."""
+        root = self.root() if self.may_have_strays else None
+        if root is None:
+            return set()
+        found = {*processes.rooted_on(root)}
+        os.close(root)
+        return found
+
+    def watch_memory(self) -> None:
+        """Holds all its processes to --memory by looking, as Slurm's cgroups are root's. The job's limit holds anyway."""
+        limit, strays, searched = self.plan.memory_limit, set[int](), 0.0
+        while self.state == "running":
+            if time.monotonic() > searched + 1:
+                strays, searched = self.strays(), time.monotonic()
+            began = time.thread_time()
+            pids = (strays | processes.descendants(self.monitors() | strays)) - self.monitors()
+            used = processes.memory(pids, is_exact=False)
+            if used > limit and (used := processes.memory(pids, is_exact=True)) > limit:
+                self.is_oom_killed = True
+                self.kill(f"the command was killed: it used more than its --memory of {show_size(limit)}")
+                processes.send(pids, signal.SIGKILL)
+                return
+            time.sleep(min(max((limit - used) / BYTES_PER_SECOND, 0.003, 4 * (time.thread_time() - began)), 1))
+
+    def close(self, shares_files: bool) -> None:
+        """Ends whatever still runs in it. With `shares_files`, a search would find another container's processes."""
+        self.kill()
+        if self.plan.host_pid and not shares_files:
+            processes.send(self.strays() - self.monitors(), signal.SIGKILL)
+        with self.lock:
+            protocol.close_all(self._lifeline)
+            protocol.close_all(self._handles)
+        if self.log:
+            self.log.finish()

@@ -1,0 +1,123 @@
+"""What the planner needs to know for one task, of which the keeper has to ask the task for some."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from ..client import site
+from ..common.frozen import replace
+from ..devices import cdi
+from ..plan import accounts
+from ..rootfs import lower
+from ..rootfs.lower import Lower
+from ..wire import protocol
+from ..wire.helpers import Inventory
+from ..wire.run import RunRequest, TaskView
+from ..wire.values import Account, IdMaps, Image
+from .connection import Connection
+from .storage import Storage
+
+# Ranks that arrive within this time share one look-up of their image.
+RANKS_SECONDS = 2
+
+
+@dataclass
+class Memory:
+    """What one task has found out, and others can use."""
+
+    # By the devices that the task could open.
+    inventories: dict[tuple[str, ...], Inventory] = field(default_factory=dict)
+    # For each launch, until when its image holds, and that image with the descriptors of its parts.
+    launches: dict[object, tuple[float, Image, Lower]] = field(default_factory=dict)
+    lock: threading.Lock = field(default_factory=threading.Lock)
+
+
+class TaskFacts:
+    def __init__(
+        self,
+        connection: Connection,
+        storage: Storage,
+        memory: Memory,
+        progress: Callable[[str], None],
+        cleanup: contextlib.ExitStack,
+    ) -> None:
+        self.specs = cdi.Specs(cdi.DIRECTORIES)
+        self.sees_all_gpus = False
+        self.task = TaskView()
+        self._connection = connection
+        self._storage = storage
+        self._memory = memory
+        self._progress = progress
+        self._cleanup = cleanup
+        self._inventory: Inventory | None = None
+        self._parts: Sequence[int] = ()
+
+    def inventory(self) -> Inventory:
+        if self._inventory is None:
+            with contextlib.suppress(site.Down):
+                self._inventory = site.inventory()
+            self.sees_all_gpus = self._inventory is not None
+        if self._inventory is None:
+            # NVML shows only what a process may open, and we may be under another task's filter.
+            known, devices = self._memory.inventories, self.task.usable_devices
+            if devices not in known:
+                self._connection.send(protocol.AskInventory())
+                known[devices] = self._connection.receive(Inventory)[0]
+            self._inventory = known[devices]
+        return self._inventory
+
+    def usable(self, paths: Sequence[str]) -> Sequence[str]:
+        self._connection.send(protocol.UsableDevices(tuple(paths)))
+        return self._connection.receive(protocol.UsableDevices)[0].paths
+
+    def file_with(self, text: str) -> str:
+        return self._storage.file_with(text)
+
+    def use_parts(self, parts: Sequence[int]) -> None:
+        """For a plan whose image is that of an earlier container."""
+        self._parts = parts
+
+    def lower(self, image: Image, maps: IdMaps | None) -> Lower:
+        return self._storage.lower(image, self._parts, maps)
+
+    def _mounted(self, image: Image, maps: IdMaps | None = None) -> Lower:
+        lower.provide(below := self.lower(image, maps), self._progress)
+        return below
+
+    def _ask_for_image(self, request: RunRequest) -> Image:
+        self._connection.send(protocol.AskImage())
+        image, fds = self._connection.receive(Image)
+        self._cleanup.callback(protocol.close_all, fds)
+        self._parts = fds
+        if not request.is_squashfs:
+            return image
+        # Its settings are in its files. They are read through the view that the container will have, if that is known.
+        maps = self._storage.namespaces.maps(0, 0) if request.user in accounts.ROOT_NAMES else None
+        return replace(self._mounted(image, maps).facts().image, name=image.name, id=image.id, parts=image.parts)
+
+    def image(self, request: RunRequest) -> Image:
+        if not request.task.launch or request.dry_run or request.pull == "always":
+            return self._ask_for_image(request)
+        key = (self._connection.place.step, request.task.launch, request.image)
+        with self._memory.lock:
+            launches = {key: each for key, each in self._memory.launches.items() if each[0] > time.monotonic()}
+            self._memory.launches = launches
+        if key in launches:
+            _, image, known = launches[key]
+            self._parts = known.parts
+            return image
+        # The first few may each look, since waiting for one that pulls would hide its progress and failure.
+        image = self._ask_for_image(request)
+        with self._memory.lock:
+            self._memory.launches[key] = time.monotonic() + RANKS_SECONDS, image, self.lower(image, None)
+        return image
+
+    def account(self, image: Image, user: str) -> Account:
+        if user in accounts.ROOT_NAMES or not image.parts:
+            return accounts.ROOT
+        return self._mounted(image).facts(user).account or accounts.ROOT
+
+    def maps(self, account: Account, image: Image) -> IdMaps:
+        return self._storage.namespaces.maps(account.uid, account.gid)

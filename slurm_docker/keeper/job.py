@@ -1,0 +1,272 @@
+"""A job's containers on this node. Only this module changes a container's state.
+
+starting   A task is building it.
+running    It takes tasks.
+ending     Its last task has ended, and what is left of it is being put away.
+exited     It has a status. It is known until `rm`, unless it was started with --rm.
+"""
+
+import collections
+import contextlib
+import math
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+
+from ..common.errors import NotFound, SdockerError
+from ..common.frozen import replace
+from ..common.units import parse_signal, parse_size
+from ..plan.model import Plan
+from ..rootfs.lower import Lower
+from ..rootfs.namespaces import Namespaces
+from ..wire.config import Config
+from . import output
+from .audit import Audit
+from .container import KILLED, Container, Task, now
+from .storage import Files, Storage
+
+MAX_ENDED = 1000
+# Scripts leave out --rm for thousands of containers, whose files would fill the disk.
+UNNAMED_WITH_FILES = 4
+FILES_LOST = (
+    "error: the command was ended, as the squashfuse_ll that serves its image has died\n"
+    "hint: it counts against the job's memory; ask for more with --mem, or check the image's file"
+)
+Waiting = Callable[[], None]
+
+
+def name_taken(container: Container) -> SdockerError:
+    return SdockerError(
+        f'the name "{container.name}" is already in use by container {container.id[:12]} of this job',
+        f"choose another, or remove that one: sdocker rm -f {container.name}",
+    )
+
+
+def _shares_files(plan: Plan, task: Task, other: Container) -> bool:
+    """As in pyxis, a node's containers of one name have the same files, and so do those of a step that is saved."""
+    if not other.is_kept or other.files is None:
+        return False
+    if task.request.reuse != "never":
+        return other.name == plan.name
+    return task.request.saves and (other.first.place, other.files.image.files) == (task.place, plan.image.files)
+
+
+class Job:
+    def __init__(self, number: int, directory: str, namespaces: Namespaces) -> None:
+        self.number = number
+        self.storage = Storage(directory, namespaces, self._lose_image)
+        self.audit = Audit()
+        # Guards the list, and each container's state and tasks. It is notified when one of those changes.
+        self._changed = threading.Condition()
+        # The oldest first.
+        self._containers: list[Container] = []
+
+    def _lose_image(self, lower: Lower) -> None:
+        for container in self._containers.copy():
+            if container.files and container.files.lower is lower:
+                container.kill(FILES_LOST)
+
+    def wait_until(self, holds: Callable[[], object], waiting: Waiting, seconds: float = math.inf) -> bool:
+        """`waiting` is called now and then, and raises if the user has gone."""
+        deadline = time.monotonic() + seconds
+        with self._changed:
+            while not self._changed.wait_for(holds, max(0, min(0.1, deadline - time.monotonic()))):
+                waiting()
+                if time.monotonic() >= deadline:
+                    return False
+        return True
+
+    def containers(self) -> list[Container]:
+        """Returns those that a user may see, the newest first."""
+        return [each for each in self._containers[::-1] if each.state != "starting" and not each.failure]
+
+    def find(self, text: str) -> Container:
+        known = self.containers()
+        if named := [each for each in known if each.name == text.removeprefix("/")]:
+            return min(named, key=lambda each: each.state == "exited")
+        by_id = [each for each in known if text and each.id.startswith(text)]
+        if len(by_id) > 1:
+            raise SdockerError(f"several containers' IDs start with {text}", "give more of the ID")
+        if not by_id:
+            where = f"job {self.number}'s on {os.uname().nodename}"
+            hint = f"containers belong to their job and node; `sdocker ps -a` lists {where}"
+            raise NotFound(f"No such container: {text[:200]}", hint)
+        return by_id[0]
+
+    def running(self, text: str) -> Container:
+        container = self.find(text)
+        if container.state != "running":
+            raise NotFound(f"container {text} is not running", f"it ended with status {container.status}")
+        return container
+
+    def free_cpus(self, allowed: set[int], count: int) -> tuple[int, ...]:
+        """Chooses those that the fewest containers have, so that parallel ones with --cpus spread out."""
+        with self._changed:
+            taken = collections.Counter(cpu for each in self._containers for task in each.tasks for cpu in task.cpus)
+        return tuple(sorted(sorted(allowed), key=taken.__getitem__)[:count])
+
+    def _check_new(self, config: Config, plan: Plan, task: Task) -> None:
+        if plan.name and task.request.reuse in ("never", "create"):
+            for other in self._containers:
+                is_own_launch = task.launch and other.first.launch == task.launch
+                if other.name == plan.name and not is_own_launch and not other.failure:
+                    raise name_taken(other)
+        count = sum(each.state != "exited" or each.log is not None for each in self._containers)
+        if count >= config.limits.containers_per_user:
+            raise SdockerError(
+                f"you have {count} containers on this node, the site's limit",
+                "wait for some to end, or remove ended ones: sdocker container prune",
+            )
+
+    def place(
+        self, config: Config, plan: Plan, task: Task, lower: Lower, sources: object, variables: dict[str, str]
+    ) -> Container:
+        """Puts a task into another rank's container or a new one. `sources` is equal if they mount the same files."""
+        key = (task.launch, task.request.metadata, replace(plan, warnings=()), sources)
+        rank = task.request.task.rank
+        with self._changed:
+            living = (each for each in self._containers if each.state in ("starting", "running") and not each.failure)
+            # A rank that comes twice is running a second `sdocker run` line.
+            container = next(
+                (each for each in living if task.launch and each.key == key and rank not in each.ranks), None
+            )
+            if container is None:
+                self._check_new(config, plan, task)
+                shared = (each.files for each in self._containers if each.files and _shares_files(plan, task, each))
+                files = next(shared, None) or self.storage.new_files(plan.image, lower)
+                container = Container(plan, task, files, variables)
+                container.key = key
+                files.owners.add(container)
+                self._containers.append(container)
+            container.tasks = [*container.tasks, task]
+            container.ranks.add(rank)
+        return container
+
+    def join(self, container: Container, task: Task) -> None:
+        with self._changed:
+            if container.state != "running":
+                raise NotFound(f"container {container.name} is not running", "it has just ended")
+            container.tasks = [*container.tasks, task]
+            container.may_have_strays |= task.role == "guest"
+
+    def open(self, container: Container) -> None:
+        """Notes that it has been built."""
+        with self._changed:
+            container.state = "running"
+            self._changed.notify_all()
+        if container.plan.memory_limit:
+            threading.Thread(target=container.watch_memory, daemon=True).start()
+
+    def leave(self, container: Container, task: Task) -> bool:
+        """Takes out a task that has ended. Returns whether the container has ended with it, and is to be `tidy`-ed."""
+        with self._changed:
+            container.tasks = [each for each in container.tasks if each is not task]
+            container.may_have_strays |= task.status is None
+            if task.role == "main" and not container.status:
+                container.status = KILLED if task.status is None else task.status
+            is_last = container.state in ("starting", "running") and all(t.role == "guest" for t in container.tasks)
+            if is_last:
+                container.state = "ending"
+            self._changed.notify_all()
+        if is_last:
+            self._end(container, task)
+        return is_last
+
+    def _end(self, container: Container, last: Task) -> None:
+        files = container.files
+        assert files
+        try:
+            container.close(shares_files=len(files.users) > 1)
+            self.storage.stop_using(files, container)
+            if not container.failure and (notice := output.save(container, files, self.storage.namespaces)):
+                last.notices.append(notice)
+        finally:
+            self.audit.note(container)
+            with self._changed:
+                container.ended = now()
+                container.state = "exited"
+                is_removed = container.first.request.metadata.remove and not container.is_kept
+                if is_removed or container.failure or not container.built.kinds:
+                    self._containers.remove(container)
+                self._changed.notify_all()
+
+    def _free(self, container: Container, log_too: bool) -> None:
+        with self._changed:
+            files, container.files = container.files, None
+        if files:
+            self.storage.disown(files, container)
+        if container.log and log_too:
+            container.log.remove()
+
+    def forget(self, containers: Sequence[Container]) -> None:
+        """Removes ended ones."""
+        with self._changed:
+            self._containers = [each for each in self._containers if each not in containers]
+        for container in containers:
+            self._free(container, log_too=True)
+
+    def tidy(self, config: Config, just_ended: Container | None = None) -> None:
+        """Frees what nobody can ask for any more. The files of ended containers also go when the disk is nearly full."""
+        if just_ended and just_ended not in self._containers:
+            self._free(just_ended, log_too=True)
+        ended = [each for each in self.containers() if each.state == "exited" and not each.is_kept]
+        self.forget(ended[MAX_ENDED:])
+        unnamed = [each for each in ended if each.files and not each.plan.name]
+        for container in unnamed[UNNAMED_WITH_FILES:]:
+            self._free(container, log_too=False)
+        floor = parse_size(config.images.min_free_space, "images.min_free_space")
+        for container in reversed(ended):
+            if container.files and self.storage.free_space() < floor < self.storage.size():
+                self._free(container, log_too=False)
+
+    @contextlib.contextmanager
+    def holding(self, container: Container, progress: Callable[[str], None]) -> Iterator[Files]:
+        """Keeps its files, and their image mounted, whatever becomes of the container meanwhile."""
+        holder = object()
+        with self._changed:
+            files = container.files
+            if files is None:
+                rule = f"of a job's unnamed containers only the last {UNNAMED_WITH_FILES} keep theirs"
+                hint = f"give it a --name: {rule}, and none does on a full disk"
+                raise SdockerError(f"the files of {container.name} have been removed", hint)
+            files.owners.add(holder)
+        try:
+            with files.lock:
+                self.storage.use(files, holder, files.lower, progress)
+            yield files
+        finally:
+            self.storage.stop_using(files, holder)
+            self.storage.disown(files, holder)
+
+    def ends_within(self, container: Container, seconds: float, waiting: Waiting) -> bool:
+        return self.wait_until(lambda: container.state == "exited", waiting, seconds)
+
+    def signal(self, container: Container, number: int, waiting: Waiting) -> None:
+        if number in (signal.SIGSTOP, signal.SIGCHLD) or not 0 < number < signal.NSIG:
+            raise SdockerError(f"signal {number} can't be sent to a container", "to pause it, send TSTP")
+        if number == signal.SIGKILL:
+            container.kill()
+            self.ends_within(container, math.inf, waiting)
+        for task in container.tasks:
+            if task.role == "main":
+                task.signal(number)
+
+    def stop(self, container: Container, number: int | None, seconds: int | None, waiting: Waiting) -> None:
+        """With None, what the container was started with holds."""
+        metadata = container.first.request.metadata
+        seconds = metadata.stop_seconds if seconds is None else seconds
+        usual = container.plan.image.stop_signal or "TERM"
+        self.signal(container, number or metadata.stop_signal or parse_signal(usual, "the image's STOPSIGNAL"), waiting)
+        if not self.ends_within(container, seconds if seconds >= 0 else math.inf, waiting):
+            self.signal(container, signal.SIGKILL, waiting)
+
+    def remove(self, container: Container, force: bool, waiting: Waiting) -> None:
+        """Removes it with the containers of its other ranks, which have its name too."""
+        same = [each for each in self.containers() if each.name == container.name]
+        if not force and any(each.state == "running" for each in same):
+            raise SdockerError(f"container {container.name} is running", "stop it first, or add --force")
+        for each in same:
+            self.signal(each, signal.SIGKILL, waiting)
+        self.forget(same)

@@ -1,0 +1,132 @@
+"""Gathers the node's facts for the planner. Both modes plan through here."""
+
+import contextlib
+import functools
+from collections.abc import Sequence
+from typing import Protocol
+
+from ..common.errors import SdockerError
+from ..common.frozen import replace
+from ..devices import cdi, driver
+from ..plan import container, gpus, requirements
+from ..plan import devices as choosing
+from ..plan.container import Caller
+from ..plan.model import Driver, Plan
+from ..slurm import conf, controller, gres
+from ..wire import files
+from ..wire.config import Config
+from ..wire.helpers import Inventory
+from ..wire.run import RunRequest, TaskView
+from ..wire.values import Account, Gpu, IdMaps, Image, Selection
+from . import devices
+
+PROLOG_RECORDS = "/run/sdocker/jobs"
+
+
+def _recorded_indices(job: int) -> tuple[int, ...] | None:
+    with contextlib.suppress(OSError, files.Unreadable), open(f"{PROLOG_RECORDS}/{job}", errors="replace") as file:
+        return files.job_gpus(file.read())
+    return None
+
+
+class Facts(Protocol):
+    """What a keeper and direct mode find out in different ways."""
+
+    @property
+    def specs(self) -> cdi.Specs: ...
+
+    @property
+    def sees_all_gpus(self) -> bool:
+        """Whether the inventory was taken outside any device filter."""
+
+    def inventory(self) -> Inventory: ...
+
+    def usable(self, paths: Sequence[str]) -> Sequence[str]:
+        """Returns the devices that the task may open."""
+
+    def file_with(self, text: str) -> str:
+        """Returns the path of a file that has this text."""
+
+    def image(self, request: RunRequest) -> Image: ...
+
+    def account(self, image: Image, user: str) -> Account: ...
+
+    def maps(self, account: Account, image: Image) -> IdMaps: ...
+
+
+def task_gpus(node: Facts, caller: Caller, task: TaskView) -> Selection:
+    job, step = caller.allocation.job, caller.allocation.step
+    recorded = _recorded_indices(job)
+
+    def node_gpus() -> tuple[Gpu, ...]:
+        found = node.inventory().gpus
+        if task.filtered and not node.sees_all_gpus:
+            return gres.numbered_among_hidden(found, step, task.variables)
+        return gres.numbered(found)
+
+    def job_indices() -> tuple[int, ...]:
+        if recorded is None:
+            return controller.gpu_indices(job, conf.node_name())
+        # Of a job with GPUs of several types, Slurm tells the prolog only one type's.
+        if recorded and len(gres.type_order(conf.node_name())) > 1:
+            return tuple({*recorded, *devices.share(caller.allocation, "gpu").indices})
+        return recorded
+
+    selection = gpus.of_task(task, step, node_gpus, job_indices)
+    if recorded is not None and len(selection.gpus) > len(recorded) and len(selection.gpus) > len(job_indices()):
+        raise SdockerError(
+            f"this task can open {len(selection.gpus)} GPUs, but job {job} has {len(recorded)} here",
+            "tell the admins; gres.conf may leave some out",
+        )
+    return selection
+
+
+class Planner:
+    def __init__(self, config: Config, caller: Caller, node: Facts, direct: bool = False) -> None:
+        self.config = config
+        self.caller = caller
+        self.node = node
+        self.direct = direct
+
+    def task_gpus(self, task: TaskView) -> Selection:
+        return task_gpus(self.node, self.caller, task)
+
+    def driver(self, request: RunRequest, image: Image, selection: Selection) -> tuple[Driver, tuple[str, ...]]:
+        """With warnings."""
+        if not selection.gpus:
+            return Driver(), ()
+        found = self.node.inventory()
+        route = driver.choose(self.config.gpus.route, selection.gpus, found.driver_version, self.node.specs)
+        drawing = bool({"graphics", "display"} & {*container.capabilities(request, image)})
+        route = driver.completed(route, selection.gpus, drawing, self.node.file_with)
+        if route.route == "amd":
+            return route, ()
+        if not self.direct:
+            route = driver.with_channels(route, request.task.channels)
+        wanted = requirements.among(image.env | request.requirements)
+        return route, requirements.check(wanted, image.name, found.driver_version, found.cuda_version, selection.gpus)
+
+    def plan(self, request: RunRequest, image: Image | None = None) -> Plan:
+        """`image` takes the place of the one that the request names."""
+        allocation = self.caller.allocation
+        container.check(request, self.caller, self.config)
+        selection = functools.reduce(gpus.narrow, request.gpus, self.task_gpus(request.task))
+        others = devices.of_task(self.config.devices, self.node.specs, allocation, request.devices, self.node.usable)
+        selection, chosen, resource_env = choosing.choose(
+            request, selection, others, lambda name: devices.share(allocation, name).amount
+        )
+        image = image or self.node.image(request)
+        route, warnings = self.driver(request, image, selection)
+        if not image.id:
+            note = f"{image.name} would be pulled; its variables, entrypoint and directory are missing from this plan"
+            warnings += (note,)
+        is_other = container.is_other_user(request.user, self.caller.identity)
+        account = self.node.account(image, request.user) if is_other else None
+        plan = container.make(request, self.caller, image, selection, route, self.config, account)
+        return replace(
+            plan,
+            ids=self.node.maps(account, image) if account else None,
+            devices=chosen,
+            resource_env={name: value for each in chosen for name, value in each.edits.env} | resource_env,
+            warnings=plan.warnings + warnings + (() if self.direct else cdi.unmet_hooks(chosen)),
+        )

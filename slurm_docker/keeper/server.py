@@ -1,0 +1,210 @@
+"""The keeper's process: it gives each client a thread, and ends when it is no longer needed."""
+
+import contextlib
+import fcntl
+import gc
+import os
+import resource
+import select
+import signal
+import socket
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from typing import NoReturn
+
+from ..common import forks
+from ..common.errors import NotFound, OutsideJob, SdockerError
+from ..plan import references
+from ..rootfs.namespaces import Namespaces
+from ..slurm import cgroups
+from ..wire import addresses, protocol
+from ..wire import config as policy
+from ..wire.operations import ListContainers
+from ..wire.run import RunRequest
+from ..wire.values import IdMaps
+from . import callers, start
+from .connection import Connection
+from .context import Context
+from .facts import Memory
+from .handlers import HANDLERS
+from .job import Job
+
+HOUSEKEEPING_SECONDS = 10
+# Reads a task's command line in a child, given the task's socket, a socket to us, and the task's pid.
+Delegate = Callable[[socket.socket, socket.socket, int], object]
+
+
+def _refuse(peer: socket.socket, error: SdockerError) -> None:
+    failure = protocol.Failure(error.message, error.hint, isinstance(error, NotFound), isinstance(error, OutsideJob))
+    with contextlib.suppress(SdockerError):
+        protocol.send(peer, failure)
+
+
+def _has_our_mounts(pid: int) -> bool:
+    with contextlib.suppress(OSError):
+        return all(os.path.samefile(f"/proc/{pid}/ns/{kind}", f"/proc/self/ns/{kind}") for kind in ("mnt", "user"))
+    return False
+
+
+class Keeper:
+    def __init__(self, listener: socket.socket, job: Job, place: cgroups.Place, scope: str, delegate: Delegate) -> None:
+        self.job = job
+        self._listener = listener
+        self._address: str = listener.getsockname()
+        self._place = place
+        self._is_lasting = scope == addresses.JOB
+        self._delegate = delegate
+        self._memory = Memory()
+        self._lock = threading.Lock()
+        self._clients = 0
+        # Whether it ends with its last client.
+        self._is_ending = not self._is_lasting
+
+    def _hand_to_delegate(self, connection: Connection, cleanup: contextlib.ExitStack) -> None:
+        """The task stays the caller, and from here on a child of ours speaks for it."""
+        if not _has_our_mounts(connection.pid):
+            raise protocol.Hangup("the task has to read its command line itself")
+        ours, theirs = socket.socketpair()
+        with theirs, connection.socket as task:
+            connection.socket = cleanup.enter_context(ours)
+            child = os.fork()
+            if child == 0:
+                try:
+                    forks.close_all_but([task.fileno(), theirs.fileno()])
+                    os.environ[addresses.SCOPE] = addresses.JOB if self._is_lasting else self._place.step
+                    self._delegate(task, theirs, connection.pid)
+                finally:
+                    os._exit(0)
+        threading.Thread(target=os.waitpid, args=(child, 0), daemon=True).start()
+
+    def _converse(self, connection: Connection, cleanup: contextlib.ExitStack, farewell: contextlib.ExitStack) -> None:
+        frame = protocol.receive(connection.socket, protocol.MAX_REQUEST)
+        if connection.uid != 0 or not frame.holds(ListContainers):
+            if connection.uid != os.getuid():
+                raise SdockerError("this keeper is another user's")
+            connection.place  # noqa: B018, as it refuses a caller outside the job
+        if frame.holds(protocol.Delegate):
+            self._hand_to_delegate(connection, cleanup)
+            frame = protocol.receive(connection.socket, protocol.MAX_REQUEST)
+        is_sites = self._address.startswith(addresses.SITES_KEEPERS)
+        config = references.checked(policy.read())
+        context = Context(config, connection, self.job, self._memory, self._is_lasting, is_sites, cleanup, farewell)
+        if frame.holds(RunRequest):
+            context.facts.task = (request := frame.request(RunRequest)).task
+            start.run(context, request)
+            return
+        kind = next(filter(frame.holds, HANDLERS), None)
+        if kind is None:
+            raise SdockerError(f"the keeper knows no request {frame.kind[:40]!r}", "start a new job after an upgrade")
+        connection.send(protocol.Done(HANDLERS[kind](context, frame.request(kind))))
+
+    def _attend(self, peer: socket.socket) -> None:
+        with contextlib.ExitStack() as farewell:
+            connection = Connection(farewell.enter_context(peer), self._place)
+            with contextlib.ExitStack() as cleanup:
+                try:
+                    self._converse(connection, cleanup, farewell)
+                except protocol.Hangup:
+                    pass
+                except SdockerError as error:
+                    _refuse(connection.socket, error)
+                except Exception as error:
+                    traceback.print_exc()
+                    log = f"{self.job.storage.directory}/log"
+                    _refuse(connection.socket, SdockerError(f"the keeper failed: {error!r}", f"{log} has more"))
+            with self._lock:
+                self._clients -= 1
+                self._end_if_idle()
+
+    def _end_if_idle(self) -> None:
+        """With the lock held. A step's files wait for the task that saves them, which may start late."""
+        awaits_saver = not self._is_lasting and any(each.is_kept for each in self.job.containers())
+        if self._is_ending and not self._clients and not awaits_saver:
+            self.end()
+
+    def end(self) -> NoReturn:
+        """A client that has just connected finds its socket closed, and starts another keeper."""
+        try:
+            with contextlib.suppress(OSError):
+                os.unlink(self._address)
+            self.job.storage.empty()
+            os.rmdir(self.job.storage.directory)
+        finally:
+            os._exit(0)
+
+    def _wind_down(self) -> None:
+        """Slurm ends the job. Other commands get its signal themselves, and may need their image for a checkpoint."""
+        for container in self.job.containers():
+            if container.first.request.detach and container.state == "running":
+                arguments = (container, None, None, lambda: None)
+                threading.Thread(target=self.job.stop, args=arguments, daemon=True).start()
+        with self._lock:
+            self._is_ending = True
+            self._end_if_idle()
+
+    def look_after(self) -> NoReturn:
+        """We outlast every signal that a task may trap. Only at a job's end does SIGTERM come just after SIGCONT."""
+        continued = -HOUSEKEEPING_SECONDS
+        while True:
+            info = signal.sigtimedwait({signal.SIGTERM, signal.SIGCONT}, HOUSEKEEPING_SECONDS)
+            if info is None:
+                with contextlib.suppress(SdockerError, OSError):
+                    self.job.storage.unmount_idle_images()
+                    self.job.audit.send()
+                    self.job.tidy(policy.read())
+            elif info.si_signo == signal.SIGCONT:
+                continued = int(time.monotonic())
+            elif time.monotonic() < continued + 3 or signal.SIGCONT in signal.sigpending():
+                self._wind_down()
+
+    def accept(self) -> NoReturn:
+        while True:
+            try:
+                peer = self._listener.accept()[0]
+            except OSError:
+                time.sleep(0.1)
+                continue
+            with self._lock:
+                self._clients += 1
+            threading.Thread(target=self._attend, args=(peer,), daemon=True).start()
+
+
+def serve(
+    listener: socket.socket,
+    directory: str,
+    namespace: int,
+    ids: IdMaps,
+    scope: str,
+    delegate: Delegate,
+    script: int | None = None,
+    lock: int | None = None,
+) -> NoReturn:
+    """`namespace` is the job's user namespace, with its `ids`. `script` is the pidfd of a batch script to end with."""
+    signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    # What the process that we were forked from has made must never be collected: its descriptors are gone.
+    gc.freeze()
+    gc.enable()
+    os.umask(0o022)
+    os.chdir("/")
+    # Whoever can take this lock knows that we have died, and may remove the directory.
+    fcntl.flock(os.open(directory, os.O_RDONLY) if lock is None else lock, fcntl.LOCK_EX)
+    place = cgroups.locate(cgroups.of_process(os.getpid())) or cgroups.Place(int(os.environ["SLURM_JOB_ID"]), scope, "")
+    job = Job(place.job, directory, Namespaces(namespace, ids, callers.own_identity()))
+    job.storage.empty()
+    os.dup2(os.open(f"{directory}/log", os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600), 2)
+    keeper = Keeper(listener, job, place, scope, delegate)
+    threading.Thread(target=keeper.accept, daemon=True).start()
+    if script is not None:
+        threading.Thread(target=_end_with, args=(keeper, script), daemon=True).start()
+    keeper.look_after()
+
+
+def _end_with(keeper: Keeper, script: int) -> None:
+    poller = select.poll()
+    poller.register(script, select.POLLIN)
+    poller.poll()
+    keeper.end()

@@ -1,0 +1,241 @@
+"""A task's start and end, as the keeper sees them. `run` has the whole of it."""
+
+import contextlib
+import os
+import subprocess
+import threading
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ..common import forks, mountinfo
+from ..common.errors import SdockerError
+from ..common.frozen import replace
+from ..common.units import clean_path, is_within
+from ..plan import joining
+from ..plan.container import Caller
+from ..plan.model import Plan
+from ..plan.mounts import HARMLESS_DEVICES, is_reserved
+from ..rootfs import fitting
+from ..rootfs.fitting import ImageFacts
+from ..rootfs.lower import Lower
+from ..shim import PROGRAM
+from ..wire import protocol, schema
+from ..wire import shim_protocol as shim
+from ..wire.helpers import Attachment
+from ..wire.run import Description, RunRequest, Source, Sources, Started
+from ..wire.values import Account, Mount
+from .container import Container, Task
+from .context import Context
+from .job import name_taken
+from .planning import Planner
+
+
+class Start(NamedTuple):
+    plan: Plan
+    # The ended containers whose files it goes on with.
+    replaces: Sequence[Container] = ()
+
+
+class Join(NamedTuple):
+    description: Description
+    container: Container
+
+
+def _account_in(context: Context, container: Container, user: str) -> Account:
+    root = container.root()
+    if root is None:
+        raise SdockerError("the container ended before its command could start", "try again")
+
+    def read() -> forks.Answer:
+        forks.forbid_imports()
+        os.fchdir(root)
+        os.chroot(".")
+        return forks.Answer(fitting.read_facts(user))
+
+    try:
+        facts = schema.load(ImageFacts, context.job.storage.namespaces.on_stage(read, root).result)
+    finally:
+        os.close(root)
+    assert facts.account
+    return facts.account
+
+
+def _join(context: Context, planner: Planner, request: RunRequest, container: Container) -> Join:
+    joining.check_image(request, container.plan.image)
+    running = joining.as_user(
+        request, planner.caller, container.plan.describe(), lambda user: _account_in(context, container, user)
+    )
+    selection = planner.task_gpus(request.task)
+    return Join(joining.make(request, planner.caller, selection, container.id, running, context.config), container)
+
+
+def _missing(context: Context, request: RunRequest, what: str) -> SdockerError:
+    return SdockerError(
+        f"job {context.job.number} has no {what} named {request.name[:200]} on {os.uname().nodename}",
+        "a name lasts for one job on one node; give the image too, or keep the files with --container-save",
+    )
+
+
+def _start_again(context: Context, planner: Planner, request: RunRequest, named: Sequence[Container]) -> Start:
+    ended = [each for each in named if each.state == "exited"]
+    for container in named:
+        if container.files and container.is_kept:
+            joining.check_image(request, container.files.image)
+            context.facts.use_parts(container.files.lower.parts)
+            return Start(planner.plan(request, container.files.image), ended)
+    if len(ended) < len(named):
+        raise name_taken(named[0])
+    if not request.image:
+        raise _missing(context, request, "container")
+    return Start(planner.plan(request))
+
+
+def _decide(context: Context, caller: Caller, request: RunRequest) -> Start | Join:
+    """Plans a new container, a task in a running one, or a new one with an ended one's files."""
+    planner = Planner(context.config, caller, context.facts)
+    if request.reuse == "guest":
+        return _join(context, planner, request, context.job.running(request.name))
+    if not request.name:
+        return Start(planner.plan(request))
+    # As in pyxis, JOB.STEP names a step's container.
+    step = request.name.removeprefix(f"{context.job.number}.") if request.reuse != "never" else request.name
+    named = [
+        each
+        for each in context.job.containers()
+        if each.name == request.name or (step != request.name and step == each.first.place.step)
+    ]
+    # The task's own launch may have started some already, for its other ranks.
+    others = [each for each in named if each.first.launch != (caller.allocation.step, request.task.launch)]
+    if others and request.reuse in ("never", "create"):
+        raise name_taken(others[0])
+    if request.reuse == "never":
+        return Start(planner.plan(request))
+    for container in reversed(others):
+        if container.state == "running" and request.reuse != "no_exec":
+            return _join(context, planner, request, container)
+    if request.reuse == "exec":
+        raise _missing(context, request, "running container")
+    return _start_again(context, planner, request, named)
+
+
+def _attachments(plan: Plan, binds: dict[str, Source]) -> list[Attachment]:
+    # As in Docker, an image's volumes exist, and stay writable when the rest is not.
+    covered = [mount.target for mount in plan.mounts if mount.kind != "directory"]
+    volumes = sorted({*map(clean_path, plan.image.volumes)})
+    free = [path for path in volumes if not is_reserved(path) and not is_within(path, *covered)]
+    attachments = [Attachment(Mount("scratch" if plan.read_only else "directory", path)) for path in free[:64]]
+    # Below these, what is mounted later has to show inside, or a path that is not yet triggered would fail there.
+    automounts = [entry.point for entry in mountinfo.read(kind="autofs")]
+    for mount in plan.mounts:
+        if mount.kind != "bind":
+            attachments.append(Attachment(mount))
+        elif source := binds.get(mount.target):
+            # A later automount is not read-only inside, so a user who wants that has to add `rslave`.
+            may_follow = not mount.read_only or mount.origin == "site"
+            follows = mount.follows_host or (may_follow and any(is_within(point, source.path) for point in automounts))
+            real = replace(mount, source=source.path, follows_host=follows)
+            attachments.append(Attachment(real, source.is_file, source.path in HARMLESS_DEVICES))
+    return attachments
+
+
+def _build_once(context: Context, container: Container, lower: Lower, sources: Sources, mounts: int | None) -> None:
+    """With its lock held. The first of its tasks builds it. If that one has gone meanwhile, the next does."""
+    storage, files = context.job.storage, container.files
+    if container.failure:
+        raise SdockerError(container.failure.message, container.failure.hint)
+    if container.state != "starting" or files is None:
+        return
+    try:
+        if context.is_sites:
+            storage.require_space(context.config)
+        with files.lock:
+            storage.use(files, container, lower, context.progress)
+            container.build(storage, _attachments(container.plan, sources.binds), mounts, context.connection.progress)
+    except protocol.Hangup:
+        raise
+    except SdockerError as error:
+        container.failure = error
+        raise
+    context.job.open(container)
+
+
+def _cpus(context: Context, container: Container, task: Task) -> tuple[int, ...]:
+    """A task that joins is held to the container's --cpus too, on the same CPUs if its own step has those."""
+    count = container.first.request.cpus
+    if not count:
+        return ()
+    allowed = os.sched_getaffinity(context.connection.pid)
+    same = allowed & {*container.first.cpus} if task.role != "main" else set()
+    return context.job.free_cpus(same or allowed, count)
+
+
+def _hand_over(context: Context, container: Container, task: Task, seen_as: Description) -> None:
+    """With its lock held. The client starts the monitor, unless the command is to outlive the client's step."""
+    task.cpus = _cpus(context, container, task)
+    is_main = task.role == "main"
+    started = Started(
+        container.id, task.cpus, container.built.warnings if is_main else (), {} if is_main else container.variables
+    )
+    monitor, line = container.admit(context.job.storage, task, seen_as)
+    with monitor, line:
+        if not task.request.detach:
+            context.connection.send(started, [monitor.fileno(), line.fileno()])
+            return
+        process = subprocess.Popen([PROGRAM, "enter", str(line.fileno())], pass_fds=[line.fileno()], env={})
+        # The container's first process can't end while one of its own has not been collected.
+        threading.Thread(target=process.wait, daemon=True).start()
+        context.connection.send(started, [monitor.fileno()])
+
+
+def _release(container: Container, task: Task) -> None:
+    text = "".join(f"sdocker: {line}\n" for notice in task.notices for line in notice.splitlines())
+    if task.request.detach and container.log:
+        container.log.append(2, os.fsencode(text).splitlines(keepends=True))
+    with contextlib.suppress(OSError), open(shim.as_file(os.fsencode(text)), "rb") as file:
+        if task.line:
+            shim.say(task.line, shim.RELEASED, fd=file.fileno())
+
+
+def _finish(context: Context, container: Container, task: Task) -> None:
+    job = context.job
+    has_ended = job.leave(container, task)
+    if task.request.saves and task.request.reuse == "never" and task.request.task.rank in ("", "0"):
+        job.forget([each for each in job.containers() if each.files is container.files and each.state == "exited"])
+    _release(container, task)
+    if task.line:
+        context.close_when_done(task.line)
+    if has_ended:
+        job.audit.send()
+        job.tidy(context.config, container)
+
+
+def run(context: Context, request: RunRequest) -> None:
+    connection, job = context.connection, context.job
+    context.is_quiet = request.quiet
+    decision = _decide(context, connection.caller(), request)
+    seen_as = decision.description if isinstance(decision, Join) else decision.plan.describe()
+    connection.send(seen_as, [job.storage.namespaces.users])
+    if request.dry_run:
+        return
+    sources, mounts = connection.receive(Sources)
+    context.cleanup.callback(protocol.close_all, mounts)
+    if isinstance(decision, Join):
+        container = decision.container
+        task = Task(request, connection.place, "member" if container.is_kept and request.reuse != "guest" else "guest")
+        job.join(container, task)
+    else:
+        lower = context.facts.lower(decision.plan.image, decision.plan.ids)
+        task = Task(request, connection.place, "main")
+        container = job.place(context.config, decision.plan, task, lower, sources.binds, sources.variables)
+    try:
+        with container.lock:
+            if isinstance(decision, Start):
+                _build_once(context, container, lower, sources, mounts[0] if mounts else None)
+            _hand_over(context, container, task, seen_as)
+        protocol.close_all(mounts)
+        connection.socket.close()
+        # Only now that the new container runs, so that a step that can't start loses nothing.
+        job.forget(decision.replaces if isinstance(decision, Start) else ())
+        task.listen()
+    finally:
+        _finish(context, container, task)

@@ -1,0 +1,176 @@
+"""What a keeper has in its directory.
+
+images/N/    The mount points of an image's files, or the files unpacked.
+changes/N/   The upper directory of a container, or of all that share a name, and the mount point of its overlay.
+logs/ID.N    A container's log.
+texts/       Small files that plans name.
+"""
+
+import contextlib
+import hashlib
+import itertools
+import os
+import shutil
+import threading
+import time
+from collections.abc import Callable, Sequence
+
+from ..common.errors import SdockerError
+from ..common.files import write_file
+from ..common.forks import Answer
+from ..common.units import parse_size, show_size
+from ..rootfs import builder, lower
+from ..rootfs.lower import Lower
+from ..rootfs.namespaces import Namespaces
+from ..wire.config import Config
+from ..wire.operations import Trace
+from ..wire.values import IdMaps, Image
+
+# For the next step. After a longer pause, the time that a mount takes no longer matters.
+LINGER_SECONDS = 60
+MAX_IDLE_IMAGES = 16
+
+
+class Files:
+    """One upper directory on its image. Containers that share it share one mount of it."""
+
+    def __init__(self, directory: str, image: Image, below: Lower) -> None:
+        self.directory = directory
+        self.image = image
+        self.lower = below
+        self.traces: dict[str, Trace] = {}
+        # Held while it is mounted or unmounted, and while a container is built on it.
+        self.lock = threading.Lock()
+        self.pause_lock = threading.Lock()
+        # Those for whom it is kept, and those of them who are using its mount.
+        self.owners: set[object] = set()
+        self.users: set[object] = set()
+
+    def note(self, traces: dict[str, Trace]) -> None:
+        for path, trace in traces.items():
+            earlier = self.traces.get(path)
+            replaced_ours = (
+                earlier and hashlib.sha256(bytes.fromhex(trace.original or "")).hexdigest() == earlier.digest
+            )
+            if earlier and replaced_ours:
+                trace = Trace(trace.digest, earlier.original, (*earlier.lines, *trace.lines))
+            self.traces[path] = trace
+
+
+class Storage:
+    def __init__(self, directory: str, namespaces: Namespaces, on_death: Callable[[Lower], None]) -> None:
+        """`on_death` is called when a process that serves an image has died."""
+        self.directory = directory
+        self.namespaces = namespaces
+        self._on_death = on_death
+        self._lock = threading.Lock()
+        self._numbers = itertools.count()
+        self._lowers: dict[tuple[str, IdMaps | None], Lower] = {}
+        self._files: set[Files] = set()
+
+    def file_with(self, text: str) -> str:
+        content = os.fsencode(text)
+        path = f"{self.directory}/texts/{hashlib.sha256(content).hexdigest()[:32]}"
+        if not os.path.exists(path):
+            os.makedirs(os.path.dirname(path), exist_ok=True)
+            write_file(path, content, 0o644)
+        return path
+
+    def remove(self, path: str) -> None:
+        with contextlib.suppress(OSError, RecursionError):
+            for work in (name for name in os.listdir(path) if name.startswith("work-")):
+                os.chmod(f"{path}/{work}/work", 0o700)
+            shutil.rmtree(path)
+        # A container can close a directory to its owner, give it to an id of the range, or nest it too deep.
+        if os.path.lexists(path):
+            self.namespaces.run_as_root(["rm", "-rf", "--one-file-system", "--", path], "/")
+
+    def empty(self) -> None:
+        """For the keeper's start and end."""
+        for each in self._lowers.values():
+            each.unmount()
+        for name in os.listdir(self.directory):
+            path = f"{self.directory}/{name}"
+            if os.path.isdir(path) and not os.path.islink(path):
+                self.remove(path)
+            else:
+                os.unlink(path)
+
+    def free_space(self) -> int:
+        status = os.statvfs(self.directory)
+        return status.f_bavail * status.f_frsize
+
+    def size(self) -> int:
+        status = os.statvfs(self.directory)
+        return status.f_blocks * status.f_frsize
+
+    def require_space(self, config: Config) -> None:
+        """What containers write on a site's disk escapes quotas."""
+        floor = parse_size(config.images.min_free_space, "images.min_free_space") // 2
+        if (free := self.free_space()) < floor:
+            raise SdockerError(
+                f"{self.directory} on {os.uname().nodename} has {show_size(free)} free; the site keeps {show_size(floor)}",
+                "use another node, and tell the admins",
+            )
+
+    def lower(self, image: Image, parts: Sequence[int], maps: IdMaps | None) -> Lower:
+        """Returns the image with its own owners if `maps` has a range, and otherwise with every file as the user's."""
+        key = image.files, maps if maps and maps.has_range else None
+        with self._lock:
+            if key not in self._lowers:
+                directory = f"{self.directory}/images/{next(self._numbers)}"
+                self._lowers[key] = Lower(self.namespaces, directory, image.name, parts, key[1], self._on_death)
+            self._lowers[key].last_use = time.monotonic()
+            return self._lowers[key]
+
+    def new_files(self, image: Image, below: Lower) -> Files:
+        files = Files(f"{self.directory}/changes/{next(self._numbers)}", image, below)
+        os.makedirs(f"{files.directory}/upper")
+        os.chmod(f"{files.directory}/upper", 0o755)
+        with self._lock:
+            self._files.add(files)
+        return files
+
+    def use(self, files: Files, user: object, below: Lower, progress: Callable[[str], None]) -> None:
+        """With the files' lock held. If nobody is using them, they get `below` for their view of the image."""
+        if not files.users and below is not files.lower:
+            if files.lower.view and not below.view:
+                # The whiteouts are character devices, which belong to whoever mounted the overlay.
+                argv = ["find", ".", "!", "-uid", "0", "!", "-type", "c"]
+                argv += ["-execdir", "chown", "--no-dereference", "+0:+0", "{}", "+"]
+                self.namespaces.run_as_root(argv, f"{files.directory}/upper")
+            files.lower = below
+        files.users.add(user)
+        lower.provide(files.lower, progress)
+
+    def root(self, files: Files) -> int:
+        """With the files' lock held, by one who uses them. Returns their root, with none of a container's mounts."""
+        return self.namespaces.on_stage(lambda: Answer(fds=[builder.root_tree(files.lower, files.directory)])).fds[0]
+
+    def stop_using(self, files: Files, user: object) -> None:
+        with files.lock:
+            files.users.discard(user)
+            files.lower.last_use = time.monotonic()
+            if not files.users:
+                # Removing a mount point unmounts it in every other namespace.
+                with contextlib.suppress(FileNotFoundError):
+                    os.rmdir(f"{files.directory}/root")
+
+    def disown(self, files: Files, owner: object) -> None:
+        with self._lock:
+            files.owners.discard(owner)
+            is_last = not files.owners and files in self._files
+            if is_last:
+                self._files.remove(files)
+        if is_last:
+            self.remove(files.directory)
+
+    def unmount_idle_images(self) -> None:
+        """Each one's servers count against the job's memory."""
+        with self._lock:
+            in_use = {files.lower for files in self._files if files.users}
+            idle = [each for each in self._lowers.values() if each.is_mounted() and each not in in_use]
+        idle.sort(key=lambda each: -each.last_use)
+        for rank, each in enumerate(idle):
+            # One that was asked for a moment ago is about to be used.
+            each.unmount_if_idle(LINGER_SECONDS if rank < MAX_IDLE_IMAGES else 2)

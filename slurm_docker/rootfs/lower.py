@@ -1,0 +1,187 @@
+"""An image as the lower part of overlays. Its files are mounted once for all of a keeper's ranks and steps."""
+
+import contextlib
+import functools
+import os
+import signal
+import socket
+import threading
+import time
+from collections.abc import Callable, Sequence
+
+from ..common import forks, programs, syscalls
+from ..common.errors import SdockerError
+from ..common.forks import Answer, doing
+from ..plan import ids
+from ..store import squashfs
+from ..store.attributes import MOUNTING_USER
+from ..wire import protocol, schema
+from ..wire.values import IdMaps
+from . import fitting
+from .fitting import ImageFacts
+from .namespaces import Namespaces
+
+OVERLAY_HINT = "its directory must be on a local disk, such as ext4 or XFS; `sdocker doctor` checks that"
+
+
+def _serve(users: int, file: int, options: Sequence[str], channel: socket.socket) -> Answer:
+    """Answers with the mount, and becomes its server. That ends when the last overlay on the mount has gone."""
+    program = programs.require("squashfuse_ll")
+    syscalls.enter_namespace(users, syscalls.USER_NAMESPACE)
+    with doing("use FUSE"):
+        syscalls.unshare(syscalls.MOUNT_NAMESPACE)
+        device = os.open("/dev/fuse", os.O_RDWR)
+        owner = {"user_id": str(os.getuid()), "group_id": str(os.getgid())}
+        tree = syscalls.new_file_system("fuse", {"fd": str(device), "rootmode": "40000", "ro": None, **owner})
+    for fd in (device, file):
+        os.set_inheritable(fd, True)
+    forks.send(channel, Answer(fds=[tree]))
+    os.execv(program, [program, "-f", *options, f"/proc/self/fd/{file}", f"/dev/fd/{device}"])
+
+
+def mount_overlay(target: str, lower: "Lower", changes: str = "") -> None:
+    """For a child on the stage. Without a directory for changes, the overlay is read-only."""
+    # By short names, as the options have a limit, and can't hold every character that a path can.
+    os.chdir(lower.directory)
+    options = f"lowerdir={':'.join(lower.layers)},userxattr"
+    if changes:
+        # These files don't outlast the job, so no fsync and no unmount needs to wait for the disk.
+        work = os.path.relpath(f"{changes}/work-{os.urandom(6).hex()}")
+        os.mkdir(work)
+        options += f",upperdir={os.path.relpath(changes)}/upper,workdir={work},index=off,volatile"
+    with doing("mount the container's files", OVERLAY_HINT):
+        syscalls.mount_overlay(target, options)
+
+
+class Lower:
+    """`parts` are descriptors of squashfs files, the top one first. With no `view`, every file is the user's."""
+
+    def __init__(
+        self,
+        namespaces: Namespaces,
+        directory: str,
+        name: str,
+        parts: Sequence[int],
+        view: IdMaps | None,
+        on_death: Callable[["Lower"], None],
+    ) -> None:
+        self.directory = directory
+        self.name = name
+        self.parts = [*map(os.dup, parts)]
+        self.view = view
+        # The names of its layers in its directory, once it can be used.
+        self.layers: list[str] = []
+        self.last_use = time.monotonic()
+        self.lock = threading.Lock()
+        self._namespaces = namespaces
+        self._on_death = on_death
+        # The thread that waits for each server, by the server's pid.
+        self._servers: dict[int, threading.Thread] = {}
+        self._facts: dict[str, ImageFacts] = {}
+        # An overlay needs two layers, and an image may have none.
+        os.makedirs(f"{directory}/empty")
+
+    def is_mounted(self) -> bool:
+        return bool(self._servers)
+
+    def _watch(self, server: int) -> None:
+        os.waitpid(server, 0)
+        if self._servers.pop(server, None) and self.layers:
+            self.layers = []
+            self._on_death(self)
+
+    def mount(self, waiting: Callable[[], None]) -> None:
+        self.unmount()
+        maps = self.view or ids.maps(MOUNTING_USER, MOUNTING_USER, self._namespaces.user)
+        users = self._namespaces.inner(maps)
+        options = [] if self.view else ["-o", f"uid={MOUNTING_USER},gid={MOUNTING_USER}"]
+        with contextlib.ExitStack() as stack:
+            trees: list[int] = []
+            for file in self.parts:
+                server = forks.Child(functools.partial(_serve, users, file, options), users, file)
+                trees += server.answer().fds
+                stack.callback(os.close, trees[-1])
+                watcher = threading.Thread(target=self._watch, args=(server.pid,), daemon=True)
+                self._servers[server.pid] = watcher
+                watcher.start()
+            self._namespaces.on_stage(lambda: self._attach(trees), *trees, waiting=waiting)
+        self.layers = [*map(str, range(len(self.parts))), "empty"]
+
+    def _attach(self, trees: Sequence[int]) -> Answer:
+        for index, tree in enumerate(trees):
+            os.mkdir(path := f"{self.directory}/{index}")
+            syscalls.attach(tree, os.open(path, os.O_PATH))
+            # Until its server has been asked, a FUSE mount's top has no owner and no mode.
+            with doing("read its files", "is the file whole? Copy or make it again"):
+                os.stat(path)
+        return Answer()
+
+    def unpack(self, waiting: Callable[[], None]) -> None:
+        def extract() -> Answer:
+            os.makedirs(path := f"{self.directory}/unpacked", exist_ok=True)
+            squashfs.unpack([squashfs.source(f"/proc/self/fd/{file}", [file]) for file in reversed(self.parts)], path)
+            return Answer()
+
+        forks.call(extract, *self.parts, waiting=waiting, seconds=None)
+        self.layers = ["unpacked", "empty"]
+
+    def facts(self, user: str = "") -> ImageFacts:
+        """Reads the settings that enroot keeps in an image's files, and the account that --user names."""
+
+        def read() -> Answer:
+            syscalls.unshare(syscalls.MOUNT_NAMESPACE)
+            mount_overlay(self.directory, self)
+            forks.forbid_imports()
+            os.chroot(self.directory)
+            return Answer(fitting.read_facts(user))
+
+        if user not in self._facts:
+            self._facts[user] = schema.load(ImageFacts, self._namespaces.on_stage(read).result)
+        return self._facts[user]
+
+    def unmount(self) -> None:
+        """Ends its servers, and waits for them."""
+        self.layers = []
+        servers, self._servers = self._servers, {}
+        for server, watcher in servers.items():
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(server, signal.SIGKILL)
+            watcher.join(1)
+        for index in range(len(self.parts)):
+            with contextlib.suppress(OSError):
+                os.rmdir(f"{self.directory}/{index}")
+
+    def unmount_if_idle(self, seconds: float) -> None:
+        with self.lock:
+            if time.monotonic() > self.last_use + seconds:
+                self.unmount()
+
+
+def provide(lower: Lower, progress: Callable[[str], None]) -> None:
+    """Mounts it unless it is ready, or unpacks it where it can't be mounted. `progress` raises if the task has gone."""
+    while not lower.lock.acquire(timeout=0.5):
+        progress("")
+    try:
+        lower.last_use = time.monotonic()
+        if not lower.layers:
+            _mount_or_unpack(lower, progress)
+    finally:
+        lower.lock.release()
+
+
+def _mount_or_unpack(lower: Lower, progress: Callable[[str], None]) -> None:
+    try:
+        lower.mount(lambda: progress(""))
+        return
+    except (forks.TooSlow, protocol.Hangup):
+        lower.unmount()
+        raise
+    except SdockerError as error:
+        lower.unmount()
+        progress(f"unpacking {lower.name}, as it can't be mounted: {error.message}")
+    try:
+        lower.unpack(lambda: progress(""))
+    except protocol.Hangup:
+        raise
+    except SdockerError as error:
+        raise SdockerError(f"can't use the image {lower.name}: {error.message}", error.hint) from None

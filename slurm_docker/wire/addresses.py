@@ -1,0 +1,21 @@
+"""Where keepers listen. entry.c has these too."""
+
+import os
+
+from . import site
+
+SITES_KEEPERS = site.KEEPERS
+of_sites_keeper = site.keeper_socket
+# The scope of a keeper that lasts as long as its job. Any other has its step's number.
+JOB = "job"
+# The variable by which a keeper tells its children its scope.
+SCOPE = "_SDOCKER_KEEPERS_SCOPE"
+
+
+def own_directory() -> str:
+    return f"/tmp/sdocker-{os.getuid()}"
+
+
+def of_own_keeper(job: int, scope: str) -> str:
+    """A user without a range can map only one group, so a task with another needs another keeper."""
+    return f"{own_directory()}/{job}.{os.getgid()}.{scope}"
