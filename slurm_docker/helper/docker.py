@@ -1,11 +1,10 @@
 """The four calls that sdockerd makes to the node's Docker, each only because a user has asked for an image."""
 
 import contextlib
-import http.client
 import json
 import socket
 from collections.abc import Iterator
-from typing import Any
+from typing import IO, Any
 from urllib.parse import quote
 
 from ..common.errors import NotFound, SdockerError
@@ -19,28 +18,35 @@ class Stopped(SdockerError):
 
 
 @contextlib.contextmanager
-def _call(docker: Docker, method: str, path: str) -> Iterator[http.client.HTTPResponse]:
-    connection = http.client.HTTPConnection("docker")
-    with socket.socket(socket.AF_UNIX) as connection.sock:
-        connection.sock.settimeout(docker.timeout_seconds)
+def _call(docker: Docker, method: str, path: str) -> Iterator[IO[bytes]]:
+    """Yields the body of the answer. In HTTP/1.0 that simply ends with the connection.
+
+    Not by http.client, whose first use in a fork would add milliseconds to every start of a container.
+    """
+    with socket.socket(socket.AF_UNIX) as connection, connection.makefile("rb") as answer:
+        connection.settimeout(docker.timeout_seconds)
         try:
-            connection.sock.connect(docker.socket)
-            connection.request(method, path)
-            response = connection.getresponse()
-            if response.status >= 400:
-                kind = NotFound if response.status == 404 else SdockerError
-                cause = response.read(500).decode(errors="replace").strip()
+            connection.connect(docker.socket)
+            connection.sendall(f"{method} {quote(path, safe='/:@')} HTTP/1.0\r\nHost: docker\r\n\r\n".encode())
+            status = answer.readline().split()[1:2]
+            if not status:
+                raise ConnectionResetError
+            while answer.readline().strip():
+                pass
+            if status != [b"200"]:
+                kind = NotFound if status == [b"404"] else SdockerError
+                cause = answer.read(500).decode(errors="replace").strip()
                 raise kind(f"the node's Docker refused: {cause}", "tell the admins")
-            yield response
+            yield answer
         except (FileNotFoundError, ConnectionError):
             raise Stopped("the node's Docker is not running", "an admin can start it") from None
-        except (OSError, http.client.HTTPException) as error:
+        except OSError as error:
             raise SdockerError(f"the node's Docker did not answer: {error}", "tell the admins") from None
 
 
 def inspect(docker: Docker, name: str) -> dict[str, Any] | None:
     try:
-        with _call(docker, "GET", f"/images/{quote(name, safe='/:@')}/json") as response:
+        with _call(docker, "GET", f"/images/{name}/json") as response:
             return dict(json.load(response))
     except NotFound:
         return None
@@ -60,5 +66,5 @@ def save(docker: Docker, image_id: str) -> Iterator[bytes]:
 
 def untag(docker: Docker, tag: str) -> None:
     """With its last tag the image goes too."""
-    with _call(docker, "DELETE", f"/images/{quote(tag, safe='/:')}"):
+    with _call(docker, "DELETE", f"/images/{tag}"):
         pass

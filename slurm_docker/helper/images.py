@@ -23,17 +23,30 @@ UPDATED = f"{directories.PRIVATE}/store-updated"
 UPDATE_SECONDS = 3600
 
 
+def preload() -> None:
+    """Compiles the patterns of image names, once for all forks."""
+    references.is_id(references.private_tag(0, references.parse("a")))
+
+
+def _tags(entry: dict[str, Any]) -> list[str]:
+    """The containerd store also lists among them the names that were pulled by digest."""
+    return [tag for tag in entry.get("RepoTags") or [] if "@" not in tag]
+
+
+def _is_private(tag: str) -> bool:
+    return tag.startswith(f"{references.PRIVATE}/")
+
+
 def _rows(entry: dict[str, Any] | None, uid: int | None, config: Config) -> Iterator[NodeImage]:
     """Yields one of Docker's images under each tag that this user sees. With no uid, under its public ones."""
     if entry is None:
         return
-    # The containerd store also lists among the tags the names that were pulled by digest.
-    for tag in entry.get("RepoTags") or []:
+    for tag in _tags(entry):
         with contextlib.suppress(SdockerError):
-            private = None if uid is None or "@" in tag else references.of_private_tag(uid, tag)
+            private = references.of_private_tag(uid, tag) if uid is not None and _is_private(tag) else None
             name = private or references.parse(tag)
             # This also refuses every name below sdocker.invalid, and so other users' private ones.
-            if "@" not in tag and not references.refusal(name, config):
+            if not references.refusal(name, config):
                 yield _row(entry, name, is_private=private is not None)
 
 
@@ -47,8 +60,7 @@ def _row(entry: dict[str, Any], name: Reference, is_private: bool = False) -> No
 
 def _rows_by_digest(entry: dict[str, Any] | None) -> Iterator[NodeImage]:
     """A private image may have its registry's digest too, which must not open it to others."""
-    tags = [tag for tag in (entry or {}).get("RepoTags") or [] if "@" not in tag]
-    if entry is None or (tags and all(tag.startswith(f"{references.PRIVATE}/") for tag in tags)):
+    if entry is None or (_tags(entry) and all(map(_is_private, _tags(entry)))):
         return
     for known in entry.get("RepoDigests") or []:
         with contextlib.suppress(SdockerError):
