@@ -131,12 +131,15 @@ def unshare(command: tuple[str, ...]) -> None:
 
 
 @sdocker.command(hidden=True)
-def keeper() -> None:
+@click.argument("job", type=int)
+def keeper(job: int) -> None:
     """Be the job's keeper on this node. sdocker runs this in a step of its own."""
     from ..keeper import own
     from . import delegated
 
-    own.start_here(int(os.environ["SLURM_JOB_ID"]), addresses.JOB, delegated.act, is_whole_step=True)
+    # Slurm gives such a step none of its variables.
+    os.environ["SLURM_JOB_ID"] = str(job)
+    own.start_here(job, addresses.JOB, delegated.act, is_whole_step=True)
 
 
 def main(words: Sequence[str]) -> None:

@@ -170,7 +170,16 @@ def start_in_own_step(job: int) -> None:
     release = conf.release() or "99"
     beside = "--external-launcher" if release >= "23.11" else "--overlap"
     argv = [programs.require("srun"), f"--jobid={job}", f"--nodelist={conf.node_name()}", "--nodes=1", "--ntasks=1"]
-    argv += [beside, "--mpi=none", "--input=none", "--chdir=/", "--job-name=sdocker-keeper", *launcher.SELF, "keeper"]
+    argv += [
+        beside,
+        "--mpi=none",
+        "--input=none",
+        "--chdir=/",
+        "--job-name=sdocker-keeper",
+        *launcher.SELF,
+        "keeper",
+        str(job),
+    ]
     env = {
         name: value for name, value in os.environ.items() if name == "SLURM_CONF" or not name.startswith(STEP_VARIABLES)
     }

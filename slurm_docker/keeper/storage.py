@@ -7,6 +7,7 @@ texts/       Small files that plans name.
 """
 
 import contextlib
+import glob
 import hashlib
 import itertools
 import os
@@ -78,8 +79,10 @@ class Storage:
 
     def remove(self, path: str) -> None:
         with contextlib.suppress(OSError, RecursionError):
-            for work in (name for name in os.listdir(path) if name.startswith("work-")):
-                os.chmod(f"{path}/{work}/work", 0o700)
+            # overlayfs gives its own directories no rights at all.
+            for inner in ("work", "work/incompat", "work/incompat/volatile"):
+                for each in glob.glob(f"{glob.escape(path)}/work-*/{inner}"):
+                    os.chmod(each, 0o700)
             shutil.rmtree(path)
         # A container can close a directory to its owner, give it to an id of the range, or nest it too deep.
         if os.path.lexists(path):

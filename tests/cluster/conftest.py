@@ -5,8 +5,8 @@ import shutil
 import subprocess
 
 import pytest
-from lab import build, cleanup, driving, nodes
-from lab.settings import IN_VM
+from lab import build, cleanup, driving, nodes, overrides
+from lab.settings import IN_VM, STATE
 
 # One node, so that a test knows where to look. `ON=` lifts that.
 SETUP = """
@@ -35,6 +35,7 @@ def users():
             process.wait()
         shutil.rmtree(user.files)
         shutil.rmtree(user.files.parent / ".local/share/sdocker", ignore_errors=True)
+        shutil.rmtree(user.files.parent / "sdocker-output", ignore_errors=True)
         for node in ("node1", "node2"):
             shutil.rmtree(nodes.path(node, f"/var/cache/sdocker/sdocker-cache-{user.uid}"), ignore_errors=True)
     try:
@@ -73,10 +74,33 @@ def direct(users):
     return users("docker1", "export SDOCKER_MODE=direct")
 
 
-@pytest.fixture(params=["site", "direct"])
+@pytest.fixture
+def alone(users):
+    """A user with no range and no Docker, on nodes that no admin has set up. Their store has the lab's images."""
+    template = STATE / "home/.store"
+    if not template.exists():
+        for name in build.IMAGES:
+            nodes.admin("node1", "env", "SDOCKER_STORE=/home/.store.new", "sdocker", "tag", name, name)
+        template.with_name(".store.new").rename(template)
+    user = users("user2", "export SDOCKER_STORE=$PWD/.store")
+    subprocess.run(["cp", "--archive", "--link", template, user.files / ".store"], check=True)
+    subprocess.run(["chown", "--recursive", f"{user.uid}:{user.uid}", user.files / ".store"], check=True)
+    with overrides.no_admin():
+        yield user
+
+
+@pytest.fixture(params=["site", "alone", "direct"])
 def anyone(request):
-    """A user of each mode."""
-    user = request.getfixturevalue("user" if request.param == "site" else "direct")
+    """A user with sdockerd, one with no admin, and one in direct mode."""
+    user = request.getfixturevalue("user" if request.param == "site" else request.param)
+    user.mode = request.param
+    return user
+
+
+@pytest.fixture(params=["site", "alone"])
+def either(request):
+    """A user whose job has a keeper: with sdockerd, and with no admin."""
+    user = request.getfixturevalue("user" if request.param == "site" else request.param)
     user.mode = request.param
     return user
 

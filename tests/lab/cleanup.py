@@ -1,7 +1,6 @@
 """What is left on the nodes, and waiting until no job has anything there."""
 
 import contextlib
-import json
 import os
 import re
 from pathlib import Path
@@ -16,83 +15,54 @@ def _listing(node, directory):
     return [f"{node}:{directory}/{name}" for name in os.listdir(path)] if path.exists() else []
 
 
-def standing(node="node1"):
-    """The names, by their IDs, of the containers that an idle node has: blank sandboxes, and those that hold images."""
-    found = {}
-    data = json.loads(nodes.path(node, "/etc/docker/daemon.json").read_text()).get("data-root", "/var/lib/docker")
-    for path in nodes.path(node, f"{data}/containers").glob("*/config.v2.json"):
-        with contextlib.suppress(OSError, ValueError):
-            container = json.loads(path.read_text())
-            name, status = container["Name"][1:], nodes.path(node, f"/proc/{container['State']['Pid']}/status")
-            is_blank = name.startswith("sdocker-0-") and "CapEff:\t0000000000000000" not in status.read_text()
-            if container["State"]["Running"] and (is_blank or name.startswith("sdocker-hold-")):
-                found[container["ID"]] = name
-    return found
-
-
-def await_full_pool(node="node1"):
-    """For a test that ends dockerd. Killed halfway through a create, Docker leaves a directory that it never lists."""
-
-    def is_full():
-        directories = nodes.path(node, "/var/lib/docker/containers").iterdir()
-        return (
-            sum(name.startswith("sdocker-0-") for name in standing(node).values()) == 4
-            and all((each / "config.v2.json").exists() for each in directories)
-            and not nodes.admin(node, "docker", "ps", "--quiet", "--filter=status=created").strip()
-        )
-
-    until(is_full, "the sandboxes and the holds to start")
-
-
 def containers(node="node1"):
-    """Docker's names for those that are or were some job's."""
-    listed = nodes.admin(node, "docker", "ps", "--all", "--format={{.Names}} {{.State}}").splitlines()
-    names = [line.split()[0] for line in listed if not re.match(r"sdocker-(0|hold)-.* created", line)]
-    return sorted({*names} - {*standing(node).values()})
+    """The names of Docker's containers, which only direct mode and the controls make."""
+    return sorted(nodes.admin(node, "docker", "ps", "--all", "--format={{.Names}}").split())
 
 
 def only_container():
-    """The name of the one that a task is in. For a moment, an outdated sandbox or a probe may be listed beside it."""
     (name,) = until(lambda: len(found := containers()) == 1 and found, lambda: f"one of {containers()} to be left")
     return name
 
 
-def _marks(node):
-    """What the paths of the standing containers' directories, mounts and cgroups have in them."""
-    ids = [*standing(node)]
-    layers = [nodes.path(node, f"/var/lib/docker/image/overlay2/layerdb/mounts/{each}/mount-id") for each in ids]
-    with contextlib.suppress(FileNotFoundError):
-        ids += [path.read_text() for path in layers]
-    return ids
+def processes(node="node1"):
+    """The command lines of the keepers, their FUSE servers, and all that the shim runs as."""
+    found = []
+    for path in nodes.path(node, "/proc").glob("[0-9]*/cmdline"):
+        with contextlib.suppress(OSError):
+            words = path.read_bytes().decode(errors="replace").replace("\0", " ")
+            if re.match(
+                r"sdocker-keeper|sdocker (client|init)|\S*(sdocker-shim|squashfuse_ll|slirp4netns|pasta) ", words
+            ):
+                found.append(f"{node}: {words}")
+    return found
 
 
 def leftovers():
-    """Containers, volumes, state, files, mounts and cgroups."""
+    """Containers, processes, state, files, mounts and cgroups."""
     found = []
     for node in NODES:
         for directory in (
             "/var/lib/docker/containers",
-            "/var/lib/docker/sdocker/containers",
-            "/var/lib/docker/sdocker/unpacked",
-            "/var/lib/sdocker/containers",
-            "/var/lib/sdocker/calls",
             "/run/sdocker/jobs",
-            "/run/sdocker/ended",
-            "/run/sdocker/exec",
-            "/run/sdocker/cgroups",
-            "/run/sdocker/engines",
-            "/var/cache/sdocker/engines",
+            "/run/sdocker/keepers",
+            "/run/sdocker/private/notes",
+            "/var/cache/sdocker/jobs",
         ):
             found += _listing(node, directory)
+        found += processes(node)
         found += [entry for entry in _listing(node, "/var/lib/docker/volumes") if len(entry.rpartition("/")[2]) == 64]
         mounts = Path(f"/proc/{nodes.init_pid(node)}/mountinfo").read_text().splitlines()
-        found += [line for line in mounts if re.search(r" /(var/lib/docker/\S|var/lib/sdocker|run/sdocker)", line)]
+        found += [
+            line
+            for line in mounts
+            if re.match(r"/(var/lib/docker/|var/(cache|tmp)/sdocker.|run/sdocker)", line.split()[4])
+        ]
     for hierarchy, top in cgroups.tops().items():
         # Slurm 24.11 leaves an empty step_extern in the v1 freezer after about 1 in 25 jobs of plain `srun true`.
         slurms = r"step_(?!extern)\w+" if hierarchy == "freezer" else r"job_\d+|s[0-9A-Z]{13}"
         found += [path for path, _, _ in os.walk(top) if re.search(rf"/({slurms}|[0-9a-f]{{64}})$", path)]
-    marks = [mark for node in NODES for mark in _marks(node)]
-    return [entry for entry in found if not any(mark in entry for mark in marks)]
+    return found
 
 
 def _ends_of_logs():

@@ -4,7 +4,7 @@ import contextlib
 import os
 
 from . import nodes
-from .cleanup import containers, standing
+from .cleanup import containers
 from .driving import cancel_jobs, service, until
 from .settings import NODES
 
@@ -77,13 +77,17 @@ def devices(*kind):
 
 
 @contextlib.contextmanager
-def no_standing_containers():
-    """For a control that lists all of Docker's containers."""
+def no_admin():
+    """Nodes on which no admin has done anything: without sdockerd, its directory, or the prolog and the epilog."""
     with contextlib.ExitStack() as stack:
         for node in NODES:
-            stack.enter_context(replaced("/etc/sdocker/config.toml", "[docker]\nspare_containers = false", node))
-        until(lambda: not any(map(standing, NODES)), "the idle containers to go")
+            service("pause", "sdockerd", node=node)
+            stack.callback(service, "resume", "sdockerd", node=node)
+            stack.enter_context(replaced("/run/sdocker", None, node))
+            for hook in ("prolog", "epilog"):
+                stack.enter_context(replaced(f"/etc/sdocker/{hook}", "#!/bin/sh\n", node, 0o755))
         yield
+        cancel_jobs()
 
 
 def route(name):
