@@ -118,7 +118,8 @@ def locate_engine(context: Context, _: op.LocateEngine) -> op.EnginePlaces:
 
 def host_engine(context: Context, _: op.HostEngine) -> None:
     user, process = context.caller().identity, context.peer.process
-    _give_namespace(context, user, ids.with_groups(ids.maps(0, 0, user, _engines_range(context, user)), user.groups))
+    maps = ids.with_own_numbers(ids.maps(0, 0, user, _engines_range(context, user)), user)
+    _give_namespace(context, user, ids.with_groups(maps, user.groups))
     # Without that step, the engine ends with the one that started it.
     if lasting := context.lasting_cgroups():
         move_to_task(process, process, lasting)

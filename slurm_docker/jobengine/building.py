@@ -1,128 +1,94 @@
-"""`build`, by the engine's BuildKit. Its cache is kept in the user's store, so it follows them to other nodes."""
+"""`build`, by the engine's BuildKit."""
 
-import contextlib
-import hashlib
 import json
 import os
 import sys
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import IO, NamedTuple
 
-from ..client.library import Library
-from ..common.errors import SdockerError
+from ..common.errors import SdockerError, tell
 from ..plan import references
-from ..store import archives, exporting, pins
-from ..store.index import BUILD_CACHE
-from ..store.packed import Layer, Packed
-from ..store.writing import Writer
-from ..wire import operations as op
+from ..store import archives, build_cache
+from ..store.packed import Packed
 from . import images
+from .layouts import Layout
 
-OCI = "application/vnd.oci.image"
 
+class Input(NamedTuple):
+    """What BuildKit builds from."""
 
-class Base(NamedTuple):
-    """An image that `run` knows, as an OCI layout. BuildKit would ask a registry for one that it got by its name."""
-
-    name: str
+    # A directory, or `-` for the archive.
     context: str
-    layers: list[str]
+    # The Dockerfile, by its path and as text.
+    path: str
+    text: str
+    # With the image's names, this tells the project's cache from others'.
+    directory: str
+    archive: IO[bytes] | None = None
 
 
-def _blob(layout: str, kind: str, chunks: Iterable[bytes]) -> dict[str, Any]:
-    digest = hashlib.sha256()
-    with open(partial := f"{layout}/partial", "wb") as file:
-        for chunk in chunks:
-            digest.update(chunk)
-            file.write(chunk)
-        size = file.tell()
-    os.renames(partial, f"{layout}/blobs/sha256/{digest.hexdigest()}")
-    return {"mediaType": f"{OCI}.{kind}", "digest": f"sha256:{digest.hexdigest()}", "size": size}
+def _lend(cache: Layout, project: build_cache.Project, borrowed: Mapping[str, str]) -> list[str]:
+    """Links the blobs of the bases and of the last build into the layout, and returns the options that name it."""
+    manifest, blobs = project.last_build() or ("", {})
+    os.makedirs(cache.blob(""))
+    for digest, path in {**blobs, **borrowed}.items():
+        os.symlink(path, cache.blob(digest))
+    words = [f"--cache-to=type=local,dest={cache.path},mode=max,compression=zstd,ignore-error=true"]
+    if manifest in blobs:
+        words.append(f"--cache-from=type=local,src={cache.path},digest=sha256:{manifest}")
+    return words
 
 
-@contextlib.contextmanager
-def _packed(library: Library, name: str) -> Iterator[Packed]:
-    if library.node and library.is_public(name):
-        with archives.opened(name, library.node.download(op.SaveImages((name,)))) as (image, *_):
-            yield image
-    else:
-        yield exporting.packed(library.readable(name))
+def _keep(cache: Layout, project: build_cache.Project, borrowed: Mapping[str, str], image_id: str) -> None:
+    """Saves what BuildKit has cached, apart from the bases' layers, which the next build makes again."""
+    try:
+        manifest = cache.top()[-64:]
+        listing = cache.read(manifest)
+        parts = listing.get("manifests") or [listing["config"], *listing["layers"]]
+        digests = {manifest, *(part["digest"][-64:] for part in parts)} - {*borrowed}
+        project.save(image_id, manifest, {digest: cache.blob(digest) for digest in digests})
+    except OSError as error:
+        tell(f"warning: this build's cache is not kept: {error.strerror}")
+    except SdockerError as error:
+        tell(f"warning: this build's cache is not kept: {error.message}; {error.hint}")
 
 
-def _base(library: Library, name: str, directory: str) -> Base:
-    """Written once for the job."""
-    layout = f"{directory}/base-{str(library.inspect(name)['Id'])[-64:]}"
-    if not os.path.exists(layout):
-        with tempfile.TemporaryDirectory(dir=directory) as scratch, _packed(library, name) as image:
-            os.makedirs(f"{scratch}/layout/blobs")
-            layers = [_blob(f"{scratch}/layout", "layer.v1.tar", layer.read()) for layer in image.layers]
-            config = _blob(f"{scratch}/layout", "config.v1+json", [image.config])
-            manifest = {"schemaVersion": 2, "mediaType": f"{OCI}.manifest.v1+json", "config": config, "layers": layers}
-            top = _blob(f"{scratch}/layout", "manifest.v1+json", [json.dumps(manifest).encode()])
-            with open(f"{scratch}/layout/index.json", "w") as file:
-                json.dump({"schemaVersion": 2, "manifests": [top], "annotations": {"layers": json.dumps(layers)}}, file)
-            # Another step may have been quicker.
-            with contextlib.suppress(OSError):
-                os.rename(f"{scratch}/layout", layout)
-    with open(f"{layout}/index.json") as file:
-        index = json.load(file)
-    digests = [layer["digest"] for layer in json.loads(index["annotations"]["layers"])]
-    return Base(name, f"oci-layout://{layout}@{index['manifests'][0]['digest']}", digests)
-
-
-def _on_stored_base(library: Library, writer: Writer, image: Packed, bases: Sequence[Base]) -> tuple[Packed, int]:
-    """BuildKit knows a stored base by other layers than the store does. With how many of the layers are the base's."""
+def _dated(image: Packed) -> Packed:
+    """On a base that it got as a layout, BuildKit leaves the base's date, so this takes the last step's."""
     config = json.loads(image.config)
-    layers = config["rootfs"]["diff_ids"] or []
-    below = [base for base in bases if layers[: len(base.layers)] == base.layers]
-    base = max(below, key=lambda base: len(base.layers), default=None)
-    if base is None or not library.find(base.name):
-        return image, len(base.layers) if base else 0
-    own = library.own_copy(writer, base.name).config()["rootfs"]["diff_ids"] or []
-    config["rootfs"]["diff_ids"] = [*own, *layers[len(base.layers) :]]
-    unread = [Layer(lambda: iter(()))] * len(own)
-    return Packed(json.dumps(config).encode(), [*unread, *image.layers[len(base.layers) :]]), len(own)
-
-
-def _store(library: Library, archive: str, names: Sequence[str], bases: Sequence[Base]) -> str:
-    with library.writing() as writer, archives.opened(archive) as (built, *_):
-        image, below = _on_stored_base(library, writer, built, bases)
-        # On a base that it got as a layout, BuildKit leaves the base's date.
-        config = json.loads(image.config)
-        config["created"] = (config.get("history") or [{}])[-1].get("created") or config.get("created")
-        stored = writer.add_packed(Packed(json.dumps(config).encode(), image.layers, names), base_layers=below)
-        library.name(writer, stored, names)
-    return stored.entry.id
+    config["created"] = (config.get("history") or [{}])[-1].get("created") or config.get("created")
+    return Packed(json.dumps(config).encode(), image.layers)
 
 
 def build(
-    exchange: images.Exchange,
-    context: str,
-    dockerfile: str,
-    names: Sequence[str],
-    arguments: Mapping[str, str],
-    words: Sequence[str],
+    exchange: images.Exchange, given: Input, names: Sequence[str], arguments: Mapping[str, str], words: Sequence[str]
 ) -> str:
-    """`words` are further arguments of Docker's. Returns the image's ID."""
-    engine, library = exchange.engine, exchange.library
-    whole = [*map(library.new_name, names)]
-    known = [] if "--pull" in words else exchange.known(images.bases(dockerfile, arguments))
-    bases = [_base(library, name, engine.places.data) for name in known]
-    project = (os.path.realpath(context), [references.parse(name).repository for name in whole])
-    cache = pins.make_directory(
-        library.stores.own, f"{BUILD_CACHE}/{hashlib.sha256(ascii(project).encode()).hexdigest()}"
-    )
-    with tempfile.TemporaryDirectory(dir=engine.places.data) as scratch:
-        # A comma in its own path would end Docker's option.
-        os.symlink(cache, link := f"{scratch}/cache")
-        argv = ["buildx", "build", *(f"--build-context={base.name}={base.context}" for base in bases), *words]
-        argv += [f"--build-arg={name}={value}" for name, value in arguments.items()]
-        argv += [f"--cache-from=type=local,src={link}"] * os.path.exists(f"{link}/index.json")
-        argv += [f"--cache-to=type=local,dest={link},mode=max,compression=zstd,ignore-error=true", "--provenance=false"]
-        argv += [f"--output=type=docker,dest={scratch}/image.tar,compression=zstd", "--builder=default"]
-        if engine.call(*argv, "--", context, stdout=sys.stderr).returncode:
+    """Builds an image into the store, and returns its ID. `words` are further arguments of Docker's."""
+    engine = exchange.engine
+    names = [*map(exchange.library.new_name, names)]
+    argv = ["buildx", "build", "--builder=default", "--provenance=false", f"--file={given.path}"]
+    argv += [f"--build-arg={name}={value}" for name, value in arguments.items()]
+    borrowed: dict[str, str] = {}
+    for name in exchange.usable(images.bases(given.text, arguments)):
+        # No registry has a newer version of a digest.
+        base = None if "--pull" in words and "@" not in name else exchange.base(name)
+        if base:
+            argv.append(f"--build-context={name}={base.context()}")
+            borrowed |= {digest: base.blob(digest) for digest in os.listdir(base.blob(""))}
+    identity = [given.directory, *(references.parse(name).repository for name in names)]
+    with (
+        tempfile.TemporaryDirectory(dir=engine.places.data) as scratch,
+        build_cache.opened(exchange.library.stores.own, identity) as project,
+    ):
+        cache = Layout(f"{scratch}/cache")
+        argv += [*words, *_lend(cache, project, borrowed)]
+        argv.append(f"--output=type=docker,dest={scratch}/image.tar,compression=zstd")
+        if engine.call(*argv, "--", given.context, stdin=given.archive, stdout=sys.stderr).returncode:
             if engine.call("buildx", "version", capture_output=True).returncode:
                 raise SdockerError("BuildKit's client is not installed here", "for an admin: install docker-buildx")
             raise SdockerError("the build failed", "its output above has the cause")
-        return _store(library, f"{scratch}/image.tar", whole, bases)
+        with archives.opened(f"{scratch}/image.tar") as (built, *_):
+            image_id = exchange.store(_dated(built), names).entry.id
+        _keep(cache, project, borrowed, image_id)
+    return image_id

@@ -19,21 +19,12 @@ from ..privileged import syscalls
 from ..rootfs.helpers import SYSTEM_PATH
 from ..wire import operations as op
 from ..wire import schema
-from . import scripts, settings
+from . import scripts, settings, task
+from .layouts import Owners
 
 START_SECONDS, STOP_SECONDS = 120, 60
 # The engine outlives the step that starts it, so it gets little of that step's environment.
-INHERITED = (
-    "HOME",
-    "LANG",
-    "TZ",
-    "SSL_CERT_FILE",
-    "SSL_CERT_DIR",
-    "HTTP_PROXY",
-    "HTTPS_PROXY",
-    "NO_PROXY",
-    "ALL_PROXY",
-)
+INHERITED = ("HOME", "LANG", "TZ", "SSL_CERT_FILE", "SSL_CERT_DIR")
 CLIENT_DEFAULTS = {
     # The job's end removes everything anyway.
     "TESTCONTAINERS_RYUK_DISABLED": "true",
@@ -95,7 +86,10 @@ class Engine:
             f"{data}/config/docker/daemon.json",
             settings.of_dockerd(self.places, node.ask(op.ReadPlaces()), chosen, gpus),
         )
-        scripts.write(f"{data}/bin", f"{data}/gpus.json")
+        scripts.write(data)
+        # rootlesskit's resolv.conf lacks the domains by which short names are found.
+        with open(f"{data}/search", "w") as file, contextlib.suppress(OSError), open("/etc/resolv.conf") as resolver:
+            file.writelines(line for line in resolver if line.startswith(("search", "domain")))
         os.makedirs(os.path.dirname(self.docker), exist_ok=True)
         certificates = filter(os.path.isdir, (os.path.expanduser("~/.config/docker/certs.d"), "/etc/docker/certs.d"))
         for source, link in ((_real_docker(), self.docker), (next(certificates, ""), f"{data}/config/docker/certs.d")):
@@ -109,11 +103,14 @@ class Engine:
         self._prepare(node, chosen)
         syscalls.enter_namespace(node.handles[0], syscalls.USER_NAMESPACE)
         os.close(node.handles[0])
+        for name in ("uid_map", "gid_map"):
+            shutil.copyfile(f"/proc/self/{name}", f"{data}/{name}")
         env = {name: value for name, value in os.environ.items() if name.upper() in INHERITED}
+        env |= task.proxies(os.environ, chosen.gateway)
         env |= {"PATH": f"{data}/bin:{SYSTEM_PATH}", "XDG_RUNTIME_DIR": runtime, "XDG_CONFIG_HOME": f"{data}/config"}
         argv = ["rootlesskit", f"--state-dir={runtime}/rootlesskit", "--subid-source=dynamic", "--propagation=rslave"]
         argv += ["--net=slirp4netns", f"--cidr={chosen.outside}", "--mtu=65520", "--port-driver=builtin"]
-        argv += ["--disable-host-loopback", "--copy-up=/etc", "--copy-up=/run", "start-dockerd"]
+        argv += ["--copy-up=/etc", "--copy-up=/run", "start-dockerd"]
         signals.restore()
         os.execvpe(argv[0], argv, env | {"XDG_DATA_HOME": f"{data}/share"})
 
@@ -148,7 +145,8 @@ class Engine:
                 os._exit(1)
 
     def start(self) -> "Engine":
-        """Unless it runs."""
+        """Starts it unless it runs, and gives the containers that start from now on this task's surroundings."""
+        task.record(self.places.data, self.places.subnet)
         with contextlib.nullcontext() if self.answers() else self._alone():
             if not self.pid():
                 self._spawn()
@@ -173,6 +171,14 @@ class Engine:
                 while self.pid() and time.monotonic() < deadline:
                     time.sleep(0.05)
 
+    def owners(self) -> Owners:
+        def mapped(name: str) -> list[range]:
+            with open(f"{self.places.data}/{name}") as file:
+                lines = [line.split() for line in file]
+            return [range(int(first), int(first) + int(count)) for first, _, count in lines]
+
+        return Owners(mapped("uid_map"), mapped("gid_map"))
+
     def environment(self, given: Mapping[str, str]) -> dict[str, str]:
         """For its clients."""
         others = ("DOCKER_CONTEXT", "DOCKER_TLS_VERIFY", "DOCKER_CERT_PATH")
@@ -185,9 +191,9 @@ class Engine:
             [self.docker, *words], env=self.environment(os.environ), text=True, check=False, **options
         )
 
-    def ask(self, *words: str) -> Any:
+    def ask(self, *words: str, stdin: int | None = subprocess.DEVNULL) -> Any:
         """What Docker's command prints as JSON, or None if it fails."""
-        done = self.call(*words, capture_output=True, stdin=subprocess.DEVNULL)
+        done = self.call(*words, capture_output=True, stdin=stdin)
         with contextlib.suppress(ValueError):
             return None if done.returncode else json.loads(done.stdout)
         return None

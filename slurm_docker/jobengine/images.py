@@ -1,21 +1,25 @@
-"""Copies images between the engine and the user's store."""
+"""Copies images between the engine and the user's store. Where both have a name, the one that got it last wins."""
 
 import contextlib
 import hashlib
+import json
 import os
 import re
 import string
+import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Literal, NamedTuple
 
 from ..client.library import Library
 from ..common import programs
 from ..common.errors import NotFound, SdockerError
 from ..plan import references
-from ..store import archives, exporting
-from ..store.index import Stored
+from ..store import archives, configs, exporting, writing
+from ..store.index import Stored, listed
+from ..store.packed import Layer, Packed
 from ..wire import operations as op
 from .engine import Engine
+from .layouts import Layout
 
 
 def bases(dockerfile: str, arguments: Mapping[str, str]) -> list[str]:
@@ -30,67 +34,229 @@ def bases(dockerfile: str, arguments: Mapping[str, str]) -> list[str]:
     return [*dict.fromkeys(name for name in found if name not in stages and not name.isdecimal())]
 
 
-def of_compose(project: Mapping[str, Any]) -> Iterator[str]:
-    """`project` is what `docker compose config` prints."""
-    for service in (project.get("services") or {}).values():
-        build = service.get("build")
-        if not build:
-            yield from filter(None, [service.get("image")])
-            continue
-        text = build.get("dockerfile_inline", "")
-        path = os.path.join(build.get("context", "."), build.get("dockerfile", "Dockerfile"))
-        with contextlib.suppress(OSError), open(os.devnull if text else path, errors="replace") as file:
-            text += file.read()
-        yield from bases(text, {name: value for name, value in (build.get("args") or {}).items() if value})
+def engine_name(name: str) -> str:
+    """Returns the engine's name for an image. Docker gives a digest only to what it has pulled, so that gets a tag."""
+    parsed = references.parse(name)
+    if parsed.digest:
+        return f"{parsed.short_repository}:{parsed.digest.replace(':', '-')}"
+    return f"{parsed.short_repository}:{parsed.tag or 'latest'}"
 
 
-def built_by_compose(project: Mapping[str, Any]) -> list[str]:
-    services = (project.get("services") or {}).items()
-    return [each.get("image") or f"{project['name']}-{name}" for name, each in services if each.get("build")]
+class Named(NamedTuple):
+    """The image that a name has on one side, and when it got the name."""
+
+    id: str
+    seconds: float
+
+
+class Base(NamedTuple):
+    """An image that `run` knows by this ID, with the layers and the history that the engine was given for it."""
+
+    id: str
+    layers: list[str]
+    history: list[object]
 
 
 class Exchange:
     def __init__(self, engine: Engine, library: Library) -> None:
-        self.engine, self.library = engine, library
+        self.engine = engine
+        self.library = library
 
     def _docker(self, words: Sequence[str], given: Iterable[bytes] = ()) -> Iterator[bytes]:
         env = self.engine.environment(os.environ)
         return programs.output([self.engine.docker, *words], "`sdocker engine logs` may have more", given, env=env)
 
-    def has(self, name: str) -> bool:
-        return self.engine.ask("image", "inspect", "--format={{json .Id}}", name) is not None
+    def in_engine(self, name: str) -> Named | None:
+        found = self.engine.ask("image", "inspect", "--", name if references.is_id(name) else engine_name(name))
+        if not found:
+            return None
+        stamp = found[0]["Metadata"].get("LastTagTime", "")
+        fraction = re.search(r"\.[0-9]+", stamp)
+        return Named(found[0]["Id"], configs.created({"created": stamp}) + float(fraction[0] if fraction else 0))
 
-    def put(self, name: str) -> None:
-        """Into the engine, unless it has been given this version."""
-        library, whole = self.library, self.library.allowed(name)
-        image_id = str(library.inspect(name)["Id"])
-        mark = f"{self.engine.places.data}/given-{hashlib.sha256(f'{whole} {image_id}'.encode()).hexdigest()}"
-        if os.path.exists(mark) and self.has(name):
-            return
-        library.user.progress(f"copying {name} into the job's Docker")
-        if library.node and library.is_public(name):
-            archive = library.node.download(op.SaveImages((name,)))
-        else:
-            archive = exporting.docker_archive([(library.readable(name), whole)])
-        b"".join(self._docker(["load", "--quiet"], archive))
-        open(mark, "w").close()
+    def _in_library(self, name: str) -> Named | None:
+        stored = self.library.find(name)
+        if stored and stored.name and stored.store is not self.library.stores.cache:
+            return Named(stored.entry.id, os.path.getmtime(stored.store.name_path(stored.name.name)))
+        # The node's own images have no date of naming.
+        try:
+            found = self.library.inspect(name)
+        except NotFound:
+            return None
+        return Named(str(found["Id"]), configs.created({"created": found.get("Created")}))
 
-    def known(self, names: Iterable[str]) -> list[str]:
-        """Those of the names that `run` knows here. The engine pulls the others itself."""
-        known = []
+    def _note(self, kind: str, *key: str) -> str:
+        directory = f"{self.engine.places.data}/{kind}"
+        os.makedirs(directory, exist_ok=True)
+        return f"{directory}/{hashlib.sha256(json.dumps(key).encode()).hexdigest()}"
+
+    def _mark_equal(self, name: str, ours: Named, theirs: Named) -> None:
+        """Notes that two images are copies of each other, as a copy has another ID."""
+        with open(self._note("copies", ours.id, theirs.id), "w"):
+            pass
+        with open(self._note("last-copy", engine_name(name)), "w") as file:
+            file.write(f"{ours}\n{theirs}")
+
+    def newer(self, name: str) -> Literal["library", "engine", "same"] | None:
+        """Returns the side that has the newer image of this name, or None if neither has one."""
+        ours = self._in_library(name)
+        theirs = self.in_engine(name)
+        if not theirs:
+            return "library" if ours else None
+        if not ours:
+            return "engine"
+        if ours.id == theirs.id or os.path.exists(self._note("copies", ours.id, theirs.id)):
+            return "same"
+        # If only one side has changed since the last copy, the file server's clock needn't agree with the node's.
+        with contextlib.suppress(FileNotFoundError), open(self._note("last-copy", engine_name(name))) as file:
+            copied = file.read().splitlines()
+            if str(ours) in copied:
+                return "engine"
+            if str(theirs) in copied:
+                return "library"
+        return "library" if ours.seconds > theirs.seconds else "engine"
+
+    def usable(self, names: Iterable[str]) -> list[str]:
+        """Returns those of the texts that are names which the policy allows. Docker reports the others itself."""
+        found = []
         for name in dict.fromkeys(names):
             with contextlib.suppress(SdockerError):
-                if not references.is_id(name) and not references.parse(name).digest and self.library.inspect(name):
-                    known.append(name)
-        return known
+                if not references.is_id(name) and self.library.allowed(name):
+                    found.append(name)
+        return found
 
-    def get(self, name: str) -> Stored:
-        """Into the store."""
-        if not self.has(name):
-            raise NotFound(
-                f"No such image in the job's Docker: {name}", "`sdocker with-docker docker images` lists them"
-            )
+    @contextlib.contextmanager
+    def _packed(self, name: str) -> Iterator[Packed]:
+        library = self.library
+        if library.node and library.is_public(name):
+            with archives.opened(name, library.node.download(op.SaveImages((name,)))) as (image, *_):
+                yield image
+        else:
+            yield exporting.packed(library.readable(name))
+
+    @contextlib.contextmanager
+    def _saved(self, name: str) -> Iterator[Packed]:
+        with archives.opened(name, self._docker(["save", "--", name])) as (image, *_):
+            yield image
+
+    @contextlib.contextmanager
+    def _scratch_layout(self, image: Packed) -> Iterator[Layout]:
+        with tempfile.TemporaryDirectory(dir=self.engine.places.data) as scratch:
+            layout = Layout(f"{scratch}/layout")
+            layout.write(image, self.engine.owners())
+            yield layout
+
+    def _note_base(self, layout: Layout, library_id: str) -> None:
+        """Notes the layers by which the engine knows an image, so that what is built on it can share its files."""
+        config = layout.config()
+        partial = f"{layout.path}/base"
+        with open(partial, "w") as file:
+            json.dump(Base(library_id, config["rootfs"]["diff_ids"] or [], config.get("history") or []), file)
+        os.rename(partial, self._note("bases", library_id))
+
+    def _bases(self) -> Iterator[Base]:
+        directory = f"{self.engine.places.data}/bases"
+        for name in listed(directory):
+            with open(f"{directory}/{name}") as file:
+                yield Base(*json.load(file))
+
+    def _trusted(self, name: str) -> str:
+        """Returns a name for the same image, which is pulled anew if an earlier release may have merged it wrongly."""
+        stored = self.library.find(name)
+        if not (stored and stored.is_unverified() and stored.name and stored.name.digest):
+            return name
+        pinned = f"{references.parse(name).repository}@{stored.name.digest}"
+        try:
+            self.library.pull(pinned)
+        except SdockerError as error:
+            self.library.user.warn(error.message)
+            return name
+        return pinned
+
+    def base(self, name: str) -> Layout | None:
+        """Returns the newest image of this name as a layout. Given only the name, BuildKit would ask a registry."""
+        side = self.newer(name)
+        if side != "engine":
+            name = self._trusted(name)
+        found = self.in_engine(name) if side == "engine" else self._in_library(name)
+        if found is None:
+            return None
+        lasting = Layout(self._note("layouts", found.id))
+        if not os.path.exists(lasting.path):
+            source = self._saved(engine_name(name)) if side == "engine" else self._packed(name)
+            with source as image, self._scratch_layout(image) as layout:
+                self._note_base(layout, found.id)
+                # Another step may have been quicker.
+                with contextlib.suppress(OSError):
+                    os.rename(layout.path, lasting.path)
+        return lasting
+
+    def put(self, name: str) -> None:
+        """Copies an image that `run` knows into the engine."""
+        ours = self._in_library(name)
+        if ours is None:
+            raise NotFound(f"No such image: {name}", "`sdocker images` lists those that you can run here")
+        self.library.user.progress(f"copying {name} into the job's Docker as {engine_name(name)}")
+        with self._packed(name) as image, self._scratch_layout(image) as layout:
+            self._note_base(layout, ours.id)
+            b"".join(self._docker(["load", "--quiet"], layout.docker_archive(engine_name(name))))
+        if loaded := self.in_engine(name):
+            self._mark_equal(name, ours, loaded)
+
+    def update(self, names: Iterable[str]) -> None:
+        """Copies those images into the engine that it lacks, or has in an older version."""
+        for name in self.usable(names):
+            if self.newer(name) == "library":
+                self.put(name)
+
+    def refresh(self) -> None:
+        """Updates the engine's images whose names have since gone to other images in a store."""
+        listing = self.engine.call("image", "ls", "--format={{.Repository}}:{{.Tag}}", capture_output=True)
+        self.update(filter(self.library.find, self.usable(listing.stdout.split())))
+
+    def get(self, name: str) -> None:
+        """Copies an image of the engine's into the store."""
+        found = self.in_engine(name)
+        if found is None:
+            hint = "`sdocker with-docker docker images` lists them"
+            raise NotFound(f"No such image in the job's Docker: {name}", hint)
         names = [] if references.is_id(name) else [self.library.new_name(name)]
-        with self.library.writing() as writer, archives.opened(name, self._docker(["save", name])) as (image, *_):
-            self.library.name(writer, stored := writer.add_packed(image), names)
+        with self._saved(found.id) as image:
+            stored = self.store(image, names)
+        ours = self._in_library(name) if names else None
+        if ours and ours.id == stored.entry.id:
+            self._mark_equal(name, ours, found)
+
+    def _on_stored_base(self, writer: writing.Writer, image: Packed) -> tuple[Packed, int]:
+        """Puts the store's own layers of the image's base in place of the engine's, and returns their number too."""
+        config = json.loads(image.config)
+        layers = config["rootfs"]["diff_ids"] or []
+        below = [base for base in self._bases() if layers[: len(base.layers)] == base.layers]
+        if not below:
+            return image, 0
+        # Images that differ only in their settings have the same layers.
+        history = config.get("history") or []
+        base = max(below, key=lambda base: (len(base.layers), history[: len(base.history)] == base.history))
+        stored = self.library.find(base.id)
+        if stored is None or stored.is_unverified() or not stored.is_whole():
+            return image, len(base.layers)
+        stored = writer.add_stored(stored)
+        own = stored.config()["rootfs"]["diff_ids"] or []
+        config["rootfs"]["diff_ids"] = [*own, *layers[len(base.layers) :]]
+        own_history = stored.config().get("history") or [{"created_by": "sdocker"} for _ in own]
+        config["history"] = [*own_history, *history[len(base.history) :]]
+        blobs = dict(enumerate(stored.entry.blobs))
+        unread = [Layer(lambda: iter(()), blob=blobs.get(index)) for index in range(len(own))]
+        shared = Packed(json.dumps(config).encode(), [*unread, *image.layers[len(base.layers) :]])
+        # The store can't find a base's files by its layers once it has joined some of them.
+        if any(layer in unread for layer in writer.lacking(shared)):
+            return image, len(base.layers)
+        return shared, len(own)
+
+    def store(self, image: Packed, names: Sequence[str]) -> Stored:
+        """Adds an image that the engine has made to the store."""
+        with self.library.writing() as writer:
+            image, below = self._on_stored_base(writer, image)
+            stored = writer.add_packed(Packed(image.config, image.layers, names), base_layers=below)
+            self.library.name(writer, stored, names)
         return stored

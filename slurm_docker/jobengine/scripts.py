@@ -4,10 +4,10 @@ import os
 import shlex
 import sys
 
-from ..rootfs.helpers import PACKAGES
+from ..rootfs.helpers import PACKAGES, SYSTEM_PATH
 from .settings import HOOK
 
-PYTHON = "import sys; sys.path.append(sys.argv.pop(1)); from slurm_docker.jobengine.gpus import main; main()"
+PYTHON = "import sys; sys.path.append(sys.argv.pop(1)); from slurm_docker.jobengine.{0} import main; main()"
 # rootlesskit runs in a user namespace from sdockerd, which knows the policy's pool too. Its child gets the same ids.
 SAME_IDS = """awk '{{ print $1, $1, $3 }}' /proc/self/{0}_map > "/proc/$1/{0}_map\""""
 # runc is called several times for each container, so only one that asks for GPUs waits for Python.
@@ -16,22 +16,40 @@ RUNTIME = """for word; do
     last=$word
 done
 exec runc "$@\""""
+# Containers and BuildKit's steps both start through the first runc on the PATH.
+RUNC = """for word; do
+    case $last in
+    --bundle | --process) {0} "$last" "$word" "$@" || exit ;;
+    start)
+        own=${{0%/*}}/../docker/containers/$word
+        if [ -e "$own/node-hosts" ]; then cat "$own/node-hosts" >> "$own/hosts"; fi ;;
+    esac
+    last=$word
+done
+exec {1} "$@\""""
 # It runs in rootlesskit's namespaces, where /etc and /run are copies.
 DOCKERD = """rm -rf /run/docker /run/containerd /run/xtables.lock /run/docker.sock
 ln -s "$XDG_RUNTIME_DIR/docker.sock" /run/docker.sock
 if [ -L /etc/ssl ]; then
     certificates=$(realpath /etc/ssl); rm /etc/ssl; mkdir /etc/ssl; mount --rbind "$certificates" /etc/ssl
 fi
+cat "${0%/*}/../search" >> /etc/resolv.conf
 exec dockerd "$@\""""
 
 
-def write(directory: str, gpus_file: str) -> None:
+def _python(module: str, argument: str) -> str:
+    return shlex.join([sys.executable, "-I", "-S", "-c", PYTHON.format(module), PACKAGES, argument])
+
+
+def write(data: str) -> None:
+    directory = f"{data}/bin"
     scripts = {
         "getsubids": "echo 0: root 1 1",
         "newuidmap": SAME_IDS.format("uid"),
         "newgidmap": SAME_IDS.format("gid"),
         "start-dockerd": DOCKERD,
-        HOOK: f'exec {shlex.join([sys.executable, "-I", "-S", "-c", PYTHON, PACKAGES, gpus_file])} "$@"',
+        HOOK: f'exec {_python("gpus", f"{data}/gpus.json")} "$@"',
+        "runc": RUNC.format(_python("task", data), f"env PATH={SYSTEM_PATH} runc"),
         "nvidia-runtime": RUNTIME.format("NVIDIA_VISIBLE_DEVICES=|DOCKER_RESOURCE_GPU=", HOOK),
         "swarm-runtime": RUNTIME.format("DOCKER_RESOURCE_GPU=", HOOK),
     }

@@ -1,6 +1,7 @@
 """What the engine is told: its networks, its registries and the job's GPUs."""
 
 import ipaddress
+import os
 import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -19,6 +20,11 @@ class Networks(NamedTuple):
     outside: Network
     bridge: Network
     pool: Network
+
+    @property
+    def gateway(self) -> str:
+        """The address that slirp4netns passes on to the node's localhost."""
+        return str(self.outside[2])
 
 
 def routed(table: str) -> list[Network]:
@@ -50,6 +56,9 @@ def of_dockerd(engine: EnginePlaces, places: Places, chosen: Networks, gpus: Eng
         "cdi-spec-dirs": [f"{engine.runtime}/cdi"],
         "bip": f"{chosen.bridge[1]}/{chosen.bridge.prefixlen}",
         "default-address-pools": [{"base": str(chosen.pool), "size": 25}],
+        "host-gateway-ip": chosen.gateway,
+        # As large as the node's own. What is written there counts against the job's memory.
+        "default-shm-size": str(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2),
         "registry-mirrors": places.mirrors,
         "insecure-registries": places.insecure,
         "log-opts": {"max-size": "100m"},

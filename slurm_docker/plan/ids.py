@@ -70,6 +70,21 @@ def swapped(uid: int, gid: int, caller: Identity) -> IdMaps:
     return IdMaps(_swapped(uid, caller.uid), _swapped(gid, caller.gid))
 
 
+def _with_own(lines: Sequence[tuple[int, int, int]], own: int) -> tuple[tuple[int, int, int], ...]:
+    *others, (first, outside, count) = lines
+    if own < first + count or not others or count == 1:
+        return tuple(lines)
+    return (*others, (first, outside, count - 1), (own, outside + count - 1, 1))
+
+
+def with_own_numbers(maps: IdMaps, caller: Identity) -> IdMaps:
+    """Gives the range's last ids the caller's own numbers, where those are beyond the range.
+
+    `docker cp` keeps the numbers of a file's owners, and fails if the namespace lacks them.
+    """
+    return IdMaps(_with_own(maps.users, caller.uid), _with_own(maps.groups, caller.gid))
+
+
 def with_groups(maps: IdMaps, gids: Sequence[int]) -> IdMaps:
     """With the caller's other groups under their own numbers, so that a container can be put into them."""
     lines = [*maps.groups]

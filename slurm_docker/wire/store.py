@@ -4,7 +4,7 @@ names/NAME=ARCH    A Name. Version 1 left out the architecture.
 images/ID          An Entry.
 layers/KEY.sqsh    One or more of an image's layers, with overlayfs's whiteouts for what they delete.
 pins/JOB.…         Links whose texts are the image that a job uses, or the Version that a step has agreed on.
-build-cache/KEY/   BuildKit's cache for one directory and name.
+build-cache/2/     BuildKit's cache, which store/build_cache.py describes.
 claims/, partial/  The files of fetches and writes that are under way.
 """
 
@@ -61,6 +61,18 @@ class Entry:
     is_unverified: bool = False
     # The keys of the files that it had before it was written again. A job may still be reading those.
     former_files: tuple[str, ...] = ()
+    version: int = 2
+
+
+@dataclass(frozen=True)
+class BuildRecord:
+    """What the build cache has of a project's last build. Its digests lack the `sha256:`."""
+
+    # The ID of the image that was built.
+    image: str
+    manifest: str
+    # Their sizes, by their digests.
+    blobs: dict[str, int]
     version: int = 2
 
 

@@ -136,7 +136,7 @@ def test_a_build_goes_to_the_store_and_its_cache_to_the_other_node(users):
     failed = user.run(f"srun {JOB} sdocker build --build-arg BASE=base --secret id=s,src=secret .")
     assert failed.returncode == 1 and "the build failed" in failed.stderr
     user.out("sdocker image prune --all")
-    assert not (user.files / "store/build-cache").exists()
+    assert not any(path.is_file() for path in user.files.glob("store/build-cache/**/*"))
 
 
 @pytest.mark.parametrize("end", ["kill", "time limit", "memory"])

@@ -7,9 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from slurm_docker.cli.managing.engine import split_compose
 from slurm_docker.common.errors import SdockerError
-from slurm_docker.jobengine import gpus, images, settings
+from slurm_docker.jobengine import compose, gpus, images, settings, task
 from slurm_docker.plan import ids
 from slurm_docker.wire.values import Gpu, Identity
 
@@ -54,7 +53,41 @@ def test_any_dockerfile_gives_names(text):
 
 
 def test_composes_command_is_found_after_its_options():
-    assert split_compose(["-f", "up", "--dry-run", "--profile=a", "run", "-f"]) == (
-        ["-f", "up", "--dry-run", "--profile=a"],
-        "run",
-    )
+    line = compose.Line.of(["-f", "up", "--dry-run", "--profile=a", "run", "-f"])
+    assert line == (["-f", "up", "--dry-run", "--profile=a"], "run", ["-f"])
+
+
+def test_the_files_that_compose_finds_by_itself(tmp_path, monkeypatch):
+    (tmp_path / "below").mkdir()
+    for name in ("compose.yml", "docker-compose.yml", "compose.override.yaml"):
+        (tmp_path / name).touch()
+    found = [f"--file={tmp_path}/compose.yml", f"--file={tmp_path}/compose.override.yaml"]
+    assert compose.implied_files(["--project-directory", str(tmp_path)], {}) == found
+    monkeypatch.chdir(tmp_path / "below")
+    assert compose.implied_files([], {}) == found
+    assert compose.implied_files([], {"COMPOSE_FILE": "a:b"}) == ["--file=a", "--file=b"]
+    assert compose.implied_files(["-f", "other"], {"COMPOSE_FILE": "a"}) == []
+
+
+@given(st.sampled_from([1, 30, 31, 5000, 2**31]), st.sampled_from([1, 30, 31, 7000]))
+def test_the_callers_own_numbers_exist_in_the_engine(uid, gid):
+    caller = Identity(uid, gid, (), "ada", "/")
+    maps = ids.with_own_numbers(ids.maps(0, 0, caller, ids.IdRange(range(1000, 1030), range(1000, 1030))), caller)
+    for lines, own in ((maps.users, uid), (maps.groups, gid)):
+        mapped = {a + n: b + n for a, b, count in lines for n in range(count)}
+        assert {own, *range(30)} <= {*mapped} and mapped[0] == own
+        assert sorted(mapped.values()) == sorted([own, *range(1000, 1030)])
+
+
+def test_a_build_gets_only_proxies_and_containers_skip_them_for_each_other():
+    env = {"https_proxy": "http://me@localhost:8", "no_proxy": "localhost,.site", "SLURM_JOB_ID": "7"}
+    noted = {"env": env, "subnet": "198.18.0.0/15"}
+    of_build = task.variables(noted, "198.18.0.2", {"db"}, is_build=True)
+    assert of_build["https_proxy"] == "http://me@198.18.0.2:8"
+    assert {"localhost", ".site", "db"} <= {*of_build["NO_PROXY"].split(",")}
+    assert task.variables(noted, "198.18.0.2", {"db"}, is_build=False) == of_build | {"SLURM_JOB_ID": "7"}
+
+
+def test_the_nodes_hosts_hide_no_container():
+    text = "127.0.0.1 localhost\n127.0.1.1 node1 # own\n\n::1 six\n10.0.0.5 db login\n"
+    assert task.node_hosts(text, "198.18.0.2", {"db"}) == "198.18.0.2 node1\n10.0.0.5 login\n"

@@ -1,17 +1,18 @@
 """with-docker, compose and engine: the job's own Docker."""
 
 import contextlib
+import functools
 import json
 import os
 import shutil
 import sys
-from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import click
 
 from ...client import observe
 from ...common.errors import SdockerError, tell
+from ...plan import references
 from . import output
 from .images import several
 from .requests import Command, container_keeper, library
@@ -19,21 +20,6 @@ from .requests import Command, container_keeper, library
 if TYPE_CHECKING:
     from ...jobengine.engine import Engine
     from ...jobengine.images import Exchange
-
-# Compose's own options that take a value, and its commands that start containers or build.
-WITH_VALUES = (
-    "-f",
-    "--file",
-    "-p",
-    "--project-name",
-    "--profile",
-    "--env-file",
-    "--project-directory",
-    "--ansi",
-    "--progress",
-    "--parallel",
-)
-NEEDING_IMAGES = ("up", "run", "create", "build", "watch")
 
 
 def _engine() -> "Engine":
@@ -49,6 +35,24 @@ def _exchange() -> "Exchange":
     return Exchange(_engine().start(), library())
 
 
+def _put(exchange: "Exchange", name: str) -> None:
+    side = exchange.newer(name)
+    if side == "engine":
+        tell(f"the job's Docker keeps its own {name}, which is the newest")
+    elif side != "same":
+        exchange.put(name)
+
+
+def _get(exchange: "Exchange", name: str) -> None:
+    is_stored = not references.is_id(name) and exchange.library.find(name)
+    side = exchange.newer(name) if is_stored else "engine"
+    if side == "library" and exchange.in_engine(name):
+        hint = "to keep both, give the engine's another name with `sdocker with-docker docker tag`"
+        raise SdockerError(f"the {name} in your store is newer than the one in the job's Docker", hint)
+    if side != "same":
+        exchange.get(name)
+
+
 @click.command("with-docker", context_settings={"allow_interspersed_args": False})
 @click.option("--image", "images", multiple=True, metavar="IMAGE", help="Copy this image of yours into it first.")
 @click.argument("command", nargs=-1, required=True)
@@ -57,17 +61,11 @@ def with_docker(command: tuple[str, ...], images: tuple[str, ...]) -> None:
 
     It gets DOCKER_HOST and the real `docker`.
     """
+    exchange = _exchange()
     for name in images:
-        _exchange().put(name)
-    _engine().start().execute(command)
-
-
-def split_compose(words: Sequence[str]) -> tuple[Sequence[str], str]:
-    """The options before Compose's command, and that command."""
-    index = 0
-    while index < len(words) and words[index].startswith("-"):
-        index += 2 if words[index] in WITH_VALUES else 1
-    return words[:index], "".join(words[index : index + 1])
+        _put(exchange, name)
+    exchange.refresh()
+    exchange.engine.execute(command)
 
 
 @click.command(
@@ -79,30 +77,19 @@ def compose(words: tuple[str, ...]) -> None:
 
     It takes all of Compose's commands and options. `sdocker compose help` lists them.
     """
-    from ...jobengine import images
+    from ...jobengine.compose import Compose, Line
 
     if words in (("--help",), ("-h",)):
         click.echo(click.get_current_context().get_help())
         return
     words = ("--help",) if words == ("help",) else words
-    exchange, (options, command) = _exchange(), split_compose(words)
-    engine = exchange.engine
-    if engine.call("compose", "version", capture_output=True).returncode:
+    line = Line.of(words)
+    exchange = _exchange()
+    if exchange.engine.call("compose", "version", capture_output=True).returncode:
         raise SdockerError("Docker Compose is not installed on this node", "for an admin: install docker-compose")
-    # Compose itself reports a file that it can't read. One on stdin can be read only once.
-    is_read = command in NEEDING_IMAGES and "-" not in options
-    project = (is_read and engine.ask("compose", *options, "config", "--format=json")) or {}
-    for name in exchange.known(images.of_compose(project)):
-        exchange.put(name)
-    if command == "build":
-        # As with `sdocker build`, the result must not go with the job.
-        status = engine.call("compose", *words).returncode
-        for name in filter(exchange.has, () if status else images.built_by_compose(project)):
-            exchange.get(name)
-        sys.exit(status)
-    if command == "up" and {"-d", "--detach", "--wait"} & {*words} and observe.is_whole_job(os.environ):
+    if line.command == "up" and {"-d", "--detach", "--wait"} & {*words} and observe.is_whole_job(os.environ):
         tell("warning: the containers end with this job, which is now; use -d in salloc or a batch script")
-    engine.execute([engine.docker, "compose", *words])
+    Compose(exchange, line).run()
 
 
 @click.command(cls=Command)
@@ -134,11 +121,11 @@ def stop() -> None:
 @several
 def put(images: tuple[str, ...]) -> None:
     """Copy images that `run` knows into it."""
-    sys.exit(not output.for_each(images, _exchange().put))
+    sys.exit(not output.for_each(images, functools.partial(_put, _exchange())))
 
 
 @click.command(cls=Command)
 @several
 def get(images: tuple[str, ...]) -> None:
     """Copy images from it into your store."""
-    sys.exit(not output.for_each(images, _exchange().get))
+    sys.exit(not output.for_each(images, functools.partial(_get, _exchange())))

@@ -107,13 +107,17 @@ def inspect(images: tuple[str, ...], form: str | None) -> None:
 @several
 def rmi(images: tuple[str, ...], force: bool) -> None:
     """Remove your own names for images."""
+    from ...store import build_cache
+
     known = library()
 
     def remove(name: str) -> None:
         with contextlib.suppress(*[NotFound] * force):
             click.echo("".join(f"{line}\n" for line in known.remove(name, force)), nl=False)
 
-    sys.exit(not output.for_each(images, remove))
+    succeeded = output.for_each(images, remove)
+    build_cache.prune(known.stores.own, everything=False)
+    sys.exit(not succeeded)
 
 
 @click.command(cls=Command)
