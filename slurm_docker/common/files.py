@@ -1,9 +1,15 @@
-"""Writing a file so that no reader sees a part of it."""
+"""Writing a file so that no reader sees a part of it, and finding one that another node has written."""
 
 import contextlib
 import os
 
 from .errors import SdockerError
+
+
+def refresh(directory: str) -> None:
+    """Makes an NFS client forget what it has cached of the names in a directory that has changed."""
+    with contextlib.suppress(OSError):
+        os.close(os.open(directory, os.O_RDONLY | os.O_DIRECTORY))
 
 
 def write_file(path: str, data: bytes, mode: int) -> None:
