@@ -102,7 +102,7 @@ class Fetch:
         stored = store.find(self.name)
         if stored is None or stored.name is None or self.version not in ("", stored.name.digest):
             return None
-        return stored if stored.is_whole() else None
+        return stored if stored.is_whole() and not stored.is_unverified() else None
 
     def run(self, existing: Stored | None, question: FindImage) -> Stored | None:
         """None leaves it to the node's Docker."""

@@ -87,25 +87,25 @@ class Session:
         self.progress = progress
         self.pauses: Sequence[int] = RETRY_SECONDS
         self._is_insecure = _is_insecure(registry, places)
-        # With None, skopeo looks for a login itself, and so finds those of Podman too.
-        self._auths = _auths(login) if login else None
+        self._login = login
 
     def _once(self, words: Sequence[str], side: str, watch: Watch | None, fds: Sequence[int]) -> bytes:
         if self._is_insecure:
             words = [*words, f"--{side}tls-verify=false"]
-        if self._auths is None:
-            try:
-                return run(words, watch=watch, fds=fds)
-            except Failed as error:
-                if not UNREADABLE_LOGINS.search(error.message):
-                    raise
-            # A missing credential helper or a closed runtime directory must not stop a pull that needs no login.
-            self._auths = {}
-        with open(os.memfd_create("sdocker-login"), "w") as file:
-            json.dump({"auths": self._auths}, file)
-            file.flush()
-            words = [*words, f"--{side}authfile=/proc/self/fd/{file.fileno()}"]
-            return run(words, watch=watch, fds=[*fds, file.fileno()])
+        if self._login:
+            with open(os.memfd_create("sdocker-login"), "w") as file:
+                json.dump({"auths": _auths(self._login)}, file)
+                file.flush()
+                words = [*words, f"--{side}authfile=/proc/self/fd/{file.fileno()}"]
+                return run(words, watch=watch, fds=[*fds, file.fileno()])
+        try:
+            # skopeo looks for a login itself, and so finds those of Podman too.
+            return run(words, watch=watch, fds=fds)
+        except Failed as error:
+            if not UNREADABLE_LOGINS.search(error.message):
+                raise
+        # A missing credential helper or a closed runtime directory must not stop a pull that needs no login.
+        return run([*words, f"--{side}no-creds"], watch=watch, fds=fds)
 
     def run(
         self, words: Sequence[str], side: str = "", watcher: Callable[[], Watch] | None = None, fds: Sequence[int] = ()
