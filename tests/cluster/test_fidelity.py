@@ -53,7 +53,7 @@ def in_docker(docker, bring, name):
 @pytest.mark.parametrize("seed", [1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 8))])
 def test_random_layers_give_dockers_files(owner, docker, seed):
     name = f"node1:5000/test/{secrets.token_hex(4)}:1"
-    layers = [base_layer(owner), *stacks.random_layers(seed, TOPS, repeats=False)]
+    layers = [base_layer(owner), *stacks.random_layers(seed, TOPS, replaces=False)]
     for user in (owner, docker):
         user.write("image.tar", stacks.image_archive(layers, name))
     wanted = in_docker(docker, f"docker load -qi image.tar && docker push -q {name}", name)

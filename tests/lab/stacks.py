@@ -172,16 +172,19 @@ def _link_to(dice, info, table, real):
     return table[target] is not table.get(real)
 
 
-def _entry(dice, table, top, taken):
+def _is_opaque(table, mark):
+    return table.get(posixpath.dirname(mark), File("absent")).is_opaque
+
+
+def _entry(dice, table, top, replaces):
     """The bytes of an entry that Docker accepts after those in `table`, or none."""
     kind, path = dice.choice(KINDS), _path(dice, top)
     name = {"opaque": f"{path}/.wh..wh..opq", "whiteout": "/.wh.".join(posixpath.split(path))}.get(kind, path)
     real = _real(table, name)
     if real is None or (kind == "whiteout" and _real(table, path) in table):
         return b""
-    if name in taken:
+    if not replaces and (real in table or (kind == "opaque" and _is_opaque(table, real))):
         return b""
-    taken.add(name)
     info = tarfile.TarInfo(dice.choice(["", "", "", "./", "/"]) + name.lstrip("/"))
     info.type = TYPES.get(kind, tarfile.REGTYPE)
     info.mode = dice.choice([0o755, 0o700, 0o1777] if kind == "directory" else [0o644, 0o600, 0o4755])
@@ -196,18 +199,18 @@ def _entry(dice, table, top, taken):
     return info.tobuf(tarfile.PAX_FORMAT, "utf-8") + data + bytes(-len(data) % 512)
 
 
-def random_layers(seed, tops=("",), most=6, repeats=True):
+def random_layers(seed, tops=("",), most=6, replaces=True):
     """Each of `tops` is a directory with a stack of its own, so that one image can try many.
 
-    With `repeats`, a name may come twice in a layer, which only Docker's containerd store accepts.
+    With `replaces`, an entry may take the place of an earlier one in its layer, which Docker's overlay2 store refuses.
     """
     dice, layers = random.Random(seed), []
     for _ in range(dice.randint(2, most)):
         archive = b""
         for top in tops:
-            own, taken = b"", set()
+            own = b""
             for _ in range(dice.randint(0, 9)):
-                own += _entry(dice, unpacked(own), top, set() if repeats else taken)
+                own += _entry(dice, unpacked(own), top, replaces)
             archive += own
         layers.append(archive + bytes(1024))
     return layers
