@@ -19,8 +19,9 @@ BUILD_CACHE = "build-cache"
 
 
 def listed(directory: str) -> list[str]:
+    """Leaves out the names under which NFS keeps a removed file while it is open."""
     try:
-        return os.listdir(directory)
+        return [name for name in os.listdir(directory) if not name.startswith(".nfs")]
     except (FileNotFoundError, NotADirectoryError):
         return []
 

@@ -47,7 +47,9 @@ def base_layer(user):
 
 
 def in_docker(docker, bring, name):
-    return parsed(docker.out(f"{bring} >&2 && docker run --rm {name} {SHOW}; docker rmi {name} >&2"))
+    lines = docker.out(f"({bring}) >&2 && docker run --rm {name} {SHOW}; docker rmi {name} >&2").splitlines()
+    # Docker lists a whiteout that hides nothing as a broken entry. We must not.
+    return parsed("\n".join(line for line in lines if not line.endswith(" ghost")))
 
 
 @pytest.mark.parametrize("seed", [1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 8))])

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ...common.errors import SdockerError
+from ...common.files import refresh
 from ...wire.run import FILE_IMAGE
 from ...wire.store import LAYER
 from ..callbacks import Upload
@@ -116,6 +117,8 @@ def resolve(text: str) -> ImageSource:
     if not is_file(text):
         return ImageSource(text)
     path = path_of(text)
+    # Another node may have saved over the file, and the old one may live on for its jobs.
+    refresh(os.path.dirname(path))
     try:
         if os.path.exists(path) and not os.path.isfile(path):
             raise OSError(0, "it is not a regular file")
