@@ -107,6 +107,8 @@ class Engine:
             shutil.copyfile(f"/proc/self/{name}", f"{data}/{name}")
         env = {name: value for name, value in os.environ.items() if name.upper() in INHERITED}
         env |= task.proxies(os.environ, chosen.gateway)
+        # BuildKit's quicker way to find a step's changes turns a hard link to an earlier step's file into a copy.
+        env["BUILDKIT_DEBUG_FORCE_OVERLAY_DIFF"] = "false"
         env |= {"PATH": f"{data}/bin:{SYSTEM_PATH}", "XDG_RUNTIME_DIR": runtime, "XDG_CONFIG_HOME": f"{data}/config"}
         argv = ["rootlesskit", f"--state-dir={runtime}/rootlesskit", "--subid-source=dynamic", "--propagation=rslave"]
         argv += ["--net=slirp4netns", f"--cidr={chosen.outside}", "--mtu=65520", "--port-driver=builtin"]
