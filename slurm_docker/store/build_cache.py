@@ -18,6 +18,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from ..common.errors import SdockerError
+from ..common.files import refresh
 from ..common.units import architecture, parse_size, show_size
 from ..wire import schema
 from ..wire.store import BuildRecord
@@ -147,7 +148,7 @@ def prune(store: Store, everything: bool) -> None:
         else:
             _remove(path)
     # A build shows itself before it reads a record. So one that we don't see now has missed those that were removed.
-    staging.refresh(f"{area.path}/partial")
+    refresh(f"{area.path}/partial")
     if staging.other_writers(area):
         return
     needed = {digest for record in _records(area).values() if record for digest in record.blobs}
