@@ -47,13 +47,15 @@ def base_layer(user):
 
 
 def in_docker(docker, bring, name):
-    return parsed(docker.out(f"{bring} >&2 && docker run --rm {name} {SHOW}; docker rmi {name} >&2"))
+    lines = docker.out(f"({bring}) >&2 && docker run --rm {name} {SHOW}; docker rmi {name} >&2").splitlines()
+    # Docker lists a whiteout that hides nothing as a broken entry. We must not.
+    return parsed("\n".join(line for line in lines if not line.endswith(" ghost")))
 
 
 @pytest.mark.parametrize("seed", [1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 8))])
 def test_random_layers_give_dockers_files(owner, docker, seed):
     name = f"node1:5000/test/{secrets.token_hex(4)}:1"
-    layers = [base_layer(owner), *stacks.random_layers(seed, TOPS, repeats=False)]
+    layers = [base_layer(owner), *stacks.random_layers(seed, TOPS, replaces=False)]
     for user in (owner, docker):
         user.write("image.tar", stacks.image_archive(layers, name))
     wanted = in_docker(docker, f"docker load -qi image.tar && docker push -q {name}", name)
