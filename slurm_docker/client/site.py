@@ -56,6 +56,14 @@ def _receive(connection: socket.socket) -> protocol.Frame:
     return frame
 
 
+def _patience() -> float:
+    """An sdockerd that is stopped removes its socket, so the directory tells whether that was long ago."""
+    with contextlib.suppress(OSError):
+        if not os.path.exists(protocol.SOCKET):
+            return min(PATIENCE_SECONDS, os.stat(requests.RUN).st_mtime + PATIENCE_SECONDS - time.time())
+    return PATIENCE_SECONDS
+
+
 @contextlib.contextmanager
 def _answer(request: object) -> Iterator[tuple[socket.socket, protocol.Frame]]:
     """Asks again if sdockerd goes away before it has answered."""
@@ -69,7 +77,7 @@ def _answer(request: object) -> Iterator[tuple[socket.socket, protocol.Frame]]:
                     protocol.send(connection, request)
                 frame = _receive(connection)
             except protocol.Hangup:
-                deadline = deadline or time.monotonic() + PATIENCE_SECONDS
+                deadline = deadline or time.monotonic() + _patience()
                 if time.monotonic() > deadline or not is_installed():
                     raise Down from None
             else:

@@ -65,7 +65,7 @@ sys.stdin.read()
     user.write("hold.py", hold)
     with overrides.policy("[limits]\nconnections_per_user = 2"):
         flood = user.start("python3 hold.py")
-        flood.expect("the site's limit")
+        flood.expect("you have 2 requests open")
         assert "lab/busybox" in other.out("sdocker images")
         flood.finish()
     assert "lab/busybox" in user.out("sdocker images")
@@ -81,13 +81,13 @@ def test_admin_ps_lists_every_users_containers(user, other, root):
 
 
 def test_a_work_directory_of_an_earlier_release_is_opened_to_users(user, root):
-    root.out("mkdir -m 700 /var/cache/sdocker-work")
+    root.out("mkdir -m 700 /var/cache/sdocker/work")
     try:
-        with overrides.policy('[images]\nwork_directory = "/var/cache/sdocker-work"'):
+        with overrides.policy('[images]\nwork_directory = "/var/cache/sdocker/work"'):
             job = user.start(HOLD.format(""))
             number = job.expect(r"job (\d+)\.")[1]
-            assert root.out("ls /var/cache/sdocker-work") == f"sdocker-job-{number}.{user.uid}.{user.uid}"
+            assert root.out("ls /var/cache/sdocker/work") == f"sdocker-job-{number}.{user.uid}.{user.uid}"
             assert job.finish() == 0
-            driving.until(lambda: not root.out("ls /var/cache/sdocker-work"), "the directory to go")
+            driving.until(lambda: not root.out("ls /var/cache/sdocker/work"), "the directory to go")
     finally:
-        root.out("rm -r /var/cache/sdocker-work")
+        root.out("rm -r /var/cache/sdocker/work")
