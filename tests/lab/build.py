@@ -196,24 +196,24 @@ def docker_clients():
     return cached("clients", (version, wanted), make)
 
 
-def apptainer():
-    """For the benchmark."""
+def _conda(name, *packages):
+    """A directory whose `env` is an environment with these packages of conda-forge's."""
 
     def make(path):
-        run(
-            "micromamba",
-            "create",
-            "--yes",
-            "--root-prefix",
-            CACHE / "conda",
-            "--prefix",
-            path / "env",
-            "-c",
-            "conda-forge",
-            "apptainer",
-        )
+        places = ["--root-prefix", CACHE / "conda", "--prefix", path / "env"]
+        run("micromamba", "create", "--yes", *places, "-c", "conda-forge", *packages)
 
-    return cached("apptainer", None, make)
+    return cached(name, packages, make)
+
+
+def apptainer():
+    """For the benchmark."""
+    return _conda("apptainer", "apptainer")
+
+
+def users_environment():
+    """What the README tells a user with no admin to make."""
+    return _conda("environment", "python", "pip", "squashfuse", "squashfs-tools", "skopeo", "slirp4netns")
 
 
 def everything():
