@@ -47,7 +47,7 @@ def base_layer(user):
 
 
 def in_docker(docker, bring, name):
-    lines = docker.out(f"({bring}) >&2 && docker run --rm {name} {SHOW}; docker rmi {name} >&2").splitlines()
+    lines = docker.out(f"({bring}) >&2 && docker run --rm {name} {SHOW} && docker rmi {name} >&2").splitlines()
     # Docker lists a whiteout that hides nothing as a broken entry. We must not.
     return parsed("\n".join(line for line in lines if not line.endswith(" ghost")))
 
@@ -58,7 +58,9 @@ def test_random_layers_give_dockers_files(owner, docker, seed):
     layers = [base_layer(owner), *stacks.random_layers(seed, TOPS, replaces=False)]
     for user in (owner, docker):
         user.write("image.tar", stacks.image_archive(layers, name))
-    wanted = in_docker(docker, f"docker load -qi image.tar && docker push -q {name}", name)
+    wanted = in_docker(docker, "docker load -qi image.tar", name)
+    # Docker itself can't push a layer that has a sparse file.
+    docker.out(f"skopeo --insecure-policy copy -q --dest-tls-verify=0 docker-archive:image.tar docker://{name}")
     assert wanted == {path: file for path, file in stacks.reference(layers).items() if path != "/tree"}
 
     owner.write("base.tar", stacks.image_archive(layers[:2], "base"))
