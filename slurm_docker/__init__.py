@@ -1,3 +1,3 @@
 """Docker containers under Slurm. The modules are internal; the command line is the interface."""
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"

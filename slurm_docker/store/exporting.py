@@ -17,7 +17,7 @@ def layer_of(path: str) -> tuple[Layer, str]:
     """With its digest. The file is read twice, which needs no scratch space."""
 
     def read() -> Iterator[bytes]:
-        return streams.archive(squashfs.members(path))
+        return streams.archive(layering.for_docker(squashfs.members(path)))
 
     digest, size = hashlib.sha256(), 0
     for chunk in read():

@@ -140,3 +140,14 @@ def whiteout(path: str) -> Member:
 def opaque_mark(directory: str) -> Member:
     """The member of an OCI layer that empties this directory."""
     return streams.header(f"{directory}/{tree.OPAQUE}", 0), ()
+
+
+def for_docker(members: Iterable[Member]) -> Iterator[Member]:
+    """Repeats a file's capabilities on its hard links. Docker sets the owner again for each, which clears them."""
+    capabilities = {}
+    for info, content in members:
+        if attributes.CAPABILITY in info.pax_headers:
+            capabilities[info.name] = info.pax_headers[attributes.CAPABILITY]
+        elif info.islnk() and info.linkname in capabilities:
+            info.pax_headers = {attributes.CAPABILITY: capabilities[info.linkname]}
+        yield info, content
