@@ -105,10 +105,7 @@ class Fetch:
         return stored if stored.is_whole() and not stored.is_unverified() else None
 
     def run(self, existing: Stored | None, question: FindImage) -> Stored | None:
-        """None leaves it to the node's Docker."""
         self.login = None if self.version else self.user.login(references.parse(self.name).registry)
-        if question.is_shared and not (existing or self.login or self.stores.is_named):
-            return None
         store = self._destination(existing)
 
         def work(progress: Callable[[str], None]) -> None:

@@ -1,10 +1,9 @@
 """Image names in Docker's grammar, and the site's rules about them."""
 
 import re
-from dataclasses import dataclass
 
 from ..common.errors import SdockerError
-from ..common.frozen import replace
+from ..common.frozen import dataclass, replace
 from ..wire.config import Config, Images
 
 HUB = "docker.io"

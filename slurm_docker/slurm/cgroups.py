@@ -4,10 +4,10 @@ import contextlib
 import os
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from ..common import caching, kernel, mountinfo
+from ..common.frozen import dataclass, replace
 from ..common.units import is_within
 from ..wire.values import Allocation
 

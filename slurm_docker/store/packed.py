@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from ..wire.protocol import PART_SIZE
 from ..wire.store import Blob
 
 
@@ -26,12 +25,3 @@ class Packed:
     config: bytes
     layers: Sequence[Layer]
     names: Sequence[str] = ()
-
-    def upload(self) -> Iterator[bytes]:
-        """In the form that images/loads.py describes."""
-        # Reading a compressed layer twice needs no scratch space, which nodes are short of.
-        sizes = [sum(map(len, layer.read())) if layer.size is None else layer.size for layer in self.layers]
-        yield PART_SIZE.pack(len(self.config)) + self.config
-        for layer, size in zip(self.layers, sizes, strict=True):
-            yield PART_SIZE.pack(size)
-            yield from layer.read()

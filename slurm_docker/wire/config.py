@@ -4,8 +4,6 @@ import os
 import re
 from typing import Literal
 
-import tomli
-
 from ..common.errors import SdockerError
 from ..common.frozen import dataclass, field, replace
 from ..common.units import parse_size
@@ -158,6 +156,8 @@ def parse(data: bytes) -> Config:
 
 
 def _parse(data: bytes) -> Config:
+    import tomli
+
     try:
         text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
         table = tomli.loads(text)

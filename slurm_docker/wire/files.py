@@ -1,4 +1,4 @@
-"""The small files that sdocker stores. container_record.py and config.py have the two large ones.
+"""The small files that sdocker stores. config.py has the policy.
 
 A reader passes over keys that it doesn't know, so a new key with a default needs no new version.
 """
@@ -39,14 +39,6 @@ def load(kind: type[T], table: dict[str, Any]) -> T:
 
 def read(kind: type[T], data: bytes) -> T:
     return load(kind, parse(data))
-
-
-@dataclass(frozen=True)
-class ImageRecord:
-    """For an image that sdocker brought to the node: the public names that it gave it."""
-
-    names: tuple[str, ...]
-    version: int = 1
 
 
 @dataclass(frozen=True)

@@ -201,8 +201,3 @@ class EngineGpus:
 @dataclass(frozen=True)
 class PlanEngineGpus(Operation[EngineGpus]):
     task: TaskView
-
-
-@dataclass(frozen=True)
-class OpenRange(Operation[None]):
-    """A Handle comes first: a user namespace in which the caller is root, and has their range."""

@@ -26,8 +26,6 @@ MAX_REQUEST = 256 * 1024
 MAX_REPLY = 16 * 1024 * 1024
 MAX_CHUNK = 1024 * 1024
 LENGTH = struct.Struct("!I")
-# In an upload, this stands before the image's config and before each of its uncompressed layers.
-PART_SIZE = struct.Struct("!Q")
 
 
 @dataclass(frozen=True)

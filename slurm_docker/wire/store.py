@@ -1,4 +1,4 @@
-"""The files of an image store, and the messages by which sdockerd has a client look into its stores.
+"""The files of an image store, and the questions that are put to a user's stores.
 
 names/NAME=ARCH    A Name. Version 1 left out the architecture.
 images/ID          An Entry.
@@ -111,8 +111,6 @@ class FindImage:
     name: str
     places: Places
     fetch: Literal["never", "missing", "always"]
-    # The client may leave the fetching to the node's Docker.
-    is_shared: bool = False
     # The job is going to read it.
     pins: bool = False
 

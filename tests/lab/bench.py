@@ -73,8 +73,11 @@ class Bench:
         both = self.medians(self.each_way(f"{step % ''}; {PAUSE}; {step % '-later'}"), rounds=rounds)
         self.row("a job's first start", both)
         self.row("a later step", both, "-later")
-        with overrides.policy("[docker]\nspare_sandboxes = 0"):
-            self.row("with an empty pool", self.medians(self.each_way(step % "", direct=None)))
+        self.user.out("sdocker tag lab/debian own")
+        with overrides.no_admin():
+            self.row(
+                "with no admin", self.medians(self.each_way(step % "", sdocker="sdocker run --rm own", direct=None))
+            )
         with_gpu = {"docker": f"{DOCKER} --device nvidia.com/gpu=0 lab/debian"}
         with_gpu["apptainer"] = self.ways["apptainer"] and self.ways["apptainer"].replace(" exec", " exec --nv")
         self.row("with a GPU", self.medians(self.each_way(step % "", **with_gpu), "--gres=gpu:1", rounds))
@@ -87,7 +90,6 @@ class Bench:
         self.row("64 ranks, with srun", self.medians(many, "-n16"))
 
     def rate(self):
-        """More than the pool holds, so each waits for Docker."""
         self.user.write("lines", "true\n" * 40)
         many = self.each_way("./timer {name} xargs -a lines -P4 -n1 {way}", none="env", direct=None)
         self.row("40 through xargs -P4", self.medians(many, "-c2", rounds=min(self.rounds, 3)))
@@ -129,23 +131,20 @@ class Bench:
         )
         self.user.out(f"{step} true")
         with overrides.replaced("/run/lab/nvml-calls", "", mode=0o666):
-            before, asked = resident(daemon), calls()
+            asked = calls()
             job = self.user.start(f"{step} sh -c 'echo up; exec cat'")
             job.expect("(up\n){16}")
-            shims = nodes.admin("node1", "pgrep", "-f", "^(sdocker client|/dev/.sdocker/)").split()
-            added = resident(shims) + resident(daemon) - before
+            shims = nodes.admin("node1", "pgrep", "-f", "^(sdocker client|sdocker-keeper|\\S*squashfuse_ll)").split()
+            added = resident(shims, "Pss")
             job.finish()
             asked, started = calls() - asked, len(nodes.path("node1", "/run/lab/nvml-calls").read_text())
         print(
-            f"\n16 ranks with GPUs: {added / 16:.2f} MiB resident for each; "
+            f"\n16 ranks with GPUs: {added / 16:.2f} MiB for each, with the keeper; "
             f"{asked} questions to the controller, {started} to NVML"
         )
         peak = self._peak_memory(self.ways["sdocker"]) - self._peak_memory("")
         print(f"while it starts, a rank's cgroup has {peak / 1024:.1f} MiB more at its peak")
-        idle = nodes.admin(
-            "node1", "pgrep", "-f", "sdockerd$|import main|containerd-shim|shim (supervise|hold)"
-        ).split()
-        print(f"an idle node: {resident(idle, 'Pss'):.0f} MiB for sdockerd, its helpers, the sandboxes and the holds")
+        print(f"an idle node: {resident(daemon, 'Pss'):.0f} MiB for sdockerd")
         script = "start=$(date +%s%N); for _ in $(seq 100); do /etc/sdocker/prolog; /etc/sdocker/epilog; done"
         script += "; echo $((($(date +%s%N) - start) / 100000))"
         microseconds = int(nodes.admin("node1", "env", "SLURM_JOB_ID=99999999", "bash", "-c", script))
@@ -198,9 +197,8 @@ class Bench:
         commands = [
             f"echo {name} $({srun} {way} ./app bench | grep latency | tr -cs 0-9. ' ')" for name, way in ways.items()
         ]
-        with overrides.policy("[docker]\nspare_containers = false"):
-            # Many turns close together: on a virtual machine, where the two CPUs lie changes from second to second.
-            results = self.turns(["\n".join(commands * 4)], "-n2 --gres=gpu:2", warm=False)
+        # Many turns close together: on a virtual machine, where the two CPUs lie changes from second to second.
+        results = self.turns(["\n".join(commands * 4)], "-n2 --gres=gpu:2", warm=False)
         print(f"\n{'MPI, median (range)':20}{'8 B latency, ns':>26}{'4 MiB bandwidth, GB/s':>26}")
         for name in ways:
             cells = (

@@ -7,7 +7,7 @@ import statistics
 from . import build, nodes
 
 DOCKER = "docker run --rm --network host"
-# For what an earlier command left to finish, such as removing its container or starting the next sandbox.
+# For what an earlier command left to finish, such as removing its container.
 PAUSE = "sleep 0.5"
 MORE_NAMES = """
 import sys
@@ -49,9 +49,8 @@ def files(bench):
     for _ in range(min(bench.rounds, 3)):
         # Each import has another ID.
         nodes.admin("node1", "sh", "-ec", load)
-        measure("-u 0, its first use", "sdocker run -u 0 bench/large true")
-        measure("as the caller, its first use", "sdocker run bench/large true")
-        measure("as the caller, again", "sdocker run bench/large true")
+        measure("the node's, its first use", "sdocker run bench/large true")
+        measure("the node's, again", "sdocker run bench/large true")
         nodes.admin("node1", "docker", "rmi", "bench/large")
         for what, command in (("start", "true"), ("import", "python3 -c 'import scipy.stats'")):
             measure(f".sqsh, {what}", f"sdocker run ./large.sqsh {command}")

@@ -1,6 +1,6 @@
 """The README's chart of start times."""
 
-ROWS = ("a job's first start", "with an empty pool", "16 ranks, with srun")
+ROWS = ("a job's first start", "with no admin", "16 ranks, with srun")
 WAYS = {"sdocker": ("sdocker", "#1a7f64"), "apptainer": ("Apptainer", "#8c959f"), "docker": ("docker run", "#8c959f")}
 LEFT, LONGEST, LINE = 100, 420, 22
 

@@ -9,63 +9,29 @@ from pathlib import Path
 import pytest
 
 from slurm_docker.common.errors import SdockerError
-from slurm_docker.daemon.handlers import HANDLERS
+from slurm_docker.keeper.handlers import HANDLERS
 from slurm_docker.plan import references
-from slurm_docker.wire import config, container_record, files, helpers, operations, protocol, run, schema, store, values
+from slurm_docker.wire import config, files, helpers, operations, protocol, run, schema, site, store, values
 
 FIXTURES = Path(__file__).parent / "fixtures"
 V1 = FIXTURES / "v1"
-MODULES = (config, container_record, files, helpers, operations, protocol, run, store, values)
+MODULES = (config, files, helpers, operations, protocol, run, site, store, values)
 OPERATIONS = operations.Operation.__subclasses__()
-REQUESTS = [
-    run.RunRequest,
-    run.Handles,
-    store.FoundImage,
-    store.Version,
-    protocol.UsableDevices,
-    protocol.ImageFile,
-    protocol.Delegate,
-    *OPERATIONS,
-]
+# Only what root reads needs limits. A keeper is its user's own.
+REQUESTS = [site.AppendAudit, site.FindNodeImages, site.UpdateNodeStore, site.SavePrivateImage]
 
 
 def with_later_key(name):
     return json.dumps(json.loads((V1 / name).read_text()) | {"added_later": [1]}).encode()
 
 
-@pytest.mark.parametrize(
-    ("name", "state", "keep"),
-    [
-        ("spare", "starting", "nothing"),
-        ("running", "running", "log"),
-        ("kept", "kept", "files"),
-        ("exited", "exited", "log"),
-        ("removed", "removed", "record"),
-    ],
-)
-def test_version_1_records(name, state, keep):
-    record = container_record.read(with_later_key(f"{name}.json"), is_removed=name == "removed")
-    assert (record.state, record.keep, record.job) == (state, keep, 2)
-    assert container_record.read(schema.encode(record), is_removed=False) == record
-
-
-def test_a_version_1_record_keeps_its_details():
-    record = container_record.read((V1 / "running.json").read_bytes(), is_removed=False)
-    details = record.details()
-    assert (record.uid, record.name, record.shim_pid) == (2001, "running", 3937)
-    assert details.metadata.labels == {"team": "vision"} and details.metadata.ports == (values.Port("", 8080, 8000),)
-    assert details.plan.device_files == ("/dev/nvidiactl", "/dev/nvidia-uvm", "/dev/nvidia2")
-    assert (details.plan.route, details.plan.workdir) == ("cdi", "/home/user1/work")
-
-
-@pytest.mark.parametrize("data", [b"", b"[]", b'{"version": 99}', b'{"version": 2}', b"\xff", b"[" * 100_000], ids=len)
-def test_a_record_that_cannot_be_read_says_so(data):
+@pytest.mark.parametrize("data", [b"", b"[]", b'{"version": 99}', b'{"version": 1}', b"\xff", b"[" * 100_000], ids=len)
+def test_a_file_that_cannot_be_read_says_so(data):
     with pytest.raises(files.Unreadable):
-        container_record.read(data, is_removed=False)
+        files.read(files.Manifest, data)
 
 
 def test_the_small_files_of_version_1():
-    assert files.read(files.ImageRecord, with_later_key("image.json")).names == ("node1:5000/test/pulled:latest",)
     assert "/etc/sdocker/epilog" in files.read(files.Manifest, with_later_key("installed.json")).files
     assert files.job_gpus((V1 / "prolog").read_text() + "added=later\n") == (0, 1)
     for line in (V1 / "audit.log").read_bytes().splitlines():
@@ -141,10 +107,12 @@ def test_every_operation_has_a_handler_of_its_own():
     assert {*HANDLERS} == {*OPERATIONS} and len({*HANDLERS.values()}) == len(OPERATIONS)
     for kind, handler in HANDLERS.items():
         *_, request, result = typing.get_type_hints(handler).values()
-        assert (request, result) == (kind, kind.result_type() or type(None))
+        assert request == kind
+        # That one answers early, and then waits for its client.
+        assert result == (kind.result_type() or type(None)) or kind is operations.OpenFiles
 
 
-@pytest.mark.parametrize(("version", "words"), [(1, "older than sdockerd"), (99, "newer than sdockerd")])
+@pytest.mark.parametrize(("version", "words"), [(1, "older than the sdocker"), (99, "newer than the sdocker")])
 def test_another_release_is_told_so_in_a_form_that_it_reads(version, words):
     with pytest.raises(SdockerError, match=words):
         protocol.decode(json.dumps({"version": version, "kind": "run", "body": {}}).encode())

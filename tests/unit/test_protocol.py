@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from slurm_docker.common.errors import SdockerError
 from slurm_docker.common.frozen import replace
-from slurm_docker.wire import protocol, schema
+from slurm_docker.wire import addresses, protocol, schema, shim_protocol
 from slurm_docker.wire.run import GpuChoice, RunRequest, TaskView
 from slurm_docker.wire.values import Metadata, Mount, Port
 
@@ -102,5 +102,15 @@ def test_frozen_classes_behave_as_dataclasses_do():
 
 def test_the_c_entry_speaks_this_protocol():
     source = (Path(protocol.__file__).parents[1] / "entry.c").read_text()
-    path, text = (json.loads(re.search(f"#define {name} (.*)", source)[1]) for name in ("SOCKET", "DELEGATE"))
-    assert (path, protocol.decode(text.encode())) == (protocol.SOCKET, ("Delegate", {"programs": "%s"}))
+    names = ("SDOCKERD", "REQUEST", "SITES_KEEPER", "OWN_KEEPER")
+    daemon, text, sites, own = (json.loads(re.search(f"#define {name} (.*)", source)[1]) for name in names)
+    assert (daemon, protocol.decode(text.encode())) == (protocol.SOCKET, ("%s", {}))
+    assert sites % (7, 8, 9) == addresses.of_sites_keeper(7, 8, 9)
+    assert own % (os.getuid(), 7, os.getgid(), "job") == addresses.of_own_keeper(7, addresses.JOB)
+
+
+def test_python_has_the_shims_numbers_for_messages():
+    header = (Path(protocol.__file__).parents[1] / "shim/shim.h").read_text()
+    numbers = {name: number for number, name in enumerate(re.findall(r"(?m)^    MSG_(\w+)", header), 1)}
+    known = {name: value for name, value in vars(shim_protocol).items() if name in numbers}
+    assert len(known) > 10 and known == {name: numbers[name] for name in known}

@@ -121,12 +121,6 @@ def test_what_a_killed_cleaner_set_aside_is_put_back(store):
     assert cleaning.collect(store) == 0 and os.path.exists(path)
 
 
-@pytest.mark.parametrize("host", ["localhost:5000", "127.0.0.2", "[::1]:5000", "a.localhost", "0.0.0.0:80"])
-def test_a_loopback_registry_is_never_shared(host):
-    info = {"RegistryConfig": {"IndexConfigs": {host: {}, "site:5000": {}}}}
-    assert not places.is_shared(host, Config(), info) and places.is_shared("site:5000", Config(), info)
-
-
 def test_changes():
     lines = ("ENV PATH=/a:$PATH B='x y'", "env C two words", 'CMD ["a"]', "ENTRYPOINT b c", "WORKDIR d", "EXPOSE 80")
     assert changing.apply({"Env": ["PATH=/bin"], "WorkingDir": "/w"}, lines) == {

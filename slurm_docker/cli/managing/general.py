@@ -48,7 +48,7 @@ def _show(form: str | None, facts: object, text: str) -> None:
 @click.command(cls=Command)
 @format_option
 def version(form: str | None) -> None:
-    """Show the version of sdocker, and the release of Docker whose commands it follows."""
+    """Show the version of sdocker, and the one it gives as Docker."""
     leave_to_docker_in_direct_mode()
     server = {"Version": DOCKER_VERSION, "ApiVersion": API_VERSION, "Driver": STORAGE_DRIVER}
     text = f"Client: sdocker\n Version:     {__version__}\n\nServer: sdocker, in place of Docker"

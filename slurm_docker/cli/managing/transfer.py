@@ -103,9 +103,10 @@ def export(container: str, path: str | None) -> None:
     """Write a container's own files to a tar archive."""
     from ...client.files.container import ContainerFiles
     from ...common import streams
+    from ...store import layering
 
     own = ContainerFiles(containers.find(container).id, "read", pauses=True)
-    write_archive(path, streams.archive(own.members()))
+    write_archive(path, streams.archive(layering.for_docker(own.members())))
 
 
 class Commit(Command):
