@@ -1,4 +1,4 @@
 """Installing sdocker on a node, and checking it.
 
-May import: client, daemon, devices, mpi, plan, shim, slurm, wire, common.
+May import: client, devices, direct, helper, keeper, mpi, plan, rootfs, shim, slurm, store, wire, common.
 """

@@ -9,17 +9,18 @@ from ..common.errors import SdockerError
 from ..plan.model import EMPTY_IMAGE, INSIDE
 from ..slurm import conf
 from ..wire.values import Finding
-from . import doctor
+from . import slurm_checks
 
-WAIT_SECONDS, AT_ONCE = 10, 16
+WAIT_SECONDS = 10
+AT_ONCE = 16
 # On the host there is no such file.
 PROGRAM = f"{INSIDE}/shim"
 
 
 def _run(argv: list[str]) -> "subprocess.CompletedProcess[str]":
     try:
-        # Where sdockerd is down, root would get direct mode, and users would not.
-        env = {**conf.environment(), **({"SDOCKER_MODE": "site"} if os.getuid() == 0 else {})}
+        # Direct mode would hide that a node allows no user namespaces.
+        env = {"SDOCKER_MODE": "site", **conf.environment()}
         null = subprocess.DEVNULL
         return subprocess.run(argv, stdin=null, capture_output=True, text=True, errors="replace", env=env, check=False)
     except OSError as error:
@@ -35,7 +36,7 @@ def _try(node: str, partition: str, prefix: str) -> Finding:
         return Finding(node, "ok", f"--{prefix}-image starts a container")
     if f"execve(): {PROGRAM}" in done.stderr:
         detail = f"it lacks the plugin, so a task with --{prefix}-image runs on the host"
-        return Finding(node, "fail", detail, f"drain it; then {doctor.INSTALL} there")
+        return Finding(node, "fail", detail, f"drain it; then {slurm_checks.INSTALL} there")
     if "Unable to allocate" in done.stderr or "not available" in done.stderr:
         return Finding(node, "skip", f"no job started within {WAIT_SECONDS} s: {said}", "run `sdocker doctor` there")
     return Finding(node, "fail", said or f"srun ended with status {done.returncode}", "run `sdocker doctor` there")
@@ -50,6 +51,6 @@ def examine() -> Iterator[Finding]:
     partitions: dict[str, str] = {}
     for node, partition in map(str.split, listed.stdout.splitlines()):
         partitions.setdefault(node, partition)
-    prefix = doctor.option_prefix()
+    prefix = slurm_checks.option_prefix()
     with ThreadPoolExecutor(AT_ONCE) as pool:
         yield from pool.map(lambda node: _try(node, partitions[node], prefix), partitions)

@@ -14,14 +14,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from .. import __version__
-from ..client import observe
-from ..client.run import backend
-from ..client.site import Site
 from ..common.errors import SdockerError
 from ..mpi import launcher
 from ..plan.model import EMPTY_IMAGE
 from ..slurm import conf
+from ..wire import config
 from ..wire.values import Finding, Gpu
+from . import device_checks, isolation
 
 PROBE = f"{os.path.dirname(__file__)}/gpu_probe.py"
 # These must get into the container by sdocker's own way.
@@ -97,14 +96,13 @@ def _others(own: Sequence[Gpu], native: Sequence[str], inside: Sequence[str]) ->
 
 
 def examine() -> Iterator[Finding]:
-    node = backend()
-    own = node.gpus(observe.task(observe.environment())).gpus if "SLURM_JOB_ID" in os.environ else ()
+    mode, own = isolation.own_gpus() if "SLURM_JOB_ID" in os.environ else ("", ())
     if not own or own[0].vendor != "nvidia":
         raise SdockerError("--gpu-test needs a job with an NVIDIA GPU", "srun --gres=gpu:1 sdocker doctor --gpu-test")
-    versions = f"sdocker {__version__} in {node.mode} mode, Slurm {conf.release()}, Linux {platform.release()}"
+    versions = f"sdocker {__version__} in {mode} mode, Slurm {conf.release()}, Linux {platform.release()}"
     yield Finding("node", "ok", f"{versions} on {platform.machine()}; {', '.join(gpu.name for gpu in own)}")
-    health = node.health() if isinstance(node, Site) else ()
-    yield from (finding for finding in health if finding.check in ("docker", "driver", "toolkit", "uvm"))
+    findings = device_checks.examine(config.read(), mode == "direct")
+    yield from (finding for finding in findings if finding.check in ("driver", "toolkit", "uvm"))
     native = _probe([sys.executable, "-I", "-S", PROBE], "in the task")
     outside, inside = native["results"], _in_container(native)["results"]
     yield from (compared(check, outside[check], inside[check]) for check in CHECKS)

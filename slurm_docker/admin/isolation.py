@@ -9,7 +9,13 @@ from ..client.run import backend
 from ..common.errors import SdockerError
 from ..mpi import launcher
 from ..plan.model import EMPTY_IMAGE, INSIDE
-from ..wire.values import Finding
+from ..wire.values import Finding, Gpu
+
+
+def own_gpus() -> tuple[str, tuple[Gpu, ...]]:
+    """Returns the mode in which this task's containers run, and the task's GPUs."""
+    node = backend()
+    return node.mode, node.gpus(observe.task(observe.environment())).gpus
 
 
 def _facts(report: str) -> dict[str, list[str]]:
@@ -21,9 +27,9 @@ def _facts(report: str) -> dict[str, list[str]]:
 
 
 def _differences(
-    native: dict[str, list[str]], inside: dict[str, list[str]], devices: list[str], site: bool
+    native: dict[str, list[str]], inside: dict[str, list[str]], devices: list[str], is_in_task: bool
 ) -> list[str]:
-    same = {"user": "Uid", "group": "Gid", "CPUs": "Cpus_allowed_list"} | ({"cgroups": "cgroup"} if site else {})
+    same = {"user": "Uid", "group": "Gid", "CPUs": "Cpus_allowed_list"} | ({"cgroups": "cgroup"} if is_in_task else {})
     wrong = [name for name, key in same.items() if native[key] != inside[key]]
     if os.getuid() and (int(inside["CapPrm"][0], 16) or inside["NoNewPrivs"] != ["1"]):
         wrong.append("privileges")
@@ -38,8 +44,7 @@ def check() -> Finding:
             "isolation", "skip", "not in a job", "to prove it with a container: srun --gres=gpu:1 sdocker doctor"
         )
     try:
-        node = backend()
-        own = node.gpus(observe.task(observe.environment())).gpus
+        mode, own = own_gpus()
         devices = sorted({gpu.device for gpu in own if gpu.vendor == "nvidia"})
     except SdockerError as error:
         return Finding("isolation", "fail", error.message, error.hint)
@@ -54,7 +59,7 @@ def check() -> Finding:
         return Finding(
             "isolation", "fail", f"no container starts: {cause}", said.get("hint", ["mend the findings above"])[0]
         )
-    if wrong := _differences(_facts(native.stdout), _facts(inside.stdout), devices, node.mode == "site"):
+    if wrong := _differences(_facts(native.stdout), _facts(inside.stdout), devices, mode != "direct"):
         return Finding(
             "isolation",
             "fail",
@@ -62,7 +67,7 @@ def check() -> Finding:
             "report this as a bug in sdocker",
         )
     cpus = _facts(inside.stdout)["Cpus_allowed_list"][0]
-    where = "the task's own cgroups" if node.mode == "site" else "Docker's cgroups"
+    where = "the task's own cgroups" if mode != "direct" else "Docker's cgroups"
     return Finding(
         "isolation",
         "ok",

@@ -115,13 +115,14 @@ def doctor(as_json: bool, gpu_test: bool, all_nodes: bool) -> None:
     from ..admin.doctor import examine
 
     findings = []
-    chosen = [gpus.examine] * gpu_test + [cluster.examine] * all_nodes
+    chosen = [each for each, is_asked in ((gpus.examine, gpu_test), (cluster.examine, all_nodes)) if is_asked]
     for finding in (finding for each in chosen or [examine] for finding in each()):
         findings.append(finding)
         if not as_json:
             colour = {"ok": "green", "warn": "yellow", "fail": "red"}.get(finding.status)
             click.echo(f"{click.style(f'{finding.status:4}', fg=colour)}  {finding.check:12}  {finding.detail}")
-            _print([f"{'':18}  fix: {finding.fix}"] * bool(finding.fix))
+            if finding.fix:
+                click.echo(f"{'':18}  fix: {finding.fix}")
     healthy = all(finding.status != "fail" for finding in findings)
     if as_json:
         click.echo(json.dumps({"version": 1, "ok": healthy, "findings": [*map(vars, findings)]}, indent=2))

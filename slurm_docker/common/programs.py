@@ -36,7 +36,9 @@ def find(name: str) -> str | None:
 
 
 def how_to_get(package: str) -> str:
-    return f"ask the admins for the package {package}, or run `micromamba install -c conda-forge {package}`"
+    # The environment that sdocker runs from may not be the active one.
+    where = f"-p {sys.prefix} " if os.path.isdir(f"{sys.prefix}/conda-meta") else ""
+    return f"ask the admins for the package {package}, or run `micromamba install {where}-c conda-forge {package}`"
 
 
 def require(name: str) -> str:

@@ -6,7 +6,7 @@ import glob
 import json
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import yaml
@@ -105,10 +105,6 @@ class Specs(NamedTuple):
     directories: Sequence[str]
     # In direct mode Docker applies them, with their hooks.
     for_docker: bool = False
-
-    @classmethod
-    def of_docker(cls, info: Mapping[str, Any], direct: bool) -> "Specs":
-        return cls(info.get("CDISpecDirs") or (() if direct else DIRECTORIES), direct)
 
     def unreadable(self) -> list[str]:
         """Says what is wrong with each file that is passed over."""
