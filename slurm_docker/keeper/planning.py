@@ -111,7 +111,9 @@ class Planner:
         allocation = self.caller.allocation
         container.check(request, self.caller, self.config)
         selection = functools.reduce(gpus.narrow, request.gpus, self.task_gpus(request.task))
-        others = devices.of_task(self.config.devices, self.node.specs, allocation, request.devices, self.node.usable)
+        # In direct mode the specs cost a question to Docker.
+        specs = self.node.specs if self.config.devices.cdi_kinds else cdi.Specs(())
+        others = devices.of_task(self.config.devices, specs, allocation, request.devices, self.node.usable)
         selection, chosen, resource_env = choosing.choose(
             request, selection, others, lambda name: devices.share(allocation, name).amount
         )

@@ -22,9 +22,12 @@ def test_cpus_only_narrow_and_spread_out(user):
     user.refused("srun sdocker run --cpuset-cpus 900 lab/busybox true", "none of the task's")
 
 
-def test_memory_only_narrows(anyone):
-    killed = anyone.run(f'srun --mem=400M sh -c "sdocker run -m 100m {HOG}; echo \\$?"')
+def test_a_container_above_its_memory_is_killed_whole(user):
+    killed = user.run(f'srun --mem=400M sh -c "sdocker run -m 100m {HOG}; echo \\$?"')
     assert killed.stdout == "137\n" and "--memory of 100 MiB" in killed.stderr
+
+
+def test_memory_only_narrows(anyone):
     assert anyone.run(f"srun --mem=400M sdocker run -m 200m {HOG}").returncode == 0
     wider = anyone.run("srun --mem=100M sdocker run -m 4g lab/debian dd if=/dev/zero of=/dev/null bs=300M count=1")
     assert wider.returncode and "more than the task's 100 MiB" in wider.stderr
