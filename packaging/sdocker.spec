@@ -9,7 +9,7 @@ Summary: Docker containers under Slurm
 License: MIT
 AutoReqProv: no
 Requires: (python3 >= 3.10 or python3.12 or python3.11)
-Recommends: gcc slurm-devel squashfuse squashfs-tools-ng skopeo zstd
+Recommends: gcc slurm-devel squashfuse squashfs-tools skopeo slirp4netns zstd
 
 %description
 Runs a container with only the GPUs, CPUs and memory that Slurm gave the task.
@@ -17,6 +17,9 @@ The SPANK plugin is built for the node's Slurm when the package is installed.
 
 %install
 cp -a %{tree}/. %{buildroot}
+
+%pre
+@CHECK@
 
 %posttrans
 /usr/lib/sdocker/configure

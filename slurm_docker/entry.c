@@ -201,8 +201,10 @@ int main(int argc, char **argv)
         delegate(directory, called, argc, argv);
 
     char *words[argc + 7], **next = words;
-    /* A job's PYTHONHOME and PYTHONPATH are meant for another Python. Only outside a venv may ours depend on them. */
-    if (!access(beside(directory, "../pyvenv.cfg"), F_OK) && !access(beside(directory, "python"), F_OK)) {
+    /* A job's PYTHONHOME and PYTHONPATH are meant for another Python. Ours needs neither in a venv or in conda's. */
+    int is_environment = !access(beside(directory, "../pyvenv.cfg"), F_OK) ||
+                         !access(beside(directory, "../conda-meta"), F_OK);
+    if (is_environment && !access(beside(directory, "python"), F_OK)) {
         *next++ = beside(directory, "python");
         *next++ = "-E";
     }

@@ -21,7 +21,7 @@ from ..common.files import write_file
 from ..slurm import conf
 from ..wire import config
 from ..wire.files import Manifest, Unreadable, read
-from . import layout
+from . import layout, upgrade
 
 LINK = 0
 # The content and mode for each path.
@@ -239,31 +239,43 @@ def _hooks_note(target: Target) -> str | None:
     missing = {key: path for key, path in layout.HOOKS.items() if path not in target.slurm_values(key)}
     if not missing:
         return None
-    where = " on the controller" * conf.is_copy(target.slurm_directory)
+    where = " on the controller" if conf.is_copy(target.slurm_directory) else ""
     note = f"Add to slurm.conf{where}:" + "".join(f"\n  {key}={path}" for key, path in missing.items())
     if taken := " and ".join(key for key in missing if target.slurm_values(key)):
         note += f"\nIt has its own {taken}. Before Slurm 24.05 there can be only one: call sdocker's from yours."
     return note
 
 
-def _next_steps(target: Target, plugstack_note: str | None) -> list[str]:
+def _next_steps(target: Target, plugstack_note: str | None, has_profile: bool) -> list[str]:
     notes = [note for note in (_hooks_note(target), plugstack_note) if note]
     if not re.search("contain|x11", ",".join(target.slurm_values("PrologFlags")), re.IGNORECASE):
-        notes.append("For `sdocker run -d`, slurm.conf also needs Contain among its PrologFlags.")
-    notes.append(
-        "Then:\n  systemctl daemon-reload\n  systemctl enable sdockerd\n"
-        "  systemctl restart sdockerd\n  scontrol reconfigure\n  sdocker doctor"
-    )
-    return notes
+        notes.append("For sdockerd to start each job's keeper, slurm.conf also needs Contain among its PrologFlags.")
+    commands = [f"apparmor_parser -r {layout.PROFILE}"] if has_profile else []
+    commands += ["systemctl daemon-reload", "systemctl enable sdockerd", "systemctl restart sdockerd"]
+    commands += ["scontrol reconfigure", "sdocker doctor"]
+    return [*notes, "\n  ".join(["Then:", *commands])]
+
+
+def _profile(target: Target) -> Files:
+    """The shim makes every user namespace, so AppArmor has to allow that to no other program."""
+    if target.text(layout.APPARMOR_SWITCH).strip() != "1":
+        return {}
+    text = layout.apparmor_profile("sdocker-shim", os.path.realpath(shim.PROGRAM))
+    return {layout.PROFILE: (f"{text}\n".encode(), 0o644)}
 
 
 def install(target: Target, programs: str, plugin: bool, headers: str | None, prefix: str | None) -> Iterator[str]:
     """Yields the lines of its report."""
     _check_options(programs, prefix)
+    # A user's dry run can't read the records.
+    is_for_here = target.root == "/" and os.geteuid() == 0
     if target.root == "/":
         _check_programs(programs)
+    if is_for_here:
+        upgrade.refuse_while_containers_run()
     manifest = target.manifest()
-    files, plugstack_note = _basic_files(programs), None
+    files = _basic_files(programs) | _profile(target)
+    plugstack_note = None
     if programs == layout.PACKAGED:
         yield from _leave_to_package(target, manifest)
     if plugin:
@@ -274,7 +286,9 @@ def install(target: Target, programs: str, plugin: bool, headers: str | None, pr
         stack, plugstack_note = _plugstack(target, line, manifest)
         files |= stack
     yield from _write_files(target, files, manifest)
-    yield from (f"\n{note}" for note in _next_steps(target, plugstack_note))
+    if is_for_here:
+        yield from upgrade.remove_leftovers(target.dry_run)
+    yield from (f"\n{note}" for note in _next_steps(target, plugstack_note, layout.PROFILE in files))
 
 
 def _still_needed(target: Target, manifest: dict[str, str]) -> dict[str, str]:
@@ -319,4 +333,4 @@ def uninstall(target: Target) -> Iterator[str]:
                 os.rmdir(target.path(directory))
     if target.root == "/":
         yield "\nThen, once no containers run:\n  systemctl disable --now sdockerd"
-        yield "  rm -r /var/lib/sdocker /run/sdocker"
+        yield "  rm -r /var/cache/sdocker /run/sdocker"

@@ -3,8 +3,6 @@
 import os
 import re
 
-from ..slurm import cgroups
-
 UNIT = "/etc/systemd/system/sdockerd.service"
 LIBRARY = "/usr/local/lib/sdocker"
 PLUGIN = f"{LIBRARY}/spank_sdocker.so"
@@ -14,6 +12,7 @@ COMMAND = "/usr/local/bin/sdocker"
 PACKAGED = "/usr/lib/sdocker/bin"
 PACKAGED_UNIT = "/usr/lib/systemd/system/sdockerd.service"
 PROFILE = "/etc/apparmor.d/sdocker-shim"
+# Where this is 1, as on Ubuntu 24.04, a user namespace is of use only to a program that has a profile.
 APPARMOR_SWITCH = "/proc/sys/kernel/apparmor_restrict_unprivileged_userns"
 HOOKS = {"Prolog": "/etc/sdocker/prolog", "Epilog": "/etc/sdocker/epilog"}
 
@@ -21,11 +20,6 @@ HOOKS = {"Prolog": "/etc/sdocker/prolog", "Epilog": "/etc/sdocker/epilog"}
 def plugin_release(plugin: bytes) -> str | None:
     match = re.search(rb"sdocker-built-for-slurm=0x([0-9a-fA-F]+)", plugin)
     return match and f"{int(match[1], 16) >> 16}.{int(match[1], 16) >> 8 & 0xFF:02}"
-
-
-def is_apparmor_strict() -> bool:
-    """Whether a program needs a profile to have a user namespace with capabilities, as on Ubuntu 24.04."""
-    return cgroups.read(APPARMOR_SWITCH) == "1"
 
 
 def apparmor_profile(name: str, program: str) -> str:

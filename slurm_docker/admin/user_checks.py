@@ -44,7 +44,7 @@ def _obstacle() -> tuple[str, str] | None:
         if _sysctl(name) == "0":
             return f"the sysctl {name} is 0", f"echo {name}={value} >> /etc/sysctl.d/90-sdocker.conf; sysctl --system"
     program = os.path.realpath(shim.PROGRAM)
-    if layout.is_apparmor_strict() and program not in cgroups.read(layout.PROFILE):
+    if cgroups.read(layout.APPARMOR_SWITCH) == "1" and program not in cgroups.read(layout.PROFILE):
         path = layout.PROFILE if os.getuid() == 0 else f"{layout.PROFILE}-{os.getuid()}"
         text = shlex.quote(layout.apparmor_profile(os.path.basename(path), program))
         return "AppArmor restricts user namespaces", f"echo {text} > {path}; apparmor_parser -r {path}"

@@ -1,6 +1,8 @@
 """`sdocker doctor`."""
 
+import contextlib
 import json
+import re
 
 import pytest
 from lab import driving, nodes, overrides, versions
@@ -19,9 +21,9 @@ def test_doctor_on_a_healthy_node(user):
     assert {name: each["status"] for name, each in found.items() if each["status"] != "ok"} == {
         "docker-group": "warn",
         "isolation": "skip",
-        **({"store": "warn"} if versions.has_unprunable_pulls() else {}),
     }
     assert {"docker", "cgroups", "devices", "gres", "driver", "squashfs", "plugin", "prolog", "epilog"} <= set(found)
+    assert {"namespaces", "stores", "network", "changes", "ranges", "engine", "mpi"} <= set(found)
     assert "docker1" in found["docker-group"]["detail"] and "570.86.15" in found["driver"]["detail"]
     assert "fix: " in user.out("sdocker doctor")
 
@@ -29,7 +31,29 @@ def test_doctor_on_a_healthy_node(user):
 def test_doctor_proves_isolation_in_a_job(anyone):
     found = doctor(anyone, "srun --gres=gpu:1")
     assert found["isolation"]["status"] == "ok" and found["isolation"]["detail"].endswith("GPUs: /dev/nvidia2")
-    assert found["mode"]["status"] == ("ok" if anyone.mode == "site" else "warn")
+    assert found["mode"]["detail"].startswith({"alone": "user"}.get(anyone.mode, anyone.mode) + " mode")
+    assert [each for each in found.values() if each["status"] == "fail"] == []
+
+
+def test_doctor_gives_a_user_with_no_admin_the_lines_to_ask_for(alone):
+    with contextlib.ExitStack() as stack:
+        for path in ("/dev/fuse", "/dev/net/tun", "/usr/bin/skopeo"):
+            stack.enter_context(overrides.replaced(path, None))
+        found = doctor(alone, "SDOCKER_WORK_DIR=/dev/shm")
+    assert found["squashfs"]["fix"] == "modprobe fuse; chmod 666 /dev/fuse"
+    assert found["network"]["fix"] == "modprobe tun; chmod 666 /dev/net/tun"
+    assert "micromamba install -c conda-forge skopeo" in found["stores"]["fix"]
+    assert re.fullmatch(r"usermod --add-subuids (\d+-\d+) --add-subgids \1 user2", found["ranges"]["fix"])
+    assert "memory" in found["changes"]["detail"] and "prolog" not in found
+    assert [each for each in found.values() if each["status"] == "fail"] == []
+
+
+def test_doctor_says_who_can_do_without_user_namespaces(user, docker):
+    for who, status in ((user, "fail"), (docker, "warn")):
+        who.program("no_userns.c")
+        found = doctor(who, "./no_userns")
+        assert found["namespaces"]["status"] == status
+        assert found["mode"]["detail"].startswith("direct mode") == (who is docker)
 
 
 @pytest.mark.parametrize(
@@ -54,8 +78,8 @@ def test_doctor_finds_faults(root, path, old, new, check, status):
         versions.require_cdi()
     text = new if check == "gres" else nodes.path("node1", path).read_text().replace(old, new)
     with overrides.replaced(path, text, mode=0o755):
-        # Only in direct mode does Docker run the toolkit's hooks.
-        assert doctor(root, "SDOCKER_MODE=direct" * (check == "toolkit"))[check]["status"] == status
+        # Only direct mode needs Docker, and has it run the toolkit's hooks.
+        assert doctor(root, "SDOCKER_MODE=direct" if check in ("toolkit", "docker") else "")[check]["status"] == status
 
 
 def test_doctor_fails_while_sdockerd_is_stopped(root):

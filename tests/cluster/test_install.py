@@ -1,6 +1,6 @@
 """`sdocker admin install` and `uninstall`. The lab itself was set up with `install`."""
 
-from lab import nodes
+from lab import cleanup, nodes, overrides
 
 FILES = {
     "etc/sdocker/config.toml",
@@ -62,3 +62,32 @@ def test_install_refusals(user, root):
     root.refused(f"sdocker admin install --bin-dir {user.directory}", "not root's alone")
     root.refused("sdocker admin install --slurm-conf-dir /etc/slrum", "/etc/slrum")
     assert not nodes.path("node1", "/etc/slrum").exists()
+
+
+def test_an_install_needs_no_docker(root):
+    with overrides.policy('[docker]\nsocket = "/nowhere"'):
+        assert "old release" not in root.out("sdocker admin install")
+
+
+def test_an_upgrade_waits_for_the_old_releases_containers_and_removes_their_remains(root):
+    """The names are those that release 0.2 gave."""
+    used, idle = "sdocker-0-111111111111", "sdocker-0-222222222222"
+    hold, direct = "sdocker-hold-333333333333", "sdocker-direct-7-444444444444"
+    record = f"/var/lib/sdocker/containers/sdocker-7-web-{used[-12:]}"
+    private = "sdocker.invalid/2001/tag/docker.io/library/mine:v1"
+    root.out(f"""set -e
+        for name in {used} {idle} {hold} {direct}; do docker run -d --net=none --name $name lab/busybox sleep 99; done
+        docker tag lab/busybox sdocker.invalid/hold:abc; docker tag lab/busybox {private}
+        install -D /dev/null {record}; install -D /dev/null /var/lib/docker/sdocker/containers/7-1/upper/f""")
+    try:
+        root.refused("sdocker admin install", used, "drain the node")
+        assert "drain the node" in root.run("sh /lab/source/packaging/check").stderr
+        with overrides.policy('[docker]\nsocket = "/nowhere"'):
+            root.refused("sdocker admin install", "may still run")
+        assert len(cleanup.containers()) == 4
+        assert "removed " in root.out(f"docker kill {used}; sh /lab/source/packaging/check && sdocker admin install")
+        assert cleanup.containers() == [direct]
+        assert root.out("docker images --format={{.Repository}}:{{.Tag}} | grep -E 'hold|mine'") == private
+        root.out("test ! -e /var/lib/sdocker && test ! -e /var/lib/docker/sdocker")
+    finally:
+        root.run(f"docker rm -f {used} {idle} {hold} {direct}; docker rmi {private}; rm -rf /var/lib/sdocker")

@@ -16,6 +16,7 @@ def test_demo_shows_the_leak_and_the_fix():
     assert len(lines) < 24 and max(map(len, lines)) <= 80
     assert left.count("1111 2222 3333 4444") == 2 and "unnoticed" in left and "still runs" in left
     assert right.count("GPU 1111\n") == right.count("GPU 2222\n") == 1 and "Out Of Memory" in right and "gone" in right
+    assert right.endswith("is root inside, and sees GPU 1111")
 
 
 def test_exec_passes_stdio_and_status():

@@ -1,14 +1,22 @@
-"""The .deb and the .rpm, in place of the lab's own installation on node2."""
+"""The .deb and the .rpm, in place of the lab's own installation on node2, and the wheel in a user's home."""
 
 import contextlib
 
 import pytest
-from lab import driving
+from lab import build, driving, host, overrides
 
 pytestmark = pytest.mark.slow
 BUILD = "PIP_NO_INDEX=1 PIP_FIND_LINKS=/lab/wheels /opt/sdocker/bin/python /lab/source/scripts/package"
 INSIDE = "ON=-wnode2 srun --gres=gpu:1 --container-image=lab/debian"
 TASK = f"{INSIDE} sh -c 'echo up; read x; nvidia-smi -L'"
+HIDDEN = ("cc", "gcc", "squashfuse_ll", "mksquashfs", "unsquashfs", "tar2sqfs", "skopeo", "slirp4netns", "zstd")
+HELLO = r"""
+mkdir -p package/{DEBIAN,usr/bin}
+printf 'Package: hello\nVersion: 1\nArchitecture: all\nMaintainer: lab\nDescription: hello\n' > package/DEBIAN/control
+printf '#!/bin/sh\necho hello from $(id -un)\n' > package/usr/bin/hello
+chmod 755 package/usr/bin/hello
+dpkg-deb --root-owner-group --build package hello.deb
+"""
 
 
 @contextlib.contextmanager
@@ -56,3 +64,33 @@ def test_the_packages_are_installed_upgraded_and_removed_under_running_jobs(user
         restart_from_the_package(root)
         assert user.out(f"{INSIDE} echo rpm") == "rpm"
         root.out("rpm --erase sdocker; ! ls -d /usr/lib/sdocker && test -x /etc/sdocker/prolog", "node2")
+
+
+def users_environment():
+    """A conda environment, and the wheels that its pip would fetch. The nodes reach no network."""
+    environment = build.users_environment() / "env"
+    download = [environment / "bin/python", "-m", "pip", "download", "--only-binary=:all:", *build._requirements()]
+    return environment, build.cached("users-wheels", download, lambda path: host.run(*download, "--dest", path))
+
+
+def test_a_user_with_no_admin_installs_the_wheel_and_needs_nothing_of_the_nodes(alone, root):
+    environment, wheels = users_environment()
+    host.run("cp", "--archive", environment, alone.files / "sdocker")
+    host.run("cp", "--archive", wheels, alone.files / "wheels")
+    root.out(f"""set -e; cp -r /lab/source .; cd source
+        PIP_NO_INDEX=1 PIP_FIND_LINKS=/lab/wheels /opt/sdocker/bin/python -m pip wheel --no-deps --wheel-dir dist .
+        cp dist/*.whl {alone.directory}; docker save lab/debian > {alone.directory}/debian.tar""")
+    host.run("chown", "--recursive", f"{alone.uid}:{alone.uid}", alone.files)
+    alone.out(HELLO)
+    alone.setup += "\nexport SDOCKER_STORE=$PWD/new-store; PATH=$PWD/links:$PATH"
+    with contextlib.ExitStack() as stack:
+        for name in HIDDEN:
+            stack.enter_context(overrides.replaced(f"/usr/bin/{name}", None))
+        stack.enter_context(overrides.replaced("/usr/local/bin/sdocker", None))
+        alone.out("sdocker/bin/python -m pip install --no-index --find-links wheels slurm_docker-*.whl")
+        alone.out("mkdir links; ln -s $PWD/sdocker/bin/sdocker links; sdocker load -i debian.tar")
+        done = alone.run("PYTHONHOME=/nowhere srun --gres=gpu:1 sdocker run lab/debian nvidia-smi -L")
+        assert done.stdout.count("GPU-") == 1 and "unpacking" not in done.stderr, done.stderr
+        script = "apt-get install --yes ./hello.deb >&2; hello"
+        assert alone.out(f"srun sdocker/bin/sdocker run -u 0 lab/debian sh -ec '{script}'") == "hello from root"
+        assert f"mounted with {alone.directory}/sdocker/bin/" in alone.out("srun --gres=gpu:1 sdocker doctor")

@@ -34,6 +34,7 @@ JOBS = [
     (3, "sdocker run --network none --read-only lab/busybox missing", 127),
     (2, "sdocker run node1:5000/no/such true", 125),
     (3, "bash -c commit", 0),
+    (2, "sdocker run --network bridge lab/busybox true", 0),
     (2, "bash -c named", 0),
     (2, "bash -c detached", 0),
     (2, "-N2 -n2 --mpi=pmix sdocker run lab/openmpi ./app", 0),
@@ -104,16 +105,14 @@ def _rounds(users, jobs):
     crashes, outcomes, sizes = Crashes(), collections.Counter(), []
     for index in range(ROUNDS):
         outcomes.update(_batch(users, crashes, range(index, jobs, ROUNDS), crashing=index < ROUNDS - 2))
-        crashes.remove_what_docker_forgot()
         _check_idle(users)
-        # The reaper has a descriptor or two open now and then.
+        # The sweeper has a descriptor or two open now and then.
         sizes.append({node: min(_footprint(node) for _ in range(20)) for node in NODES})
         shown = "; ".join(
             f"{node} {fds} descriptors, {n} threads, {kib / 1024:.1f} MiB" for node, (fds, n, kib) in sizes[-1].items()
         )
         print(
-            f"{outcomes.total()} jobs: {dict(outcomes)}; killed {dict(crashes.counts)}; "
-            f"Docker forgot {crashes.forgotten} containers or mounts; nothing else left; {shown}",
+            f"{outcomes.total()} jobs: {dict(outcomes)}; killed {dict(crashes.counts)}; nothing left; {shown}",
             flush=True,
         )
     for node, (which, slack) in itertools.product(NODES, enumerate((1, 1, 1.1))):

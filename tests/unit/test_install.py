@@ -54,6 +54,22 @@ def test_uninstall_removes_all_that_install_wrote(node):
         node.uninstall()
 
 
+def test_the_shim_alone_gets_a_profile_where_apparmor_restricts_user_namespaces(node):
+    node[layout.APPARMOR_SWITCH] = "0\n"
+    assert "apparmor" not in node.install() and not node[layout.PROFILE].exists()
+    node[layout.APPARMOR_SWITCH] = "1\n"
+    assert f"apparmor_parser -r {layout.PROFILE}" in node.install()
+    assert f'"{os.path.realpath(shim.PROGRAM)}" flags=(unconfined) {{ userns, }}' in node[layout.PROFILE].read_text()
+    node.uninstall()
+    assert not node[layout.PROFILE].exists()
+
+
+def test_the_first_releases_manifest_is_read(node):
+    node[layout.MANIFEST] = (Path(__file__).parent / "fixtures/v1/installed.json").read_text()
+    node[config.PATH] = (Path(__file__).parent / "fixtures/v1/config.toml").read_text()
+    assert f"wrote       {node[config.PATH]}" in node.install()
+
+
 def test_a_second_install_changes_nothing(node):
     node.install()
     report = node.install()
