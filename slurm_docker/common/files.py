@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import stat
 
 from .errors import SdockerError
 
@@ -24,3 +25,13 @@ def write_file(path: str, data: bytes, mode: int) -> None:
         with contextlib.suppress(OSError):
             os.unlink(partial)
         raise SdockerError(f"can't write {path}: {error.strerror}", "check that file system's space and mode") from None
+
+
+def private_directory(path: str) -> str:
+    """Makes a directory in a place that all users can write to."""
+    with contextlib.suppress(FileExistsError):
+        os.mkdir(path, 0o700)
+    status = os.lstat(path)
+    if not stat.S_ISDIR(status.st_mode) or status.st_uid != os.getuid() or status.st_mode & 0o077:
+        raise SdockerError(f"{path} is not a directory that is yours alone", "remove it, or ask the admins to")
+    return path

@@ -1,11 +1,11 @@
-"""Finds the job's engine on this node, and starts it at its first use."""
+"""Finds the job's engine on this node, and has the keeper start it at its first use."""
 
 import contextlib
 import fcntl
 import json
 import os
+import select
 import shutil
-import signal
 import socket
 import subprocess
 import time
@@ -13,16 +13,18 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NoReturn
 
 from ..client import observe, signals
-from ..client.site import Site
-from ..common.errors import SdockerError, report
-from ..privileged import syscalls
-from ..rootfs.helpers import SYSTEM_PATH
+from ..client.keepers import Keeper, needs_keeper
+from ..client.run import backend
+from ..common import programs
+from ..common.errors import SdockerError
+from ..devices.driver import SYSTEM_PATH
+from ..store import places
+from ..wire import config, schema
 from ..wire import operations as op
-from ..wire import schema
 from . import scripts, settings, task
 from .layouts import Owners
 
-START_SECONDS, STOP_SECONDS = 120, 60
+START_SECONDS = 120
 # The engine outlives the step that starts it, so it gets little of that step's environment.
 INHERITED = ("HOME", "LANG", "TZ", "SSL_CERT_FILE", "SSL_CERT_DIR")
 CLIENT_DEFAULTS = {
@@ -39,6 +41,13 @@ def _real_docker() -> str:
     return next(os.path.realpath(path) for path in found if path and not os.path.realpath(path).endswith("/sdocker"))
 
 
+def _path() -> str:
+    """The user may have brought the engine's programs themselves."""
+    found = [os.path.dirname(programs.require(name)) for name in ("dockerd", "rootlesskit", "slirp4netns")]
+    system = SYSTEM_PATH.split(":")
+    return ":".join([*(directory for directory in dict.fromkeys(found) if directory not in system), *system])
+
+
 def _write_json(path: str, value: object) -> None:
     os.makedirs(os.path.dirname(path), exist_ok=True)
     with open(path, "wb") as file:
@@ -47,9 +56,13 @@ def _write_json(path: str, value: object) -> None:
 
 class Engine:
     def __init__(self) -> None:
-        self.places = Site().ask(op.LocateEngine())
-        os.makedirs(os.path.realpath(self.places.runtime), 0o700, exist_ok=True)
-        self.socket, self.log = f"{self.places.runtime}/docker.sock", f"{self.places.data}/log"
+        keeper = backend(need="lasting")
+        if not isinstance(keeper, Keeper):
+            raise needs_keeper("the job's own Docker")
+        self._keeper = keeper
+        self.places = keeper.ask(op.LocateEngine())
+        self.socket = f"{self.places.runtime}/docker.sock"
+        self.log = f"{self.places.data}/log"
         self.docker = f"{self.places.data}/client/docker"
 
     def answers(self) -> bool:
@@ -60,33 +73,23 @@ class Engine:
             return connection.recv(12).endswith(b"200")
         return False
 
-    def pid(self) -> int:
-        """0 unless it runs. It has this file locked for as long as it does."""
-        with contextlib.suppress(FileNotFoundError), open(f"{self.places.runtime}/pid") as file:
-            try:
-                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-            except BlockingIOError:
-                return int(file.read() or 0)
-        return 0
-
     @contextlib.contextmanager
     def _alone(self) -> Iterator[None]:
         with open(f"{self.places.runtime}/lock", "w") as file:
             fcntl.flock(file, fcntl.LOCK_EX)
             yield
 
-    def _prepare(self, node: Site, chosen: settings.Networks) -> None:
-        """In the extern step, so that it sees all of the job's GPUs."""
+    def _prepare(self, chosen: settings.Networks) -> None:
         data, runtime = self.places.data, self.places.runtime
-        gpus = node.ask(op.PlanEngineGpus(observe.task({})))
+        gpus = self._keeper.ask(op.PlanEngineGpus())
         _write_json(f"{data}/gpus.json", gpus)
         if gpus.gpus:
             _write_json(f"{runtime}/cdi/nvidia.json", settings.cdi_spec(self.places, gpus))
         _write_json(
             f"{data}/config/docker/daemon.json",
-            settings.of_dockerd(self.places, node.ask(op.ReadPlaces()), chosen, gpus),
+            settings.of_dockerd(self.places, places.of_node(config.read()), chosen, gpus),
         )
-        scripts.write(data)
+        scripts.write(data, _path())
         # rootlesskit's resolv.conf lacks the domains by which short names are found.
         with open(f"{data}/search", "w") as file, contextlib.suppress(OSError), open("/etc/resolv.conf") as resolver:
             file.writelines(line for line in resolver if line.startswith(("search", "domain")))
@@ -96,90 +99,53 @@ class Engine:
             if source and not os.path.lexists(link):
                 os.symlink(source, link)
 
-    def _become(self, chosen: settings.Networks) -> NoReturn:
-        data, runtime, node = self.places.data, self.places.runtime, Site()
-        node.ask(op.HostEngine())
-        os.sched_setaffinity(0, range(os.cpu_count() or 1))
-        self._prepare(node, chosen)
-        syscalls.enter_namespace(node.handles[0], syscalls.USER_NAMESPACE)
-        os.close(node.handles[0])
-        for name in ("uid_map", "gid_map"):
-            shutil.copyfile(f"/proc/self/{name}", f"{data}/{name}")
+    def _spawn(self) -> int:
+        """Returns its pidfd."""
+        data, runtime = self.places.data, self.places.runtime
+        with open("/proc/net/route") as table:
+            chosen = settings.networks(self.places.subnet, settings.routed(table.read()))
+        self._prepare(chosen)
         env = {name: value for name, value in os.environ.items() if name.upper() in INHERITED}
         env |= task.proxies(os.environ, chosen.gateway)
         # BuildKit's quicker way to find a step's changes turns a hard link to an earlier step's file into a copy.
         env["BUILDKIT_DEBUG_FORCE_OVERLAY_DIFF"] = "false"
-        env |= {"PATH": f"{data}/bin:{SYSTEM_PATH}", "XDG_RUNTIME_DIR": runtime, "XDG_CONFIG_HOME": f"{data}/config"}
-        argv = ["rootlesskit", f"--state-dir={runtime}/rootlesskit", "--subid-source=dynamic", "--propagation=rslave"]
+        env["PATH"] = f"{data}/bin:{_path()}"
+        env |= {"XDG_RUNTIME_DIR": runtime, "XDG_CONFIG_HOME": f"{data}/config", "XDG_DATA_HOME": f"{data}/share"}
+        argv = [programs.require("rootlesskit"), f"--state-dir={runtime}/rootlesskit", "--subid-source=dynamic"]
         argv += ["--net=slirp4netns", f"--cidr={chosen.outside}", "--mtu=65520", "--port-driver=builtin"]
-        argv += ["--copy-up=/etc", "--copy-up=/run", "start-dockerd"]
-        signals.restore()
-        os.execvpe(argv[0], argv, env | {"XDG_DATA_HOME": f"{data}/share"})
+        argv += ["--propagation=rslave", "--copy-up=/etc", "--copy-up=/run", "start-dockerd"]
+        self._keeper.ask(op.StartEngine(tuple(argv), env))
+        return self._keeper.handles.pop()
 
-    def _spawn(self) -> None:
-        with open("/proc/net/route") as table:
-            chosen = settings.networks(self.places.subnet, settings.routed(table.read()))
-        with open(f"{self.places.runtime}/pid", "w") as record, open(self.log, "ab") as log:
-            fcntl.flock(record, fcntl.LOCK_EX)
-            if child := os.fork():
-                os.waitpid(child, 0)
-                return
-            try:
-                os.setsid()
-                if pid := os.fork():
-                    os.write(record.fileno(), str(pid).encode())
-                    return
-                # It must keep none of the step's descriptors open, or srun would wait for it.
-                for number, fd in enumerate(
-                    (os.open(os.devnull, os.O_RDONLY), log.fileno(), log.fileno(), record.fileno())
-                ):
-                    os.dup2(fd, number)
-                os.closerange(4, os.sysconf("SC_OPEN_MAX"))
-                os.set_inheritable(3, True)
-                os.chdir("/")
-                os.umask(0o022)
-                self._become(chosen)
-            except SdockerError as error:
-                report(error)
-            except OSError as error:
-                report(SdockerError(str(error)))
-            finally:
-                os._exit(1)
+    def _failure(self) -> SdockerError:
+        with open(self.log, errors="replace") as log:
+            lines = [line for line in log if "level=info" not in line and "level=warn" not in line]
+        cause = " ".join(lines[-3:]).strip()[-600:] or f"it did not answer within {START_SECONDS} s"
+        return SdockerError(f"the job's Docker did not start: {cause}", "`sdocker engine logs` has more")
 
     def start(self) -> "Engine":
         """Starts it unless it runs, and gives the containers that start from now on this task's surroundings."""
         task.record(self.places.data, self.places.subnet)
-        with contextlib.nullcontext() if self.answers() else self._alone():
-            if not self.pid():
-                self._spawn()
-            deadline = time.monotonic() + START_SECONDS
-            while not self.answers():
-                if not self.pid() or time.monotonic() > deadline:
-                    with open(self.log, errors="replace") as log:
-                        lines = [line for line in log if "level=info" not in line and "level=warn" not in line]
-                    cause = " ".join(lines[-3:]).strip()[-600:] or f"it did not answer within {START_SECONDS} s"
-                    raise SdockerError(f"the job's Docker did not start: {cause}", "`sdocker engine logs` has more")
-                time.sleep(0.02)
+        with self._alone():
+            if self.answers():
+                return self
+            with open(self._spawn(), "rb", 0) as process:
+                deadline = time.monotonic() + START_SECONDS
+                while not self.answers():
+                    has_ended = select.select([process], [], [], 0.02)[0]
+                    if has_ended or time.monotonic() > deadline:
+                        raise self._failure()
         return self
 
     def stop(self) -> None:
         """Its images and volumes stay until the job ends."""
         with self._alone():
-            for number in (signal.SIGTERM, signal.SIGKILL):
-                deadline = time.monotonic() + STOP_SECONDS
-                if pid := self.pid():
-                    with contextlib.suppress(ProcessLookupError):
-                        os.kill(pid, number) if number == signal.SIGTERM else os.killpg(os.getpgid(pid), number)
-                while self.pid() and time.monotonic() < deadline:
-                    time.sleep(0.05)
+            self._keeper.ask(op.StopEngine())
 
     def owners(self) -> Owners:
-        def mapped(name: str) -> list[range]:
-            with open(f"{self.places.data}/{name}") as file:
-                lines = [line.split() for line in file]
-            return [range(int(first), int(first) + int(count)) for first, _, count in lines]
-
-        return Owners(mapped("uid_map"), mapped("gid_map"))
+        maps = self.places.ids
+        uids, gids = ([range(first, first + count) for first, _, count in lines] for lines in (maps.users, maps.groups))
+        return Owners(uids, gids)
 
     def environment(self, given: Mapping[str, str]) -> dict[str, str]:
         """For its clients."""

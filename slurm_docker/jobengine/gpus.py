@@ -6,31 +6,17 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from ..common import syscalls
 from ..common.errors import SdockerError
+from ..common.forks import doing, forbid_imports
 from ..plan import requirements
-from ..privileged import mounter, syscalls
-from ..privileged.children import doing
 from ..rootfs.fitting import Files
-from ..rootfs.targets import Targets
+from ..rootfs.targets import Targets, tree_of
 from ..wire import files
 from ..wire.helpers import Attachment
 from ..wire.operations import EngineGpus
-from ..wire.values import Gpu, Identity, Mount
+from ..wire.values import Gpu, Mount
 from .settings import HOOK
-
-
-class OwnTargets(Targets):
-    """The hook is root of the container's mount namespace."""
-
-    def __init__(self, trees: dict[str, int]) -> None:
-        super().__init__()
-        self._trees = trees
-
-    def attach(self, name: str, path: str) -> None:
-        syscalls.attach(self._trees.pop(name), os.open(path, os.O_PATH))
-
-    def bind(self, source: str, path: str) -> None:
-        syscalls.attach(syscalls.clone_tree(os.open(source, os.O_PATH)), os.open(path, os.O_PATH))
 
 
 def chosen(gpus: Sequence[Gpu], env: Mapping[str, str]) -> list[Gpu]:
@@ -62,12 +48,12 @@ def _fit(planned: EngineGpus, gpus: Sequence[Gpu], pid: int, bundle: str, root: 
         os.mknod(mark)
     devices = dict.fromkeys([*planned.devices, *(path for gpu in gpus for path in (*gpu.files, *gpu.drm))])
     nodes = [Attachment(Mount("bind", path, path), is_device=True) for path in devices]
-    trees = mounter.site_trees([*planned.driver.attachments, *nodes], Identity(0, 0, (), "root", "/root"))
-    mounter.forbid_imports()
+    trees = {each.mount.target: tree_of(each) for each in (*planned.driver.attachments, *nodes)}
+    forbid_imports()
     syscalls.enter_namespace(os.open(f"/proc/{pid}/ns/mnt", os.O_RDONLY))
     os.chroot(os.path.join(bundle, root))
     os.chdir("/")
-    targets = OwnTargets(trees)
+    targets = Targets(trees)
     for path in (path for path in devices if not os.path.exists(path)):
         os.makedirs(os.path.dirname(path), exist_ok=True)
         os.mknod(path)
@@ -100,7 +86,10 @@ def _run(path: str, action: str, words: Sequence[str]) -> None:
     env = dict(entry.partition("=")[::2] for entry in config["process"].get("env") or ())
     gpus = [] if action == "driver" else chosen(planned.gpus, env)
     if gpus or action == "driver":
-        requirements.check(env, "the image", planned.driver.version, planned.cuda_version)
+        # With CDI, the container has its GPUs' files already.
+        paths = {each["path"] for each in config["linux"].get("devices") or ()}
+        given = gpus or [gpu for gpu in planned.gpus if {*gpu.files} <= paths]
+        requirements.check(env, "the image", planned.driver.version, planned.cuda_version, given)
         with doing("give the container its GPUs"):
             _fit(planned, gpus, state["pid"], state["bundle"], config["root"]["path"])
 

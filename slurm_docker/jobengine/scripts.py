@@ -3,12 +3,13 @@
 import os
 import shlex
 import sys
+from pathlib import Path
 
-from ..rootfs.helpers import PACKAGES, SYSTEM_PATH
 from .settings import HOOK
 
+PACKAGES = str(Path(__file__).parents[2])
 PYTHON = "import sys; sys.path.append(sys.argv.pop(1)); from slurm_docker.jobengine.{0} import main; main()"
-# rootlesskit runs in a user namespace from sdockerd, which knows the policy's pool too. Its child gets the same ids.
+# rootlesskit runs in a user namespace from the keeper, which has the user's range already. Its child gets the same ids.
 SAME_IDS = """awk '{{ print $1, $1, $3 }}' /proc/self/{0}_map > "/proc/$1/{0}_map\""""
 # runc is called several times for each container, so only one that asks for GPUs waits for Python.
 RUNTIME = """for word; do
@@ -19,10 +20,11 @@ exec runc "$@\""""
 # Containers and BuildKit's steps both start through the first runc on the PATH.
 RUNC = """for word; do
     case $last in
-    --bundle | --process) {0} "$last" "$word" "$@" || exit ;;
+    --bundle | --process) {0} "$PPID" "$last" "$word" "$@" || exit ;;
     start)
         own=${{0%/*}}/../docker/containers/$word
-        if [ -e "$own/node-hosts" ]; then cat "$own/node-hosts" >> "$own/hosts"; fi ;;
+        if [ -e "$own/node-hosts" ]; then cat "$own/node-hosts" >> "$own/hosts"; fi
+        if [ -s "$own/cpus" ]; then taskset -apc "$(cat "$own/cpus")" "$(cat init.pid)" > /dev/null || exit; fi ;;
     esac
     last=$word
 done
@@ -41,7 +43,9 @@ def _python(module: str, argument: str) -> str:
     return shlex.join([sys.executable, "-I", "-S", "-c", PYTHON.format(module), PACKAGES, argument])
 
 
-def write(data: str) -> None:
+def write(data: str, path: str) -> None:
+    """`path` has the real programs."""
+    real = f"env PATH={shlex.quote(path)}"
     directory = f"{data}/bin"
     scripts = {
         "getsubids": "echo 0: root 1 1",
@@ -49,7 +53,9 @@ def write(data: str) -> None:
         "newgidmap": SAME_IDS.format("gid"),
         "start-dockerd": DOCKERD,
         HOOK: f'exec {_python("gpus", f"{data}/gpus.json")} "$@"',
-        "runc": RUNC.format(_python("task", data), f"env PATH={SYSTEM_PATH} runc"),
+        "runc": RUNC.format(_python("task", data), f"{real} runc"),
+        # A signal from scancel may reach every process of the keeper's step, and the network must outlast it.
+        "slirp4netns": f"trap '' HUP INT QUIT USR1 USR2 ALRM TERM; exec {real} slirp4netns \"$@\"",
         "nvidia-runtime": RUNTIME.format("NVIDIA_VISIBLE_DEVICES=|DOCKER_RESOURCE_GPU=", HOOK),
         "swarm-runtime": RUNTIME.format("DOCKER_RESOURCE_GPU=", HOOK),
     }

@@ -13,6 +13,8 @@ import sys
 from collections.abc import Mapping, Set
 from typing import Any
 
+from . import limits
+
 PROXIES = ("http_proxy", "https_proxy", "ftp_proxy", "all_proxy", "no_proxy")
 # A container is no rank and has a network of its own, so the variables of the step and of MPI would mislead it.
 PASSED = ("SLURM_JOB_", "SLURM_ARRAY_", "OMP_NUM_THREADS")
@@ -90,13 +92,26 @@ def _add_variables(process: dict[str, Any], env: Mapping[str, str]) -> None:
     process["env"] = [*given, *(f"{name}={value}" for name, value in env.items() if name.lower() not in taken)]
 
 
-def _add_limits(process: dict[str, Any], limits: Mapping[str, list[int]]) -> None:
+def _add_limits(process: dict[str, Any], of_task: Mapping[str, list[int]]) -> None:
     given = {limit["type"]: limit for limit in process.get("rlimits") or ()}
-    for name, (soft, hard) in limits.items():
+    for name, (soft, hard) in of_task.items():
         # The engine can't raise a limit above its own.
         most = min(hard, _limit(name)[1])
         given.setdefault(f"RLIMIT_{name}", {"type": f"RLIMIT_{name}", "soft": min(soft, most), "hard": most})
     process["rlimits"] = [*given.values()]
+
+
+def _exists(number: int, kind: str) -> bool:
+    with open(f"/proc/self/{kind}_map") as file:
+        return any(0 <= number - int(first) < int(count) for first, _, count in map(str.split, file))
+
+
+def _replace_stray_ids(user: dict[str, Any]) -> None:
+    """The files of an id that the engine lacks are root's, so root takes its place here too."""
+    for kind in ("uid", "gid"):
+        if not _exists(user.get(kind, 0), kind):
+            user[kind] = 0
+    user["additionalGids"] = [gid if _exists(gid, "gid") else 0 for gid in user.get("additionalGids") or ()]
 
 
 def node_hosts(text: str, gateway: str, taken: Set[str]) -> str:
@@ -123,25 +138,35 @@ def _is_health_check(process: Mapping[str, Any], container: Mapping[str, Any]) -
 
 
 def main() -> None:
-    """Its arguments are the engine's directory, `--bundle` or `--process` with its value, and all of runc's."""
-    data, option, path, *words = sys.argv[1:]
+    """Its arguments are the engine's directory, runc's parent, `--bundle` or `--process` with its value, and runc's."""
+    data, parent, option, path, *words = sys.argv[1:]
     task = _load(f"{data}/task.json")
     docker = _load(f"{data}/config/docker/daemon.json")
     gateway = docker["host-gateway-ip"]
     containers = _containers(data)
     neighbours = _names(containers)
     container = containers.get(words[-1])
+    directory = f"{data}/docker/containers/{words[-1]}"
     env = variables(task, gateway, neighbours, is_build=container is None)
     if option == "--process":
         process = _load(path)
         # A health check asks its own container, and BusyBox's wget would send even that to a proxy.
         if not _is_health_check(process, container or {}):
             _add_variables(process, env)
+        _replace_stray_ids(process["user"])
+        limits.bind_exec(directory, process)
         _save(path, process)
         return
     config = _load(f"{path}/config.json")
     _add_variables(config["process"], env)
     _add_limits(config["process"], task["limits"])
+    _replace_stray_ids(config["process"]["user"])
+    if container:
+        running = [name for name, other in containers.items() if other["State"]["Running"]]
+        try:
+            limits.impose(data, words[-1], int(parent), _load(f"{directory}/hostconfig.json"), running)
+        except ValueError as error:
+            sys.exit(f"sdocker: {error}")
     for mount in config["mounts"]:
         if mount["destination"] == "/dev/shm" and BUILDKITS_SHM in mount["options"]:
             mount["options"].remove(BUILDKITS_SHM)
@@ -149,7 +174,7 @@ def main() -> None:
         if mount["destination"] == "/etc/hosts" and mount["source"].startswith(os.path.realpath(f"{data}/docker")):
             lines = _missing_hosts(mount["source"], gateway, {*neighbours, config.get("hostname", "")})
             # Docker writes a container's file anew after this, so scripts.RUNC appends these at its start.
-            target = f"{data}/docker/containers/{words[-1]}/node-hosts" if container else mount["source"]
+            target = f"{directory}/node-hosts" if container else mount["source"]
             with open(target, "w" if container else "a") as file:
                 file.write(lines)
     _save(f"{path}/config.json", config)

@@ -1,35 +1,48 @@
-"""Root's part in a job's own Docker: its directories. The engine holds nothing that its user lacks."""
+"""The keeper's part in the job's own Docker: its directory, its process, and its containers' memory limits.
+
+What the engine is told comes from the client, in jobengine/.
+"""
 
 import contextlib
+import functools
 import os
-import re
-import shutil
+import queue
+import select
+import signal
+import subprocess
+import threading
+import time
+from collections.abc import Callable
+from typing import Any, NoReturn
 
-from ..common import mountinfo
+from ..client import observe
+from ..common import files, forks, programs, syscalls
 from ..common.errors import SdockerError
-from ..common.units import is_within
-from ..devices.driver import SYSTEM_PATH
-from ..rootfs import workdir
-from ..slurm import cgroups
-from ..slurm.jobs import JobWatch
+from ..common.frozen import replace
+from ..devices import inventory
+from ..plan import ids
+from ..rootfs import driver
+from ..wire import addresses, protocol
+from ..wire import operations as op
 from ..wire.config import Config
-from ..wire.operations import EnginePlaces
+from ..wire.run import RunRequest
+from ..wire.values import Image
+from . import callers, planning, processes
+from .container import BYTES_PER_SECOND
+from .context import Context
+from .job import Job
 
-RUNTIME = "/run/sdocker/engines"
 PROGRAMS = {"dockerd": "docker.io", "docker": "docker-cli", "rootlesskit": "rootlesskit", "slirp4netns": "slirp4netns"}
-# An overlay can't have its changes on these.
-UNFIT = ("overlay", "nfs", "nfs4", "lustre", "gpfs", "beegfs", "ceph", "cifs", "fuse", "panfs", "wekafs")
+STOP_SECONDS = 60
+# A socket's path can have 104 bytes, and Docker's own add up to 40 to that of its directory.
+MAX_RUNTIME_PATH = 63
+OOM_EVENT = b"containerd.events.TaskOOM"
 
 
 def is_allowed(config: Config) -> bool:
     rules = (config.images, config.registries)
     has_rules = any("*" not in each.allow or each.deny for each in rules) or config.images.from_files == "deny"
     return config.engine.use == "allow" or (config.engine.use == "auto" and not has_rules)
-
-
-def _file_system(path: str) -> str:
-    covering = [entry for entry in mountinfo.read() if is_within(os.path.realpath(path), entry.point)]
-    return max(reversed(covering), key=lambda entry: len(entry.point)).kind
 
 
 def _is_open(device: str) -> bool:
@@ -39,45 +52,202 @@ def _is_open(device: str) -> bool:
 
 
 def lacking(config: Config) -> tuple[str, str] | None:
-    """What keeps every user of the node from having one, and the admin's fix."""
+    """Returns what keeps every user of the node from having an engine, and the admin's fix."""
     if not is_allowed(config):
         return "this site's policy does not allow it", 'set engine.use = "allow"'
-    if missing := [name for name in PROGRAMS if not shutil.which(name, path=SYSTEM_PATH)]:
-        return f"{' and '.join(missing)} is not installed", f"install {' '.join(map(PROGRAMS.__getitem__, missing))}"
-    if cgroups.read("/proc/sys/user/max_user_namespaces") in ("", "0"):
-        return "the node allows no user namespaces", "set the sysctl user.max_user_namespaces above 0"
+    if missing := [name for name in PROGRAMS if not programs.find(name)]:
+        return f"{' and '.join(missing)} is not installed", f"install {' '.join(PROGRAMS[name] for name in missing)}"
     if not _is_open("/dev/net/tun"):
         return "users can't open /dev/net/tun", "modprobe tun; chmod 666 /dev/net/tun"
-    if (kind := _file_system(config.engine.directory)).partition(".")[0] in UNFIT:
-        return f"{config.engine.directory} is on {kind}", "set engine.directory to one on a local disk"
     return None
 
 
-def unavailable(cause: str, fix: str) -> SdockerError:
+def _unavailable(cause: str, fix: str) -> SdockerError:
     return SdockerError(f"a job can't have its own Docker on {os.uname().nodename}: {cause}", f"for an admin: {fix}")
 
 
-def provide(config: Config, job: int, uid: int, gid: int) -> EnginePlaces:
-    runtime, data = (f"{top}/sdocker-{job}-{uid}" for top in (RUNTIME, config.engine.directory))
-    for top in (RUNTIME, config.engine.directory):
-        os.makedirs(top, 0o755, exist_ok=True)
-        if not workdir.is_roots_alone(top):
-            raise unavailable(f"others than root can write to {top}", f"chown root {top}; chmod go-w {top}")
-    with contextlib.suppress(FileExistsError):
-        os.mkdir(data, 0o700)
-    os.chown(data, uid, gid)
-    # A socket's path must be short, but a user must not be able to fill /run.
-    with contextlib.suppress(FileExistsError):
-        os.symlink(f"{data}/run", runtime)
-    return EnginePlaces(runtime, data, config.engine.subnet)
+def _has_ended(pidfd: int, seconds: float) -> bool:
+    poller = select.poll()
+    poller.register(pidfd, select.POLLIN)
+    return bool(poller.poll(seconds * 1000))
 
 
-def remove_ended(config: Config, jobs: JobWatch) -> None:
-    """Slurm has ended their processes, and their mounts went with those."""
-    paths = (*workdir.entries(config.engine.directory), *workdir.entries(RUNTIME))
-    found = {path: int(match[1]) for path in paths if (match := re.search(r"/sdocker-(\d+)-\d+$", path))}
-    jobs.keep_only({*found.values()})
-    ended = {job for job in {*found.values()} if jobs.has_ended(job, "")}
-    for path, job in found.items():
-        if job in ended and workdir.is_roots_alone(os.path.dirname(path)):
-            workdir.remove(path)
+def _inside(shim: int) -> set[int]:
+    """Returns a container's processes. They all descend from containerd's shim, as does runc, which is outside."""
+    found = set()
+    for pid in processes.descendants([shim]):
+        with contextlib.suppress(OSError):
+            if not os.path.samefile(f"/proc/{pid}/ns/mnt", f"/proc/{shim}/ns/mnt"):
+                found.add(pid)
+    return found
+
+
+def _field(number: int, value: bytes) -> bytes:
+    """Encodes a short field as Protocol Buffers do."""
+    return bytes([number << 3 | 2, len(value)]) + value
+
+
+class Engine:
+    def __init__(self, job: Job) -> None:
+        self.data = f"{job.storage.directory}/engine"
+        self.runtime = f"{self.data}/run"
+        self._job = job
+        self._lock = threading.Lock()
+        # The pidfd of rootlesskit, or None if it has never been started.
+        self._process: int | None = None
+
+    def provide(self) -> None:
+        with self._lock:
+            if os.path.exists(self.data):
+                return
+            if len(os.fsencode(self.runtime)) > MAX_RUNTIME_PATH:
+                link = f"{files.private_directory(addresses.own_directory())}/{self._job.number}.{os.urandom(4).hex()}"
+                os.symlink(self.runtime, link)
+                self.runtime = link
+            os.mkdir(self.data, 0o700)
+            os.mkdir(f"{self.data}/run", 0o700)
+            os.mkfifo(f"{self.data}/limits", 0o600)
+            # Since we could write to it too, it never reaches its end.
+            limits = os.open(f"{self.data}/limits", os.O_RDWR)
+            threading.Thread(target=self._take_limits, args=(limits,), daemon=True).start()
+
+    def _take_limits(self, limits: int) -> None:
+        """jobengine/limits.py writes a line before each container with --memory starts."""
+        with open(limits) as lines:
+            for name, shim, limit in map(str.split, lines):
+                threading.Thread(target=self._watch_memory, args=(name, int(shim), int(limit)), daemon=True).start()
+
+    def _watch_memory(self, name: str, shim: int, limit: int) -> None:
+        with contextlib.suppress(ProcessLookupError), open(os.pidfd_open(shim), "rb", 0) as process:
+            pause = 0.0
+            while not _has_ended(process.fileno(), pause):
+                began = time.thread_time()
+                pids = _inside(shim)
+                used = processes.memory(pids, is_exact=False)
+                if used > limit and (used := processes.memory(pids, is_exact=True)) > limit:
+                    # Docker must hear of it before the container ends, and they must not grow meanwhile.
+                    processes.send(pids, signal.SIGSTOP)
+                    self._report_oom(name)
+                    processes.send(_inside(shim), signal.SIGKILL)
+                pause = min(max((limit - used) / BYTES_PER_SECOND, 0.003, 4 * (time.thread_time() - began)), 1)
+
+    def _report_oom(self, name: str) -> None:
+        """Sends the event that containerd would send if the container had a cgroup, so that OOMKilled is true."""
+        address = f"{self.runtime}/docker/containerd/containerd.sock"
+        event = _field(1, OOM_EVENT) + _field(2, _field(1, name.encode()))
+        with contextlib.suppress(OSError, SdockerError, subprocess.TimeoutExpired):
+            argv = [programs.require("containerd"), f"--address={address}", "publish"]
+            subprocess.run([*argv, "--namespace=moby", "--topic=/tasks/oom"], input=event, timeout=10, check=False)
+
+    def _execute(self, request: op.StartEngine, users: int) -> NoReturn:
+        """For a child."""
+        log = os.open(f"{self.data}/log", os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+        os.dup2(log, 1)
+        os.dup2(log, 2)
+        os.setsid()
+        # The keeper may have been bound to the CPUs of the task that started it.
+        os.sched_setaffinity(0, range(os.cpu_count() or 1))
+        syscalls.enter_namespace(users, syscalls.USER_NAMESPACE)
+        syscalls.set_process_option(syscalls.DEATH_SIGNAL, signal.SIGTERM)
+        for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}:
+            signal.signal(number, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_SETMASK, ())
+        os.execve(request.argv[0], [*request.argv], request.env)
+
+    def _attend(self, request: op.StartEngine, users: int, started: "queue.Queue[int]") -> None:
+        """This thread lasts as long as the engine, which gets its signal of death when the thread ends."""
+        pid = os.fork()
+        if pid == 0:
+            try:
+                forks.close_all_but([users])
+                self._execute(request, users)
+            except OSError as error:
+                os.write(2, os.fsencode(f"{error}\n"))
+            finally:
+                os._exit(1)
+        started.put(os.pidfd_open(pid))
+        os.waitpid(pid, 0)
+
+    def start(self, request: op.StartEngine, users: int) -> int:
+        """Starts it unless it runs. Returns a new pidfd of it."""
+        with self._lock:
+            if self._process is None or _has_ended(self._process, 0):
+                started: queue.Queue[int] = queue.Queue()
+                threading.Thread(target=self._attend, args=(request, users, started), daemon=True).start()
+                ended, self._process = self._process, started.get(timeout=STOP_SECONDS)
+                if ended is not None:
+                    os.close(ended)
+            return os.dup(self._process)
+
+    def stop(self) -> None:
+        """dockerd gives each container its stop signal and its time. Images and volumes stay."""
+        with self._lock:
+            for number in (signal.SIGTERM, signal.SIGKILL):
+                if self._process is not None and not _has_ended(self._process, 0):
+                    with contextlib.suppress(ProcessLookupError):
+                        signal.pidfd_send_signal(self._process, number)
+                    _has_ended(self._process, STOP_SECONDS)
+
+
+_engines_lock = threading.Lock()
+_engine_of = functools.cache(Engine)
+
+
+def _engine(context: Context) -> Engine:
+    with _engines_lock:
+        return _engine_of(context.job)
+
+
+def locate_engine(context: Context, _: op.LocateEngine) -> op.EnginePlaces:
+    spaces = context.job.storage.namespaces
+    if cause := lacking(context.config):
+        raise _unavailable(*cause)
+    if spaces.range is None:
+        way = "or set ranges.pool_start in the policy" if context.is_sites else "and install uidmap"
+        name = spaces.user.name
+        raise _unavailable(f"{name} has no range of ids", f"add {name} to /etc/subuid and /etc/subgid, {way}")
+    engine = _engine(context)
+    engine.provide()
+    maps = ids.with_own_numbers(spaces.maps(0, 0), spaces.user)
+    maps = ids.with_groups(maps, [gid for gid in spaces.user.groups if gid in spaces.groups])
+    return op.EnginePlaces(engine.runtime, engine.data, context.config.engine.subnet, maps)
+
+
+def start_engine(context: Context, request: op.StartEngine) -> None:
+    storage = context.job.storage
+    users = storage.namespaces.inner(locate_engine(context, op.LocateEngine()).ids)
+    process = _engine(context).start(request, users)
+    context.cleanup.callback(os.close, process)
+    context.connection.send(protocol.Handle(), [process])
+
+
+def stop_engine(context: Context, _: op.StopEngine) -> None:
+    _engine(context).stop()
+
+
+def plan_engine_gpus(context: Context, _: op.PlanEngineGpus) -> op.EngineGpus:
+    """The keeper's step has all of the job's GPUs on this node, and the client's may have fewer."""
+    facts = context.facts
+    facts.task = task = observe.task({})
+    if task.usable_devices and not context.is_sites:
+        context.memory.inventories[task.usable_devices] = inventory.query(context.config.gpus.nvml_timeout_seconds)
+    planner = planning.Planner(context.config, callers.own_caller(), facts)
+    selection = planner.task_gpus(task)
+    if not selection.gpus or selection.gpus[0].vendor != "nvidia":
+        return op.EngineGpus()
+    planned, _warnings = planner.driver(RunRequest("", task, driver_capabilities=("all",)), Image("", ""), selection)
+    own = {path for gpu in selection.gpus for path in (*gpu.files, *gpu.drm)}
+    return op.EngineGpus(
+        selection.gpus,
+        tuple(path for path in planned.devices if path not in own),
+        driver.setup(replace(planned, graphics=False), selection.gpus),
+        facts.inventory().cuda_version,
+    )
+
+
+HANDLERS: dict[type, Callable[[Context, Any], object]] = {
+    op.LocateEngine: locate_engine,
+    op.StartEngine: start_engine,
+    op.StopEngine: stop_engine,
+    op.PlanEngineGpus: plan_engine_gpus,
+}

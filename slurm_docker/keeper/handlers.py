@@ -15,7 +15,7 @@ from ..slurm.jobs import has_other_tasks
 from ..wire import operations as op
 from ..wire import protocol, shim_protocol
 from ..wire.values import Selection
-from . import pause, planning, processes
+from . import engines, pause, planning, processes
 from .container import Container
 from .context import Context
 from .storage import Files
@@ -148,4 +148,5 @@ HANDLERS: dict[type, Callable[[Context, Any], object]] = {
     op.ReadStats: read_stats,
     op.OpenFiles: open_files,
     op.ListChanges: list_changes,
+    **engines.HANDLERS,
 }

@@ -14,6 +14,7 @@ from collections.abc import Iterator
 from ..client import site
 from ..common import forks, mountinfo, programs
 from ..common.errors import SdockerError
+from ..common.files import private_directory
 from ..common.units import is_within
 from ..mpi import launcher
 from ..rootfs import namespaces
@@ -36,16 +37,6 @@ def make_namespace() -> tuple[int, IdMaps]:
     return namespaces.make_own(callers.own_identity())
 
 
-def _private(path: str) -> str:
-    """Makes a directory in a place that all users can write to."""
-    with contextlib.suppress(FileExistsError):
-        os.mkdir(path, 0o700)
-    status = os.lstat(path)
-    if not stat.S_ISDIR(status.st_mode) or status.st_uid != os.getuid() or status.st_mode & 0o077:
-        raise SdockerError(f"{path} is not a directory that is yours alone", "remove it, or ask the admins to")
-    return path
-
-
 def file_system(path: str) -> str:
     covering = [entry for entry in mountinfo.read() if is_within(os.path.realpath(path), entry.point)]
     return max(reversed(covering), key=lambda entry: len(entry.point)).kind.partition(".")[0]
@@ -64,7 +55,7 @@ def work_directory() -> str:
             f"none of {', '.join(places)} is a local directory that you can write to",
             "set SDOCKER_WORK_DIR to one on a disk of the node's",
         )
-    return _private(f"{os.path.realpath(fit[0])}/sdocker-{os.getuid()}")
+    return private_directory(f"{os.path.realpath(fit[0])}/sdocker-{os.getuid()}")
 
 
 def _has_died(directory: str) -> bool:
@@ -86,7 +77,8 @@ def _adopt_leftovers(top: str, directory: str) -> None:
                 os.rename(f"{top}/{name}", f"{directory}/{name}")
     for path in (f"{addresses.own_directory()}/{name}" for name in os.listdir(addresses.own_directory())):
         with contextlib.suppress(FileNotFoundError):
-            if stat.S_ISSOCK(os.lstat(path).st_mode) and not answers(path):
+            # A link leads to an engine's directory, for as long as its keeper lives.
+            if not os.path.exists(path) or (stat.S_ISSOCK(os.lstat(path).st_mode) and not answers(path)):
                 os.unlink(path)
 
 
@@ -99,7 +91,7 @@ def answers(address: str) -> bool:
 @contextlib.contextmanager
 def _alone(name: str = "") -> Iterator[None]:
     """Of the ranks that find no keeper, only one starts it."""
-    path = f"{_private(addresses.own_directory())}/{name}"
+    path = f"{private_directory(addresses.own_directory())}/{name}"
     fd = os.open(path, os.O_RDONLY | os.O_CREAT if name else os.O_RDONLY, 0o600)
     try:
         fcntl.flock(fd, fcntl.LOCK_EX)

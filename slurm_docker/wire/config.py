@@ -14,6 +14,7 @@ NETWORKS = ("host", "none", "bridge")
 # Earlier releases' keys that have lost their meaning. A file may still have them.
 RETIRED = {
     "docker": ("spare_containers", "spare_sandboxes"),
+    "engine": ("directory",),
     "images": ("build",),
     "registries": ("shared",),
 }
@@ -61,7 +62,6 @@ class Stores:
 @dataclass(frozen=True)
 class JobEngine:
     use: Literal["auto", "allow", "deny"] = "auto"
-    directory: str = "/var/cache/sdocker/engines"
     subnet: str = "198.18.0.0/15"
 
 
@@ -228,7 +228,6 @@ def _check_paths(config: Config) -> None:
         "audit.file": [config.audit.file],
         "images.work_directory": [config.images.work_directory or "/"],
         "stores.user": [config.stores.user.replace("{home}", "/") or "/"],
-        "engine.directory": [config.engine.directory],
         "stores.site": config.stores.site,
         "stores.cache_directory": [config.stores.cache_directory],
         "mounts.roots": config.mounts.roots,

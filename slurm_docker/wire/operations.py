@@ -6,7 +6,7 @@ from typing import Annotated, Any, Generic, Literal, TypeVar
 
 from .helpers import DriverSetup
 from .run import Description, TaskView
-from .values import Gpu, Metadata, Selection
+from .values import Gpu, IdMaps, Metadata, Selection
 
 Result = TypeVar("Result")
 Names = Annotated[tuple[str, ...], 1000]
@@ -174,6 +174,8 @@ class EnginePlaces:
     runtime: str
     data: str
     subnet: str
+    # Those of its user namespace.
+    ids: IdMaps
 
 
 @dataclass(frozen=True)
@@ -182,8 +184,16 @@ class LocateEngine(Operation[EnginePlaces]):
 
 
 @dataclass(frozen=True)
-class HostEngine(Operation[None]):
-    """Moves the caller into its job's extern step. A Handle comes first: the user namespace for the engine."""
+class StartEngine(Operation[None]):
+    """Executes this as root of the user's range, unless the engine runs. A Handle comes first: its pidfd."""
+
+    argv: Names
+    env: Table
+
+
+@dataclass(frozen=True)
+class StopEngine(Operation[None]):
+    """Returns when the engine and its containers have ended."""
 
 
 @dataclass(frozen=True)
@@ -200,4 +210,4 @@ class EngineGpus:
 
 @dataclass(frozen=True)
 class PlanEngineGpus(Operation[EngineGpus]):
-    task: TaskView
+    """All of the job's GPUs on this node, with their driver."""

@@ -15,7 +15,7 @@ from ...common.errors import SdockerError, tell
 from ...plan import references
 from . import output
 from .images import several
-from .requests import Command, container_keeper, library
+from .requests import Command, library
 
 if TYPE_CHECKING:
     from ...jobengine.engine import Engine
@@ -25,7 +25,6 @@ if TYPE_CHECKING:
 def _engine() -> "Engine":
     from ...jobengine.engine import Engine
 
-    container_keeper()
     return Engine()
 
 
