@@ -123,6 +123,8 @@ static int find_keeper(void)
         keeper = call(SITES_KEEPER, job, getuid(), getgid());
     if (keeper < 0)
         keeper = call(OWN_KEEPER, getuid(), job, getgid(), "job");
+    if (keeper < 0 && !step)
+        keeper = call(OWN_KEEPER, getuid(), job, getgid(), "batch");
     if (keeper >= 0)
         return keeper;
     int daemon = call(SDOCKERD);

@@ -137,8 +137,6 @@ def keeper(job: int) -> None:
     from ..keeper import own
     from . import delegated
 
-    # Slurm gives such a step none of its variables.
-    os.environ["SLURM_JOB_ID"] = str(job)
     own.start_here(job, addresses.JOB, delegated.act, is_whole_step=True)
 
 

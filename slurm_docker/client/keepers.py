@@ -60,9 +60,7 @@ def _start(place: cgroups.Place, need: Need) -> None:
     # These lie above this module, and only a task that starts a keeper pays for loading them.
     own = importlib.import_module("..keeper.own", __package__)
     delegate = importlib.import_module("..cli.delegated", __package__).act
-    if place.step == "batch":
-        own.start_here(place.job, addresses.JOB, delegate)
-    elif need == "lasting":
+    if need == "lasting":
         own.start_in_own_step(place.job)
     else:
         own.start_here(place.job, place.step, delegate)
@@ -77,6 +75,8 @@ def connect(need: Need) -> socket.socket:
         addresses.of_sites_keeper(place.job, os.getuid(), os.getgid()),
     ]
     own = addresses.of_own_keeper(place.job, place.step)
+    if need == "step" and place.step == addresses.BATCH:
+        need = "any"
     candidates = {"step": [own, *lasting], "any": [*lasting, own], "lasting": lasting}[need]
     for _ in range(ATTEMPTS):
         if connection := next(filter(None, map(_call, candidates)), None):
@@ -123,6 +123,11 @@ class Keeper:
             return False
         return True
 
+    def _await_farewell(self) -> None:
+        """A keeper in this step may end now, and has to be gone before we are, or Slurm sleeps for a second."""
+        with contextlib.suppress(OSError):
+            self.connection.recv(1)
+
     def _next(self) -> protocol.Frame:
         """Returns the answer, or Data."""
         try:
@@ -131,6 +136,7 @@ class Keeper:
         except protocol.Hangup:
             raise protocol.Hangup("the job's keeper went away before it had answered", "try again") from None
         if frame.holds(protocol.Failure):
+            self._await_farewell()
             raise schema.load(protocol.Failure, frame.body).error()
         return frame
 
@@ -167,6 +173,7 @@ class Keeper:
 
     def ask(self, operation: "Operation[T]") -> T:
         result = self.hold(operation)
+        self._await_farewell()
         self.connection.close()
         return result
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from .. import shim
 from ..common import kernel
-from ..common.errors import SdockerError
+from ..common.errors import NoNamespaces, SdockerError
 from ..plan.ids import IdRange
 from ..wire.config import Config
 from ..wire.values import IdMaps
@@ -65,7 +65,7 @@ def make(caller: Caller, account: Account, config: Config) -> tuple[int, IdMaps]
     ) as maker:
         assert maker.stdout
         if not maker.stdout.read(1):
-            message = f"{os.uname().nodename} allows users no user namespace"
-            raise SdockerError(message, "`sdocker doctor` tells what to ask the admins for")
+            message = f"can't make a user namespace on {os.uname().nodename}, which allows users none"
+            raise NoNamespaces(message, "`sdocker doctor` tells what to ask the admins for")
         _write_maps(maker.pid, maps)
         return os.open(f"/proc/{maker.pid}/ns/user", os.O_RDONLY), maps

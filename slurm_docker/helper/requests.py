@@ -4,7 +4,7 @@ import logging
 import socket
 import time
 
-from ..common.errors import NotFound, OutsideJob, SdockerError
+from ..common.errors import SdockerError
 from ..wire import protocol, site
 from . import audit, callers, directories, gpus, images, keepers, namespaces
 from .callers import Caller
@@ -18,9 +18,8 @@ log = logging.getLogger(__name__)
 def refuse(client: socket.socket, error: Exception) -> None:
     if not isinstance(error, SdockerError):
         error = SdockerError(f"sdockerd failed: {error}", "tell the admins; its log has more")
-    failure = protocol.Failure(error.message, error.hint, isinstance(error, NotFound), isinstance(error, OutsideJob))
     try:
-        protocol.send(client, failure)
+        protocol.send(client, protocol.Failure.of(error))
     except protocol.Hangup:
         return
 

@@ -195,8 +195,8 @@ class Container:
     def monitors(self) -> set[int]:
         return {task.monitor for task in self.tasks if task.monitor and task.status is None}
 
-    def kill(self, notice: str = "") -> None:
-        for task in self.tasks:
+    def kill(self, notice: str = "", only: Sequence[Task] = ()) -> None:
+        for task in only or self.tasks:
             if notice and task.status is None:
                 task.notices.append(notice)
             task.signal(signal.SIGKILL)
@@ -210,8 +210,21 @@ class Container:
         os.close(root)
         return found
 
+    def _kill_largest(self, pids: set[int]) -> None:
+        """As with the kernel's limit, an `exec` that takes too much does not end a service that takes little."""
+        trees = {task: processes.descendants([task.monitor]) for task in self.tasks if task.monitor in self.monitors()}
+        guests = {task: tree for task, tree in trees.items() if task.role != "main"}
+        rest = pids.difference(*guests.values())
+        largest = max([rest, *guests.values()], key=lambda tree: processes.memory(tree, is_exact=False))
+        notice = f"the command was killed: it used more than its --memory of {show_size(self.plan.memory_limit)}"
+        self.is_oom_killed = True
+        self.kill(notice, [task for task in guests if guests[task] is largest])
+        processes.send(largest, signal.SIGKILL)
+        while self.state == "running" and processes.memory(largest, is_exact=False):
+            time.sleep(0.01)
+
     def watch_memory(self) -> None:
-        """Holds all its processes to --memory by looking, as Slurm's cgroups are root's. The job's limit holds anyway."""
+        """Holds all its processes to --memory by looking, as Slurm's cgroups are root's."""
         limit, strays, searched = self.plan.memory_limit, set[int](), 0.0
         while self.state == "running":
             if time.monotonic() > searched + 1:
@@ -220,10 +233,8 @@ class Container:
             pids = (strays | processes.descendants(self.monitors() | strays)) - self.monitors()
             used = processes.memory(pids, is_exact=False)
             if used > limit and (used := processes.memory(pids, is_exact=True)) > limit:
-                self.is_oom_killed = True
-                self.kill(f"the command was killed: it used more than its --memory of {show_size(limit)}")
-                processes.send(pids, signal.SIGKILL)
-                return
+                self._kill_largest(pids)
+                continue
             time.sleep(min(max((limit - used) / BYTES_PER_SECOND, 0.003, 4 * (time.thread_time() - began)), 1))
 
     def close(self, shares_files: bool) -> None:

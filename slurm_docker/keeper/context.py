@@ -16,7 +16,7 @@ class Context:
     connection: Connection
     job: Job
     memory: Memory
-    # Whether the keeper lasts as long as its job, and whether its directory is on a disk of the site's.
+    # Whether the keeper goes on after its last client, and whether its directory is on a disk of the site's.
     is_lasting: bool
     is_sites: bool
     # This is closed when the handler has returned.

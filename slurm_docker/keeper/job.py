@@ -25,6 +25,7 @@ from ..wire.config import Config
 from . import output
 from .audit import Audit
 from .container import KILLED, Container, Task, now
+from .services import Services
 from .storage import Files, Storage
 
 MAX_ENDED = 1000
@@ -54,8 +55,9 @@ def _shares_files(plan: Plan, task: Task, other: Container) -> bool:
 
 
 class Job:
-    def __init__(self, number: int, directory: str, namespaces: Namespaces) -> None:
+    def __init__(self, number: int, directory: str, namespaces: Namespaces, services: Services) -> None:
         self.number = number
+        self.services = services
         self.storage = Storage(directory, namespaces, self._lose_image)
         self.audit = Audit()
         # Guards the list, and each container's state and tasks. It is notified when one of those changes.
@@ -208,7 +210,7 @@ class Job:
             self._free(container, log_too=True)
 
     def tidy(self, config: Config, just_ended: Container | None = None) -> None:
-        """Frees what nobody can ask for any more. The files of ended containers also go when the disk is nearly full."""
+        """Frees what nobody can ask for any more. Ended containers' files also go when the disk is nearly full."""
         if just_ended and just_ended not in self._containers:
             self._free(just_ended, log_too=True)
         ended = [each for each in self.containers() if each.state == "exited" and not each.is_kept]
@@ -217,8 +219,10 @@ class Job:
         for container in unnamed[UNNAMED_WITH_FILES:]:
             self._free(container, log_too=False)
         floor = parse_size(config.images.min_free_space, "images.min_free_space")
+        # A disk may be smaller than the floor.
+        floor = min(floor, self.storage.size() // 4)
         for container in reversed(ended):
-            if container.files and self.storage.free_space() < floor < self.storage.size():
+            if container.files and self.storage.free_space() < floor:
                 self._free(container, log_too=False)
 
     @contextlib.contextmanager
@@ -253,7 +257,7 @@ class Job:
             if task.role == "main":
                 task.signal(number)
 
-    def stop(self, container: Container, number: int | None, seconds: int | None, waiting: Waiting) -> None:
+    def stop(self, container: Container, number: int | None, seconds: float | None, waiting: Waiting) -> None:
         """With None, what the container was started with holds."""
         metadata = container.first.request.metadata
         seconds = metadata.stop_seconds if seconds is None else seconds
@@ -261,6 +265,11 @@ class Job:
         self.signal(container, number or metadata.stop_signal or parse_signal(usual, "the image's STOPSIGNAL"), waiting)
         if not self.ends_within(container, seconds if seconds >= 0 else math.inf, waiting):
             self.signal(container, signal.SIGKILL, waiting)
+
+    def stop_within(self, container: Container, seconds: float) -> None:
+        """Stops it as it was started to be stopped, but in no more time than this."""
+        own = container.first.request.metadata.stop_seconds
+        self.stop(container, None, min(own, seconds) if own >= 0 else seconds, lambda: None)
 
     def remove(self, container: Container, force: bool, waiting: Waiting) -> None:
         """Removes it with the containers of its other ranks, which have its name too."""

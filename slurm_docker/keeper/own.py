@@ -7,26 +7,23 @@ import os
 import signal
 import socket
 import stat
-import subprocess
 import tempfile
 from collections.abc import Iterator
 
 from ..client import site
-from ..common import forks, mountinfo, programs
+from ..common import forks, mountinfo
 from ..common.errors import SdockerError
 from ..common.files import private_directory
 from ..common.units import is_within
 from ..mpi import launcher
 from ..rootfs import namespaces
-from ..slurm import cgroups, conf
+from ..slurm import cgroups, steps
 from ..wire import addresses
 from ..wire.values import IdMaps
 from . import callers, processes, server
 
 # An overlay can't have its changes on these.
 UNFIT = ("overlay", "nfs", "nfs4", "lustre", "gpfs", "beegfs", "ceph", "cifs", "fuse", "panfs", "wekafs")
-# With these, srun would take the new step for a part of this one.
-STEP_VARIABLES = ("SLURM", "SRUN", "PMI", "_SLURM", "PYXIS_", "SDOCKER_CONTAINER_", "_SDOCKER")
 
 
 def make_namespace() -> tuple[int, IdMaps]:
@@ -114,7 +111,7 @@ def _first_of_step() -> int:
 
 
 def _prepare(job: int, address: str) -> tuple[socket.socket, str, int]:
-    """With the lock held. Returns the listener, the keeper's directory, and a lock on that until the keeper has its own."""
+    """With the lock held. Returns the listener, the keeper's directory, and a lock on that."""
     top = work_directory()
     directory = tempfile.mkdtemp(prefix=f"{job}-", dir=top)
     lock = os.open(directory, os.O_RDONLY)
@@ -127,14 +124,14 @@ def _prepare(job: int, address: str) -> tuple[socket.socket, str, int]:
 
 
 def start_here(job: int, scope: str, delegate: server.Delegate, is_whole_step: bool = False) -> None:
-    """Returns once it takes connections. With `is_whole_step` this process becomes the keeper, and says so on stdout."""
+    """Returns once it takes connections. With `is_whole_step` we become the keeper, and say so on stdout."""
     address = addresses.of_own_keeper(job, scope)
     with _alone():
         if answers(address):
             return
         namespace, ids = make_namespace()
         listener, directory, lock = _prepare(job, address)
-    script = os.pidfd_open(_first_of_step()) if scope == addresses.JOB and not is_whole_step else None
+    script = os.pidfd_open(_first_of_step()) if scope == addresses.BATCH else None
     if is_whole_step:
         os.write(1, b"\n")
     elif child := os.fork():
@@ -152,6 +149,8 @@ def start_here(job: int, scope: str, delegate: server.Delegate, is_whole_step: b
         for fd in range(3):
             os.dup2(null, fd)
         forks.close_all_but([listener.fileno(), namespace, lock, script])
+        # Slurm gives a step of its own none of its variables.
+        os.environ["SLURM_JOB_ID"] = str(job)
         server.serve(listener, directory, namespace, ids, scope, delegate, script, lock)
     finally:
         os._exit(0)
@@ -159,29 +158,11 @@ def start_here(job: int, scope: str, delegate: server.Delegate, is_whole_step: b
 
 def start_in_own_step(job: int) -> None:
     """For what must outlive the caller's step. Returns once the keeper takes connections."""
-    release = conf.release() or "99"
-    beside = "--external-launcher" if release >= "23.11" else "--overlap"
-    argv = [programs.require("srun"), f"--jobid={job}", f"--nodelist={conf.node_name()}", "--nodes=1", "--ntasks=1"]
-    argv += [
-        beside,
-        "--mpi=none",
-        "--input=none",
-        "--chdir=/",
-        "--job-name=sdocker-keeper",
-        *launcher.SELF,
-        "keeper",
-        str(job),
-    ]
-    env = {
-        name: value for name, value in os.environ.items() if name == "SLURM_CONF" or not name.startswith(STEP_VARIABLES)
-    }
     with _alone("step"):
         if answers(addresses.of_own_keeper(job, addresses.JOB)):
             return
         os.close(make_namespace()[0])
-        with subprocess.Popen(
-            argv, env=env, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.PIPE
-        ) as srun:
+        with steps.start_beside(job, "sdocker-keeper", [*launcher.SELF, "keeper", str(job)]) as srun:
             assert srun.stdout and srun.stderr
             if not srun.stdout.read(1) and not answers(addresses.of_own_keeper(job, addresses.JOB)):
                 cause = srun.stderr.read().decode(errors="replace").strip().partition("\n")[0]

@@ -11,14 +11,14 @@ import socket
 import threading
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NoReturn
 
 from ..common import forks
-from ..common.errors import NotFound, OutsideJob, SdockerError
+from ..common.errors import SdockerError
 from ..plan import references
 from ..rootfs.namespaces import Namespaces
-from ..slurm import cgroups
+from ..slurm import cgroups, steps
 from ..wire import addresses, protocol
 from ..wire import config as policy
 from ..wire.operations import ListContainers
@@ -30,6 +30,7 @@ from .context import Context
 from .facts import Memory
 from .handlers import HANDLERS
 from .job import Job
+from .services import Services
 
 HOUSEKEEPING_SECONDS = 10
 # Reads a task's command line in a child, given the task's socket, a socket to us, and the task's pid.
@@ -37,9 +38,8 @@ Delegate = Callable[[socket.socket, socket.socket, int], object]
 
 
 def _refuse(peer: socket.socket, error: SdockerError) -> None:
-    failure = protocol.Failure(error.message, error.hint, isinstance(error, NotFound), isinstance(error, OutsideJob))
     with contextlib.suppress(SdockerError):
-        protocol.send(peer, failure)
+        protocol.send(peer, protocol.Failure.of(error))
 
 
 def _has_our_mounts(pid: int) -> bool:
@@ -60,7 +60,9 @@ class Keeper:
         self._lock = threading.Lock()
         self._clients = 0
         # Whether it ends with its last client.
-        self._is_ending = not self._is_lasting
+        self._is_ending = scope not in (addresses.JOB, addresses.BATCH)
+        self._is_sites = self._address.startswith(addresses.SITES_KEEPERS)
+        self._winding_down = threading.Lock()
 
     def _hand_to_delegate(self, connection: Connection, cleanup: contextlib.ExitStack) -> None:
         """The task stays the caller, and from here on a child of ours speaks for it."""
@@ -88,9 +90,10 @@ class Keeper:
         if frame.holds(protocol.Delegate):
             self._hand_to_delegate(connection, cleanup)
             frame = protocol.receive(connection.socket, protocol.MAX_REQUEST)
-        is_sites = self._address.startswith(addresses.SITES_KEEPERS)
         config = references.checked(policy.read())
-        context = Context(config, connection, self.job, self._memory, self._is_lasting, is_sites, cleanup, farewell)
+        context = Context(
+            config, connection, self.job, self._memory, not self._is_ending, self._is_sites, cleanup, farewell
+        )
         if frame.holds(RunRequest):
             context.facts.task = (request := frame.request(RunRequest)).task
             start.run(context, request)
@@ -134,12 +137,18 @@ class Keeper:
         finally:
             os._exit(0)
 
-    def _wind_down(self) -> None:
-        """Slurm ends the job. Other commands get its signal themselves, and may need their image for a checkpoint."""
-        for container in self.job.containers():
-            if container.first.request.detach and container.state == "running":
-                arguments = (container, None, None, lambda: None)
-                threading.Thread(target=self.job.stop, args=arguments, daemon=True).start()
+    def _others_run(self) -> bool:
+        if not self._is_lasting or not self._place.step_cgroup:
+            return False
+        return bool(steps.own_processes_elsewhere(self._place.step_cgroup) - {self.job.services.relay})
+
+    def wind_down(self) -> None:
+        """For the job's end. Other steps get Slurm's signal themselves, and may still need us, as for a checkpoint."""
+        if not self._winding_down.acquire(blocking=False):
+            return
+        self.job.services.stop()
+        while self._others_run():
+            time.sleep(0.02)
         with self._lock:
             self._is_ending = True
             self._end_if_idle()
@@ -157,7 +166,7 @@ class Keeper:
             elif info.si_signo == signal.SIGCONT:
                 continued = int(time.monotonic())
             elif time.monotonic() < continued + 3 or signal.SIGCONT in signal.sigpending():
-                self._wind_down()
+                threading.Thread(target=self.wind_down, daemon=True).start()
 
     def accept(self) -> NoReturn:
         while True:
@@ -193,18 +202,32 @@ def serve(
     # Whoever can take this lock knows that we have died, and may remove the directory.
     fcntl.flock(os.open(directory, os.O_RDONLY) if lock is None else lock, fcntl.LOCK_EX)
     place = cgroups.locate(cgroups.of_process(os.getpid())) or cgroups.Place(int(os.environ["SLURM_JOB_ID"]), scope, "")
-    job = Job(place.job, directory, Namespaces(namespace, ids, callers.own_identity()))
+    is_extern = place.step == "extern"
+    job = Job(place.job, directory, Namespaces(namespace, ids, callers.own_identity()), Services(place.job, is_extern))
     job.storage.empty()
     os.dup2(os.open(f"{directory}/log", os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600), 2)
     keeper = Keeper(listener, job, place, scope, delegate)
     threading.Thread(target=keeper.accept, daemon=True).start()
     if script is not None:
-        threading.Thread(target=_end_with, args=(keeper, script), daemon=True).start()
+        _after([script], keeper.end)
+    # Slurm sleeps for a second if it finds us at the extern step's end, so we look for earlier signs of that.
+    if is_extern:
+        for step in ("batch", "extern"):
+            with contextlib.suppress(ProcessLookupError):
+                tasks = steps.tasks(f"{os.path.dirname(place.step_cgroup)}/step_{step}")
+                _after([*map(os.pidfd_open, tasks)], keeper.wind_down)
     keeper.look_after()
 
 
-def _end_with(keeper: Keeper, script: int) -> None:
-    poller = select.poll()
-    poller.register(script, select.POLLIN)
-    poller.poll()
-    keeper.end()
+def _after(pidfds: Sequence[int], action: Callable[[], None]) -> None:
+    """Has the action called when all these processes have ended, unless there are none."""
+
+    def wait() -> None:
+        for pidfd in pidfds:
+            poller = select.poll()
+            poller.register(pidfd, select.POLLIN)
+            poller.poll()
+        action()
+
+    if pidfds:
+        threading.Thread(target=wait, daemon=True).start()

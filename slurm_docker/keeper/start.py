@@ -1,6 +1,7 @@
 """A task's start and end, as the keeper sees them. `run` has the whole of it."""
 
 import contextlib
+import functools
 import os
 import subprocess
 import threading
@@ -187,6 +188,13 @@ def _hand_over(context: Context, container: Container, task: Task, seen_as: Desc
         context.connection.send(started, [monitor.fileno()])
 
 
+def _stop_with_job(context: Context, container: Container) -> None:
+    stop = functools.partial(context.job.stop_within, container)
+    context.cleanup.callback(context.job.services.discard, stop)
+    if warning := context.job.services.add(stop):
+        context.connection.send(protocol.Progress(f"warning: {warning}", is_warning=True))
+
+
 def _release(container: Container, task: Task) -> None:
     text = "".join(f"sdocker: {line}\n" for notice in task.notices for line in notice.splitlines())
     if task.request.detach and container.log:
@@ -228,6 +236,8 @@ def run(context: Context, request: RunRequest) -> None:
         task = Task(request, connection.place, "main")
         container = job.place(context.config, decision.plan, task, lower, sources.binds, sources.variables)
     try:
+        if request.detach and task.role == "main":
+            _stop_with_job(context, container)
         with container.lock:
             if isinstance(decision, Start):
                 _build_once(context, container, lower, sources, mounts[0] if mounts else None)

@@ -12,6 +12,8 @@ int main(int argc, char **argv)
         run_client(atoi(argv[2]), atoi(argv[3]), atoi(argv[4]), argv[5], argc > 6 ? argv + 6 : NULL);
     if (argc == 3 && !strcmp(argv[1], "enter"))
         run_enter(atoi(argv[2]));
+    if (argc == 3 && !strcmp(argv[1], "relay"))
+        run_relay(atoi(argv[2]));
     if (argc == 2 && !strcmp(argv[1], "init"))
         run_init();
     if (argc >= 2 && !strcmp(argv[1], "namespace"))

@@ -161,6 +161,7 @@ _Noreturn void run_call(const char *program, char **arguments);
 _Noreturn void run_report(void);
 _Noreturn void run_namespace(int parent);
 _Noreturn void run_init(void);
+_Noreturn void run_relay(pid_t keeper);
 _Noreturn void run_enter(int line);
 _Noreturn void run_supervisor(const char *path);
 _Noreturn void run_monitor(const struct orders *orders);

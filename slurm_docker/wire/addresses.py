@@ -6,8 +6,9 @@ from . import site
 
 SITES_KEEPERS = site.KEEPERS
 of_sites_keeper = site.keeper_socket
-# The scope of a keeper that lasts as long as its job. Any other has its step's number.
+# The scope of a keeper that lasts as long as its job. Any other has its step's name.
 JOB = "job"
+BATCH = "batch"
 # The variable by which a keeper tells its children its scope.
 SCOPE = "_SDOCKER_KEEPERS_SCOPE"
 

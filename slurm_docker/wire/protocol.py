@@ -50,6 +50,11 @@ class Failure:
     outside_job: bool = False
     no_namespaces: bool = False
 
+    @classmethod
+    def of(cls, error: SdockerError) -> "Failure":
+        kinds = (isinstance(error, kind) for kind in (NotFound, OutsideJob, NoNamespaces))
+        return cls(error.message, error.hint, *kinds)
+
     def error(self) -> SdockerError:
         if self.outside_job:
             return OutsideJob(os.environ.get("SLURM_JOB_ID", ""))

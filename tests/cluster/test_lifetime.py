@@ -88,40 +88,48 @@ def test_scancel_ends_a_command_that_ignores_term(anyone):
     anyone.out("scancel --name=stubborn")
     job.expect(f"\n{signal.SIGTERM}\n")
     job.finish()
-    cleanup.settle()
 
 
 def test_sigkill_at_any_moment_leaves_nothing(anyone):
-    # A start takes a few hundred milliseconds, so these delays fall into each of its phases.
-    kills = "for delay in $(seq 0.02 0.03 0.8); do timeout -s KILL $delay sdocker run lab/busybox sleep 600; done"
-    job = anyone.start(f"srun bash -c '{kills}; echo done; cat' 2>/dev/null")
-    job.expect("done")
+    # These delays fall into each phase of a start, of a keeper's too. The last ones must find the command running.
+    script = """
+    for delay in $(seq 0.005 0.005 0.05) $(seq 0.06 0.04 0.4); do
+        timeout -s KILL $delay sdocker run lab/busybox sleep 6543 || test $? = 137 || echo failed
+    done
+    sdocker run lab/busybox sh -c 'touch up; exec sleep 6543' &
+    until [ -e up ]; do kill -0 $! || exit; sleep 0.1; done
+    kill -KILL $!
+    while pgrep -f '^sleep 6543' > /dev/null; do sleep 0.1; done
+    echo done; cat
+    """
+    anyone.write("kills", script)
+    job = anyone.start("srun bash kills 2> /dev/null")
+    job.expect("^done")
     driving.until(lambda: not cleanup.containers(), lambda: f"{cleanup.containers()} to go while the job still runs")
 
 
 def test_scancel_kill_of_starting_ranks_leaves_nothing(anyone):
-    for delay in (0.1, 0.3, 0.5, 0.8):
+    for delay in (0, 0.1, 0.4):
         job = anyone.start("srun -n3 --job-name=doomed sh -c 'echo go; exec sdocker run lab/busybox sleep 600'")
         job.expect("go")
         anyone.out(f"sleep {delay}; scancel --signal=KILL --name=doomed")
         assert job.finish() != 0
-    cleanup.settle()
 
 
-def test_docker_kill_by_an_admin_ends_the_task(user):
-    job = user.start("srun sdocker run --pid host lab/busybox sh -c 'echo up; sleep 600'")
+def test_docker_kill_by_an_admin_ends_a_task_in_direct_mode(direct):
+    job = direct.start("srun sdocker run --pid host lab/busybox sh -c 'echo up; sleep 600'")
     job.expect("up")
     nodes.admin("node1", "docker", "kill", cleanup.only_container())
     assert job.finish() == 137
 
 
-def test_ranks_share_a_container_but_lines_do_not(user):
-    user.write(
+def test_ranks_share_a_container_but_lines_do_not(either):
+    either.write(
         "rank",
         "touch /tmp/$1-$SLURM_PROCID seen-$1-$SLURM_PROCID; "
         "until [ $(ls seen-$1-* | wc -l) = 3 ]; do sleep .1; done; echo $(ls /tmp)",
     )
-    lines = user.out("srun -n3 bash -c 'sdocker run lab/busybox sh rank a; sdocker run lab/busybox sh rank b'")
+    lines = either.out("srun -n3 bash -c 'sdocker run lab/busybox sh rank a; sdocker run lab/busybox sh rank b'")
     assert sorted(lines.splitlines()) == ["a-0 a-1 a-2"] * 3 + ["b-0 b-1 b-2"] * 3
 
 
