@@ -66,7 +66,7 @@ class Keeper:
 
     def _hand_to_delegate(self, connection: Connection, cleanup: contextlib.ExitStack) -> None:
         """The task stays the caller, and from here on a child of ours speaks for it."""
-        if not _has_our_mounts(connection.pid):
+        if not policy.read().tasks.delegate or not _has_our_mounts(connection.pid):
             raise protocol.Hangup("the task has to read its command line itself")
         ours, theirs = socket.socketpair()
         with theirs, connection.socket as task:

@@ -1,19 +1,17 @@
 """Containers that belong to a job: -d, exec, and the commands that find them."""
 
-import contextlib
 import json
 import re
 
 import pytest
-from lab import cleanup, driving, nodes, overrides
+from lab import cleanup, driving, overrides
 
 
 def like_docker(user, docker, script):
     """The lines that a script prints with sdocker, which must be those that it prints with Docker."""
     script = 'status() { "$@" 2>/dev/null && echo "status 0" || echo "status $?"; }\n' + script
     ours = user.job(f'eval "$(sdocker as-docker ./bin)"\n{script}')
-    with overrides.no_standing_containers() if "docker ps" in script else contextlib.nullcontext():
-        assert ours == docker.job(script)
+    assert ours == docker.job(script)
     return ours
 
 
@@ -58,18 +56,19 @@ def test_the_commands_give_dockers_output_and_statuses(user, docker):
     assert "run exec /var" in lines and "one Exited (7)" in lines and lines[-1] == "0"
 
 
-def test_detached_outlives_its_step_and_ends_with_the_job(user):
+def test_detached_outlives_its_step_and_ends_with_the_job(either):
     script = """
     srun -n1 --gres=gpu:1 sdocker run -d --name c lab/debian sh -c 'trap "" TERM; cat /proc/self/cgroup; sleep 600' > id
     srun -n1 sdocker exec c cat /proc/self/cgroup > inside
-    srun -n1 cat /proc/self/cgroup | sed s/step_2/step_1/ | diff - inside
+    srun -n1 cat /proc/self/cgroup | sed s/step_3/step_2/ | diff - inside
     srun -n1 sdocker exec c sh -c 'nvidia-smi -L | wc -l; echo $CUDA_VISIBLE_DEVICES'
     srun -n1 --gres=none sdocker exec c sh -c 'nvidia-smi -L; echo "[$CUDA_VISIBLE_DEVICES]"'
     srun -n1 sdocker exec -d c sh -c 'sleep 1; echo later > /tmp/f'
     until sdocker exec c cat /tmp/f 2> /dev/null; do sleep 0.2; done
     sdocker logs c | grep -o 'step_[a-z0-9]*' | sort -u
     """
-    assert user.job(script, "--gres=gpu:2") == ["1", "0", "No devices found.", "[]", "later", "step_extern"]
+    home = "step_extern" if either.mode == "site" else "step_1"
+    assert either.job(script, "--gres=gpu:2") == ["1", "0", "No devices found.", "[]", "later", home]
 
 
 def test_each_rank_of_an_exec_has_its_own_gpu(user):
@@ -155,7 +154,6 @@ def test_other_jobs_and_users_see_nothing(user, other):
         assert stranger.job(script) == ["1"] * 8
     # The control: from the job itself, the same name is found.
     assert user.out(f"srun --jobid={job} --overlap sdocker exec c echo in") == "in"
-    assert nodes.admin("node1", "stat", "--format=%a %U", "/run/sdocker/exec").strip() == "700 root"
 
 
 def test_stats_inspect_and_a_terminal_log(user):

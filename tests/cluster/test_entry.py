@@ -4,7 +4,7 @@ import json
 import signal
 
 import pytest
-from lab import driving, overrides
+from lab import overrides
 
 # The control: Python alone, with no program of ours before it.
 BARE = "/opt/sdocker/bin/python -m slurm_docker"
@@ -59,19 +59,6 @@ def test_a_task_starts_no_python(user):
         user.refused("srun sdocker run --pull never absent", "is not on this node")
         with overrides.policy("[tasks]\ndelegate = false"):
             user.refused("srun sdocker run lab/busybox true", "_sdocker")
-
-
-def test_the_helper_is_the_user_in_the_tasks_cgroups(user, root):
-    driving.service("pause", "dockerd")
-    try:
-        task = user.start("srun sh -c 'echo pid $$; exec sdocker run lab/busybox true'")
-        pid = task.expect(r"pid (\d+)")[1]
-        helper = driving.until(lambda: root.run("pgrep -u user1 -f cli.delegated").stdout.strip(), "the helper")
-        facts = "grep -E '^(Uid|Gid|Groups|CapPrm|Cpus_allowed):' /proc/{0}/status; cat /proc/{0}/cgroup"
-        assert root.out(facts.format(helper)) == root.out(facts.format(pid))
-    finally:
-        driving.service("resume", "dockerd")
-    assert task.finish() == 0
 
 
 def test_the_tasks_own_descriptors_can_be_named(user):

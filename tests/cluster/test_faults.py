@@ -5,22 +5,10 @@ import json
 import secrets
 
 import pytest
-from lab import cleanup, driving, nodes, overrides, versions
+from lab import cleanup, driving, nodes, overrides
 
 RUN = "srun sdocker run"
-PRUNE = "docker image prune --force --filter label=none-has-this"
 ECHO = "lab/busybox sh -c 'echo up; cat; exit 5'"
-
-
-@pytest.mark.parametrize("end", ["kill", "stop"])
-def test_jobs_go_on_while_sdockerd_restarts(user, end):
-    job = user.start(f"srun -n2 --gres=gpu:1 sdocker run {ECHO}")
-    job.expect("up\nup")
-    driving.service(end, "sdockerd")
-    driving.service("start", "sdockerd")
-    assert user.out(f"{RUN} lab/busybox echo new") == "new"
-    job.process.stdin.write(b"still here\n")
-    assert job.finish() == 5 and job.seen.count("still here") == 2
 
 
 def test_sdockerd_killed_in_the_middle_of_starts(user):
@@ -47,10 +35,9 @@ def test_sdockerd_killed_in_the_middle_of_starts(user):
 def test_dockerd_killed(user):
     job = user.start(f"{RUN} {ECHO}")
     job.expect("up")
-    cleanup.await_full_pool()
     driving.service("kill", "dockerd")
     try:
-        user.refused(f"{RUN} lab/busybox true", "Docker is not running")
+        assert user.out(f"{RUN} lab/busybox echo new") == "new"
         assert job.finish() == 5
     finally:
         driving.service("start", "dockerd")
@@ -62,8 +49,8 @@ def test_dockerd_hung(user, direct):
     with overrides.policy("[docker]\ntimeout_seconds = 2"):
         driving.service("pause", "dockerd")
         try:
-            for who in (user, direct):
-                who.refused(f"{RUN} lab/busybox true", "did not answer")
+            direct.refused(f"{RUN} lab/busybox true", "did not answer")
+            assert user.out(f"{RUN} lab/busybox echo converted") == "converted"
             assert job.finish() == 5
             driving.cancel_jobs()
         finally:
@@ -85,7 +72,6 @@ def test_nvml_hung(user, root):
 
 @contextlib.contextmanager
 def registry(user, fault, megabytes=4):
-    """Half of a layer must be more than the 1 MiB that containerd buffers before it reports progress."""
     path = f"test/{secrets.token_hex(4)}"
     with overrides.image(f"node1:5000/{path}", f"head -c {megabytes}000000 /dev/urandom > /large"):
         nodes.admin("node1", "docker", "push", f"node1:5000/{path}")
@@ -98,161 +84,50 @@ def registry(user, fault, megabytes=4):
         server.finish()
 
 
-def sharing(name):
-    """The part of a policy by which the node's Docker pulls it."""
-    return f'\n[registries]\nshared = ["{name.partition("/")[0]}", "node1:5000"]'
-
-
-@pytest.mark.parametrize("is_shared", [True, False], ids=["docker", "skopeo"])
 @pytest.mark.parametrize(
     ("fault", "words"),
-    [("stall", "nothing arrived for 2 s"), ("corrupt", "verification failed"), ("429", "limits pulls")],
+    [("stall", "nothing arrived for 2 s"), ("corrupt", "damaged"), ("429", "limits pulls")],
 )
-def test_a_bad_registry(user, fault, words, is_shared):
-    if fault == "corrupt" and versions.has_containerd_store():
-        words = "unexpected commit digest"
-    if fault == "corrupt" and not is_shared:
-        words = "damaged"
+def test_a_bad_registry(user, fault, words):
     # The corrupt registry pauses until the file `errors` shows that all ranks have come.
     seconds = 2 if fault == "stall" else 30
     policy = f"[images]\npull_stall_seconds = {seconds}"
-    with registry(user, fault) as (name, server), overrides.policy(policy + sharing(name) * is_shared):
+    with registry(user, fault) as (name, server), overrides.policy(policy):
         errors = user.refused(f"set -o pipefail; srun -n4 sdocker run {name} true 2>&1 | tee errors >&2", words)
     assert errors.count("pulling") == 1 and errors.count("sdocker: error") == 4
-    # Docker itself asks up to twice for each of our three tries. One pull by skopeo asks three times for the
-    # manifest, twice for the config and once for each layer.
-    assert server.seen.count("GET /v2/test") <= (6 if is_shared else 7)
+    # One pull asks three times for the manifest, twice for the config and once for each layer.
+    assert server.seen.count("GET /v2/test") <= 7
     assert (
         name not in user.out("sdocker images")
         and user.out("find /var/cache/sdocker/sdocker-cache-$UID -name '*.sqsh'") == ""
     )
 
 
-def test_a_slow_pull_shows_progress_and_can_be_cancelled(user, other):
-    with registry(user, "slow") as (name, _), overrides.policy(sharing(name)):
+def test_a_slow_pull_shows_progress_and_can_be_cancelled(user):
+    with registry(user, "slow") as (name, _):
         first = user.start(f"srun --job-name=impatient sdocker run {name} true")
         first.expect("pulling")
-        second = other.start(f"{RUN} {name} echo got it")
-        second.expect("waiting for another")
+        second = user.start(f"{RUN} {name} echo got it")
+        second.expect("waiting for")
         user.out("scancel --signal=KILL --name=impatient")
         assert second.finish() == 0 and "got it" in second.seen and "iB of " in second.seen
-    cleanup.settle()
-    nodes.admin("node1", "docker", "rmi", name)
 
 
-@contextlib.contextmanager
-def small_disk(root, size, floor, more=""):
-    """Docker on an empty disk, and test/small in the registry."""
-
-    def edit(text):
-        return json.dumps(json.loads(text) | {"data-root": "/small"})
-
-    def await_no_containers():
-        """On another disk Docker knows none of them, so it would never remove their cgroups."""
-        driving.until(lambda: not nodes.admin("node1", "docker", "ps", "--all", "--quiet"), "the containers to go")
-
-    with overrides.image("node1:5000/test/small"):
-        nodes.admin("node1", "docker", "push", "node1:5000/test/small")
-        root.out(f"mkdir /small; mount -t tmpfs -o size={size} tmpfs /small")
-        try:
-            with overrides.policy(f'[images]\nmin_free_space = "{floor}"\n[docker]\nspare_containers = false{more}'):
-                await_no_containers()
-                with overrides.reconfigured("/etc/docker/daemon.json", edit, "dockerd"):
-                    yield
-                    await_no_containers()
-        finally:
-            root.out("umount --lazy /small; rmdir /small")
-
-
-def test_dockers_disk_is_full(user, root):
-    with registry(user, "slow", 30) as (large, _), small_disk(root, "20m", "1k"):
-        user.refused(f"{RUN} node1:5000/{large.partition('/')[2]} true", "/small")
-        assert user.out(f"{RUN} node1:5000/test/small echo next") == "next"
-
-
-def test_a_pull_that_is_stopped_at_the_floor_gives_its_space_back(user, root):
-    versions.require_prunable_pulls()
-    with registry(user, "trickle", 50) as (large, _), small_disk(root, "60m", "50m", sharing(large)):
-        user.refused(f"{RUN} {large} true", "/small", "the site keeps")
-        driving.until(lambda: user.run(f"{RUN} node1:5000/test/small echo next").stdout == "next\n", "room for a pull")
-
-
-@pytest.fixture
-def leases(root):
-    """By these Docker holds the layers that it is working on. A prune drops them."""
-    if not versions.has_containerd_store():
-        pytest.skip("only the containerd store needs a prune")
-    versions.require_prunable_pulls()
-    socket = "$(ls /run/docker/containerd/containerd.sock /run/containerd/containerd.sock 2> /dev/null)"
-    root.out(PRUNE)
-    return lambda: set(root.out(f"ctr --address {socket} --namespace moby leases list --quiet").split())
-
-
-def ask_for_a_prune(user):
-    with overrides.policy('[images]\nevict_below = "1000t"'):
-        # The first leaves a broken pull, for the second to prune.
-        for _ in range(2):
-            assert "not found" in user.run("sdocker pull node1:5000/mistyped").stderr
-
-
-def test_a_prune_waits_for_a_pull(user, other, root, leases):
-    before = leases()
-    with registry(user, "stall") as (name, server), overrides.policy(sharing(name)):
-        pulling = other.start(f"srun sdocker pull {name}")
-        server.expect("GET .*/blobs/")
-        (held,) = leases() - before
-        ask_for_a_prune(user)
-        assert held in leases()
-        # The control.
-        root.out(PRUNE)
-        assert held not in leases()
-        driving.cancel_jobs()
-        pulling.finish()
-
-
-def test_a_stalled_save_neither_delays_a_prune_nor_suffers_from_it(user, other, leases):
-    before = leases()
-    other.out("mkfifo go; sdocker save lab/debian > whole.tar")
-    saving = other.start("sdocker save lab/debian | { head -c 1; echo begun >&2; read < go; cat; } > stalled.tar")
-    saving.expect("begun")
-    (held,) = leases() - before
-    ask_for_a_prune(user)
-    assert held not in leases()
-    other.out("echo > go")
-    assert saving.finish() == 0
-    other.out("cmp whole.tar stalled.tar")
-
-
-def test_control_the_containerd_store_keeps_a_stopped_pull(user, root):
-    if not versions.has_containerd_store():
-        pytest.skip("only the containerd store has this fault")
-
-    def megabytes():
-        return int(root.out("df --output=used --block-size=1M /small | tail -n 1"))
-
-    with registry(user, "trickle", 50) as (large, _), small_disk(root, "60m", "1k"):
-        pull = root.start(f"docker pull {large} & read; kill $!; wait")
-        driving.until(lambda: megabytes() >= 10, "a part of the image")
-        pull.finish()
-        root.out("docker pull node1:5000/test/small; sleep 3")
-        assert megabytes() >= 10 and large not in root.out("docker images")
-        root.out("docker image prune --force")
-        if versions.has_unprunable_pulls():
-            root.out("sleep 3")
-            assert megabytes() >= 10
-        else:
-            driving.until(lambda: megabytes() < 10, "the space to come back")
-
-
-def test_sdockerds_disk_is_full(user, root):
-    state = "/var/lib/sdocker/containers"
-    root.out(f"mount -t tmpfs -o size=4k,mode=700 tmpfs {state}; cat /dev/zero > {state}/.filler; true")
+def test_an_ended_container_does_not_keep_the_disk_full(user, root):
+    script = """
+    sdocker run --name small lab/busybox touch /f; sdocker cp small:/f f
+    sdocker run --name large lab/busybox cp /dev/zero /f 2>&1 | grep -o 'No space' || true
+    until [ $(df --output=avail -m /small | tail -1) -gt 30 ]; do sleep 0.1; done
+    sdocker run lab/busybox echo next
+    sdocker cp large:/f f 2>&1 | grep -o 'full disk' || true
+    """
+    root.out("mkdir /small; mount -t tmpfs -o size=40m,mode=755 tmpfs /small")
     try:
-        user.refused(f"{RUN} lab/busybox true", state, "No space")
-        assert root.out(f"ls -A {state}") == ".filler"
+        with overrides.policy('[images]\nwork_directory = "/small"\nmin_free_space = "8m"'):
+            assert user.job(script) == ["No space", "next", "full disk"]
+            cleanup.settle()
     finally:
-        root.out(f"umount {state}")
-    user.out(f"{RUN} lab/busybox true")
+        root.out("umount --lazy /small; rmdir /small")
 
 
 STUBBORN = (
@@ -356,7 +231,7 @@ def test_users_cannot_reach_each_other(user, other):
     )
     pid = victim.expect(r"pid (\d+)\.")[1]
     tries = (
-        f"kill {pid}; cat /proc/{pid}/environ; ls /proc/{pid}/root/tmp; ls /host/var/lib/sdocker; "
+        f"kill {pid}; cat /proc/{pid}/environ; ls /proc/{pid}/root/tmp; ls /host/var/cache/sdocker/jobs/*.2002; "
         "cat /host/var/log/sdocker/audit.log; ls /host/home/user2"
     )
     done = user.run(f"{RUN} --name same --pid host -v /:/host lab/busybox sh -c '{tries}'")

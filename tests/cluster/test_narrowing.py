@@ -33,6 +33,38 @@ def test_memory_only_narrows(anyone):
     assert wider.returncode and "more than the task's 100 MiB" in wider.stderr
 
 
+def test_limits_bind_an_exec_too(either):
+    script = """
+    sdocker run -d --name c -m 100m --cpus 1 lab/debian sleep 600 > id
+    sdocker exec c nproc
+    srun sdocker exec c dd if=/dev/zero of=/dev/null bs=200M 2> said || echo $?
+    sdocker inspect -f '{{.State.Running}} {{.State.OOMKilled}}' c
+    sdocker run lab/busybox sh -c 'cat /sys/fs/cgroup/memory.max /sys/fs/cgroup/memory/memory.limit_in_bytes; :'
+    """
+    assert either.job(script, "-c2 --mem=512") == ["1", "137", "true true", str(512 << 20)]
+    assert "--memory of 100 MiB" in either.read("said")
+
+
+def test_shared_pages_count_once(user):
+    user.program("sharing.c")
+    script = """
+    sdocker run --name fits -m 150m lab/debian ./sharing
+    sdocker run --name control -m 80m lab/debian ./sharing || echo $?
+    sdocker inspect -f '{{.State.OOMKilled}}' fits control
+    """
+    assert user.job(script, "--mem=512") == ["137", "false", "true"]
+
+
+def test_runaway_containers_never_make_the_job_run_out_of_memory(user):
+    script = """
+    for _ in $(seq 50); do sdocker run --rm -m 30m lab/debian tail /dev/zero || echo $?; done | uniq -c
+    echo $SLURM_JOB_ID
+    """
+    statuses, job = user.job(script, "--mem=512")
+    assert statuses.split() == ["50", "137"] and user.read("errors").count("--memory of 30 MiB") == 50
+    assert "oom" not in user.read("errors") and "JobState=COMPLETED" in user.out(f"scontrol show job {job}")
+
+
 def test_published_ports(user):
     user.out("mkdir site; head -c 3000000 /dev/urandom > site/f")
     script = f"""

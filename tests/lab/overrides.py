@@ -86,8 +86,8 @@ def no_admin():
             stack.enter_context(replaced("/run/sdocker", None, node))
             for hook in ("prolog", "epilog"):
                 stack.enter_context(replaced(f"/etc/sdocker/{hook}", "#!/bin/sh\n", node, 0o755))
+        stack.callback(cancel_jobs)
         yield
-        cancel_jobs()
 
 
 def route(name):

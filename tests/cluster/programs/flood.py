@@ -10,9 +10,9 @@ import struct
 import sys
 
 from slurm_docker.wire import protocol
-from slurm_docker.wire.run import RunRequest
+from slurm_docker.wire.site import FindNodeImages
 
-RUN = protocol.encode(RunRequest("lab/busybox"))
+RUN = protocol.encode(FindNodeImages("lab/busybox"))
 answers = collections.Counter()
 silent = []
 

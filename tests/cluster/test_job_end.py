@@ -1,0 +1,78 @@
+"""A job's end, its signals and a keeper's death, as its containers meet them."""
+
+import pytest
+from lab import driving, overrides
+
+# It needs its image, and some time, after its signal.
+SERVICE = """
+trap 'sleep 1; ls /usr/bin/perl > stopped; exit' $1
+echo up > up
+while :; do sleep 0.1; done
+"""
+START = """
+sdocker run lab/busybox true
+sdocker run -d --stop-signal USR2 lab/debian sh service USR2 > id
+until [ -e up ]; do sleep 0.1; done
+"""
+# A keeper is the parent of whatever serves an image.
+KEEPER = "$(ps -o ppid= -p $(pgrep -u $UID -x squashfuse_ll) | sort -u)"
+
+
+@pytest.mark.parametrize("ending", ["exit", "scancel", pytest.param("time limit", marks=pytest.mark.slow)])
+def test_a_service_gets_its_stop_signal_and_its_time(either, root, ending):
+    either.write("service", SERVICE)
+    job = either.batch(START if ending == "exit" else f"{START} sleep 600", "--time=5")
+    either.wait_for("up", "up")
+    if ending == "scancel":
+        either.out(f"scancel {job}")
+    if ending == "time limit":
+        root.out(f"scontrol update job={job} EndTime=now+1")
+        # Slurm looks at time limits twice a minute.
+        root.out(f"for _ in $(seq 60); do grep -q LIMIT {either.directory}/out && break; sleep 1; done")
+    assert "sdocker" not in either.wait_job(job)
+    assert either.read("stopped") == "/usr/bin/perl\n"
+
+
+def test_a_service_on_another_node_is_stopped_when_salloc_ends(either):
+    either.write("service", SERVICE)
+    either.write("script", "srun sdocker run -d lab/debian sh service TERM; until [ -e up ]; do sleep 0.1; done")
+    either.out("salloc --quiet --nodelist=node2 bash script")
+    either.wait_for("perl", "stopped")
+
+
+def test_the_image_outlasts_signals_and_the_sigterm_before_a_checkpoint(either):
+    """Here Slurm signals every process, so the keeper and the image's servers get each signal too."""
+    either.write("task", f"trap 'echo got >> signals' USR1 HUP INT\n{SERVICE}")
+    with overrides.reconfigured("/etc/slurm/cgroup.conf", lambda text: text + "SignalChildrenProcesses=yes\n"):
+        job = either.batch("sdocker run lab/debian true; srun sdocker run --pid host lab/debian bash task TERM")
+        either.wait_for("up", "up")
+        for count, name in enumerate(("USR1", "HUP"), 1):
+            either.out(f"scancel --signal={name} {job}")
+            either.wait_for("got\n" * count, "signals")
+        either.out(f"scancel {job}")
+        either.wait_job(job)
+    assert either.read("stopped") == "/usr/bin/perl\n"
+
+
+def test_a_killed_keeper_ends_its_containers_and_the_next_run_works(either):
+    script = f"""
+    sdocker run -d --name c lab/busybox sleep 6543 > id
+    sdocker run lab/busybox sh -c 'touch up; exec sleep 6543' 2> said &
+    until [ -e up ]; do sleep 0.1; done
+    kill -KILL {KEEPER}
+    wait $! || echo $?
+    while pgrep -u $UID -f '^sleep 6543|squashfuse_l[l]' > /dev/null; do sleep 0.1; done
+    sdocker run --name c lab/busybox echo again
+    """
+    assert either.job(script) == ["137", "again"]
+    assert "keeper on the node has died" in either.read("said")
+
+
+def test_a_restarting_sdockerd_never_leads_to_direct_mode(docker):
+    docker.out("sdocker tag lab/busybox stored")
+    driving.service("stop", "sdockerd")
+    try:
+        done = docker.run("srun sdocker run stored sh -c 'grep -c step_ /proc/self/cgroup'")
+    finally:
+        driving.service("start", "sdockerd")
+    assert int(done.stdout) and "direct" not in done.stderr
