@@ -166,11 +166,12 @@ def test_docker_down(user, direct):
         driving.service("start", "dockerd")
 
 
-def test_without_sdockerd_the_mode_is_direct(user, docker):
+def test_a_stopped_sdockerd_does_not_make_the_mode_direct(docker, direct):
+    dry_run = f"{RUN} --dry-run --json lab/busybox"
     driving.service("stop", "sdockerd")
     try:
-        assert json.loads(docker.out(f"{RUN} --dry-run --json lab/busybox"))["mode"] == "direct"
-        assert docker.out(f"{RUN} lab/busybox whoami") == "docker1"
-        user.refused(f"{RUN} lab/busybox true", "sdockerd is not running")
+        assert json.loads(docker.out(dry_run))["mode"] != "direct"
+        assert json.loads(direct.out(dry_run))["mode"] == "direct"
+        assert direct.out(f"{RUN} lab/busybox whoami") == "docker1"
     finally:
         driving.service("start", "sdockerd")
