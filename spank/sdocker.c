@@ -31,6 +31,8 @@ const char sdocker_built_for[] = "sdocker-built-for-slurm=" EXPANDED(SLURM_VERSI
 #define PART "SLURM_SDOCKER_PART"
 /* How Slurm sends a batch job's options. It leaves some in the task's environment, for a later sbatch to send again. */
 #define SLURMS_COPY "_SLURM_SPANK_OPTION_sdocker_"
+/* srun puts this before the command's name, and the node's plugin takes it away. Without one, Slurm fails to execute it. */
+#define GUARD "/sdocker: this node lacks the plugin for containers, so it can't run: "
 
 enum { IMAGE, MOUNTS, NAME };
 
@@ -229,6 +231,8 @@ int slurm_spank_init(spank_t spank, int argc, char **argv)
 
 static bool has_variable(spank_t spank, const char *name)
 {
+    if (!spank_remote(spank))
+        return getenv(name) && *getenv(name);
     char first[2] = "";
     spank_err_t result = spank_getenv(spank, name, first, sizeof first);
     return result == ESPANK_NOSPACE || (result == ESPANK_SUCCESS && *first);
@@ -307,9 +311,30 @@ static bool wants_container(spank_t spank)
            has_variable(spank, "SDOCKER_CONTAINER_NAME") || (by_pyxis && !strcmp(prefix, "container"));
 }
 
+/* Returns where the command's name is kept, or NULL. srun sends that very array, and the task executes it. */
+static char **command_name(spank_t spank)
+{
+    int count;
+    char **words;
+    return spank_get_item(spank, S_JOB_ARGV, &count, &words) == ESPANK_SUCCESS && count > 0 ? words : NULL;
+}
+
+/* Slurm only logs options that a node doesn't know, and would run the command on the host. */
+int slurm_spank_local_user_init(spank_t spank, int argc, char **argv)
+{
+    (void)argc, (void)argv;
+    char **name = command_name(spank);
+    if (name && wants_container(spank) && !starts_with(*name, GUARD))
+        *name = joined(GUARD, "", *name);
+    return 0;
+}
+
 int slurm_spank_task_init(spank_t spank, int argc, char **argv)
 {
     (void)argc, (void)argv;
+    char **name = command_name(spank);
+    if (name && starts_with(*name, GUARD))
+        memmove(*name, *name + strlen(GUARD), strlen(*name) - strlen(GUARD) + 1);
     tidy_variables(spank);
     if (first_of_task(spank, PART "S=")) {
         pass_title(spank);

@@ -50,7 +50,7 @@ RUN = [
     Flag("--add-host", "NAME:IP", "honoured", "add a line to /etc/hosts"),
     Flag("--shm-size", "SIZE", "honoured", "the size of a private /dev/shm; by default the job's memory"),
     Flag("--ulimit", "NAME=SOFT[:HARD]", "honoured", "change a limit, up to the task's hard one"),
-    Flag("--network --net", "NAME", "honoured", "host (the default), none, bridge, or one that the site allows"),
+    Flag("--network --net", "NAME", "honoured", "host (the default), none or bridge"),
     Flag("--ipc", "MODE", "honoured", "host or private; by default ranks and users of a local display or MPS get host"),
     Flag("--pid", "MODE", "honoured", "host or private; by default ranks get host"),
     Flag("--uts", "host", "honoured", "only host, which is also the default"),
@@ -103,7 +103,7 @@ RUN = [
     *_refuse("devices come with the allocation: use srun's --gres", "--device-cgroup-rule="),
     *_refuse("name each port with -p", "--publish-all -P"),
     *_refuse(
-        "the site sets up the networks: use the node's own, with --add-host",
+        "a bridge has no settings: use the node's network, with --add-host",
         *("--domainname=", "--dns=", "--dns-option --dns-opt=", "--dns-search=", "--ip=", "--ip6=", "--link="),
         *("--link-local-ip=", "--mac-address=", "--network-alias --net-alias="),
     ),

@@ -13,8 +13,9 @@ from ..common.frozen import replace
 from ..common.units import clean_path, is_within
 from ..mpi import wiring
 from ..plan.command import Command
+from ..plan.gpus import split_names
 from ..plan.model import SLURM_COMMANDS
-from ..wire.run import Description, Reuse, RunRequest, Started
+from ..wire.run import Description, GpuChoice, Reuse, RunRequest, Started
 from ..wire.values import Metadata, Mount
 from . import mount_syntax, parts, values
 from .parts import PASSED
@@ -63,14 +64,17 @@ class Settings:
         keys = ("WRITABLE", "READONLY")
         writable, read_only = (PASSED + key in self.env for key in keys)
         if not writable and not read_only:
-            writable, read_only = map(self.switch, keys)
+            writable = self.switch("WRITABLE")
+            read_only = self.switch("READONLY") or not self.switch("WRITABLE", default=True)
         if writable and read_only:
             raise _both(*map(self.option, keys))
         return writable, read_only
 
     def user(self) -> str:
         """Empty for whomever a running container has, or else the caller."""
-        return "0" if self.switch("REMAP_ROOT") else str(os.getuid()) * (f"{PASSED}NO_REMAP_ROOT" in self.env)
+        if self.switch("REMAP_ROOT"):
+            return "0"
+        return str(os.getuid()) if f"{PASSED}NO_REMAP_ROOT" in self.env else ""
 
     def unshared(self) -> set[str]:
         names = {*filter(None, self.text("UNSHARE").split(","))}
@@ -193,9 +197,17 @@ def _with_namespaces(request: RunRequest, unshared: set[str]) -> RunRequest:
     return replace(
         request,
         network="none" if "net" in unshared else "host",
-        ipc="private" if "ipc" in unshared else "auto",
+        ipc="private" if "ipc" in unshared else "shared",
         hostname=os.uname().nodename.partition(".")[0] if "uts" in unshared else "",
     )
+
+
+def _gpu_choices(host: Mapping[str, str]) -> tuple[GpuChoice, ...]:
+    """As in pyxis, the job's NVIDIA_VISIBLE_DEVICES chooses among the task's GPUs."""
+    text = host.get("NVIDIA_VISIBLE_DEVICES", "all")
+    if "all" in text.split(","):
+        return ()
+    return (GpuChoice(f"NVIDIA_VISIBLE_DEVICES={text}", names=split_names(text), strict=False),)
 
 
 def _command(settings: Settings, argv: Sequence[str], entrypoint: str | None, display: dict[str, str]) -> Command:
@@ -224,6 +236,7 @@ def build(argv: Sequence[str], host: Mapping[str, str]) -> run.ContainerSpec:
         pull="never" if local else "missing",
         mounts=(*filter(mount_syntax.has_effect, mounts), *wiring.mounts(host)),
         devices=tuple(each.source for each in mounts if mount_syntax.names_devices(each)),
+        gpus=_gpu_choices(host),
         driver_capabilities=tuple(filter(None, host.get("NVIDIA_DRIVER_CAPABILITIES", "").split(","))),
         workdir=settings.text("WORKDIR"),
         create_workdir=False,

@@ -66,13 +66,13 @@ def pivot_here() -> None:
     os.chdir("/")
 
 
-def new_file_system(kind: str, options: dict[str, str | None]) -> int:
+def new_file_system(kind: str, options: dict[str, str | None], flags: int = 0) -> int:
     context = _call(_FSOPEN, kind.encode(), 1)
     try:
         for key, value in {"source": kind, **options}.items():
             _call(_FSCONFIG, context, value is not None, key.encode(), None if value is None else value.encode(), 0)
         _call(_FSCONFIG, context, 6, None, None, 0)
-        return _call(_FSMOUNT, context, 1, 0)
+        return _call(_FSMOUNT, context, 1, flags)
     finally:
         os.close(context)
 

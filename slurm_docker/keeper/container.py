@@ -25,7 +25,7 @@ from ..wire.helpers import Attachment, DriverSetup
 from ..wire.operations import ContainerInfo
 from ..wire.run import Description, RunRequest
 from ..wire.values import Mount
-from . import processes
+from . import network, processes
 from .connection import CREDENTIALS
 from .logs import Log
 from .storage import Files, Storage
@@ -120,6 +120,7 @@ class Container:
         # Its root directory, its namespaces as `built` lists them, and those that root inside has instead.
         self._handles: list[int] = []
         self._lifeline: list[int] = []
+        self._bridge: network.Bridge | None = None
 
     def info(self) -> ContainerInfo:
         is_running = self.state != "exited"
@@ -162,6 +163,8 @@ class Container:
         self._handles = [*answer.fds]
         self.built = schema.load(builder.Built, answer.result)
         self.files.note(self.built.traces)
+        if self.plan.network == "bridge":
+            self._bridge = network.Bridge(spaces.users, self._handles[1 + self.built.kinds.index("net")])
         if self.plan.log_driver != "none":
             self.log = Log(f"{storage.directory}/logs/{self.id}")
 
@@ -176,6 +179,8 @@ class Container:
             for fd in (spaces.inner(self.plan.ids), *self._handles[1 + count :]):
                 shim.say(line, shim.DISGUISE, fd=fd)
             shim.say(line, shim.BECOME, self.plan.has_range, ids=(seen_as.account.uid, seen_as.account.gid))
+        if self.plan.is_filtered:
+            shim.say(line, shim.FILTER)
         if self.log and task.role == "main":
             for stream, end in self.log.ends.items():
                 shim.say(line, shim.LOG, stream, end)
@@ -245,5 +250,7 @@ class Container:
         with self.lock:
             protocol.close_all(self._lifeline)
             protocol.close_all(self._handles)
+        if self._bridge:
+            self._bridge.close()
         if self.log:
             self.log.finish()

@@ -18,7 +18,7 @@ from ..wire.config import Config
 from ..wire.helpers import Inventory
 from ..wire.run import RunRequest, TaskView
 from ..wire.values import Account, Gpu, IdMaps, Image, Selection
-from . import devices
+from . import devices, network
 
 PROLOG_RECORDS = "/run/sdocker/jobs"
 
@@ -110,6 +110,8 @@ class Planner:
         """`image` takes the place of the one that the request names."""
         allocation = self.caller.allocation
         container.check(request, self.caller, self.config)
+        if request.network == "bridge" and not self.direct:
+            network.require()
         selection = functools.reduce(gpus.narrow, request.gpus, self.task_gpus(request.task))
         # In direct mode the specs cost a question to Docker.
         specs = self.node.specs if self.config.devices.cdi_kinds else cdi.Specs(())

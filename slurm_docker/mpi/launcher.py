@@ -37,7 +37,18 @@ class Host:
     slots: int
 
 
+def _check_one_part(env: Mapping[str, str]) -> None:
+    """A job that was submitted from a heterogeneous one has that one's variables too."""
+    parts = [value for name, value in env.items() if re.fullmatch(r"SLURM_JOB_ID_(HET|PACK)_GROUP_\d+", name)]
+    if len(parts) > 1 and env.get("SLURM_JOB_ID") in parts:
+        raise SdockerError(
+            f"`sdocker launch` can't span the {len(parts)} parts of a heterogeneous job",
+            "start the ranks with srun: srun --mpi=pmix sdocker run IMAGE APP : sdocker run IMAGE APP",
+        )
+
+
 def _tasks_per_node(env: Mapping[str, str]) -> list[tuple[str, int]]:
+    _check_one_part(env)
     nodes = conf.expand(env.get("SLURM_JOB_NODELIST", ""))
     if not nodes:
         raise SdockerError("`sdocker launch` needs an allocation", "run it in an sbatch script, or after salloc")
@@ -147,4 +158,4 @@ def remote_shell(
     host, command, with_stdin = parse_ssh(arguments, known)
     srun, kept = on_node(host, wiring.rendezvous(env, known[0].node, "launch") | dict(env))
     worker = [*SELF, "launch", "--worker", *run_words, "sh", "-c", command]
-    return [*srun, *["--input=none"] * (not with_stdin), *worker], kept
+    return [*srun, *([] if with_stdin else ["--input=none"]), *worker], kept

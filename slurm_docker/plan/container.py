@@ -32,8 +32,6 @@ class Caller:
     allocation: Allocation
     hard_limits: tuple[int, ...]
     node_memory: int
-    # The namespaces, of pid, ipc and net, in which it is apart from the host.
-    isolated: tuple[str, ...] = ()
 
 
 def is_other_user(wanted: str, identity: Identity) -> bool:
@@ -87,17 +85,12 @@ def _check_hosts(request: RunRequest) -> None:
             raise SdockerError(f"--add-host {name}: {address[:80]!r} is not an address", "write NAME:IP") from None
 
 
-def _check_namespaces(request: RunRequest, caller: Caller, config: Config) -> None:
+def _check_network(request: RunRequest, config: Config) -> None:
     if request.network not in config.networks.allow:
         allowed = ", ".join(config.networks.allow)
         raise SdockerError(
             f"this site's policy does not allow the network {request.network!r}", f"it allows: {allowed}"
         )
-    if "net" in caller.isolated and request.network != "none":
-        raise SdockerError("this job has its own network namespace, which Docker can't join", "use --network none")
-    for name, sharing in (("pid", request.pid), ("ipc", request.ipc)):
-        if sharing == "host" and name in caller.isolated:
-            raise SdockerError(f"--{name} host: this job has its own {name} namespace", f"leave --{name} out")
 
 
 def _check_outside_commands(request: RunRequest) -> None:
@@ -119,7 +112,7 @@ def check(request: RunRequest, caller: Caller, config: Config) -> None:
     _check_hosts(request)
     if request.name and not re.fullmatch(r"[a-zA-Z0-9][a-zA-Z0-9_.-]{0,127}", request.name):
         raise SdockerError(f"{request.name[:200]!r} is not a container name", "use up to 128 letters, digits and _.-")
-    _check_namespaces(request, caller, config)
+    _check_network(request, config)
     _check_outside_commands(request)
     if min(request.shm_size, request.memory, request.cpus) < 0:
         raise SdockerError("--shm-size, --memory and --cpus can't be negative")
@@ -147,9 +140,8 @@ def _check_image(image: Image) -> None:
         raise SdockerError(f"{image.name}'s variables and command take more than 256 KiB", "rebuild it with fewer")
 
 
-def _shares_with_host(namespace: str, sharing: Sharing, request: RunRequest, caller: Caller) -> bool:
-    wanted = sharing == "shared" or (sharing == "auto" and bool(request.task.launch))
-    return sharing == "host" or (wanted and namespace not in caller.isolated)
+def _shares_with_host(sharing: Sharing, request: RunRequest) -> bool:
+    return sharing in ("host", "shared") or (sharing == "auto" and bool(request.task.launch))
 
 
 def _extra_hosts(request: RunRequest) -> tuple[tuple[str, str], ...]:
@@ -174,11 +166,10 @@ def make(
     memory = caller.allocation.memory or caller.node_memory
     if request.memory > memory:
         warnings += (f"--memory {show_size(request.memory)} is more than the task's {show_size(memory)}, which holds",)
-    host_ipc = _shares_with_host("ipc", request.ipc, request, caller)
+    host_ipc = _shares_with_host(request.ipc, request)
     if host_ipc and request.shm_size and request.ipc != "host" and request.task.rank in ("", "0"):
         warnings += ("--shm-size has no effect, as this container shares the task's /dev/shm; add --ipc private",)
     if host_ipc:
-        # The job may have a /dev/shm of its own, which Docker knows nothing of.
         request = replace(request, mounts=(*request.mounts, Mount("bind", "/dev/shm", "/dev/shm", origin="launcher")))
     if account:
         identity = replace(identity, home=mounts.home_inside(account.name, account.home))
@@ -195,7 +186,7 @@ def make(
         workdir=workdir,
         network=request.network,
         host_ipc=host_ipc,
-        host_pid=_shares_with_host("pid", request.pid, request, caller),
+        host_pid=_shares_with_host(request.pid, request),
         shm_size=0 if host_ipc else request.shm_size or caller.allocation.memory or caller.node_memory // 2,
         read_only=request.read_only,
         log_driver=request.log_driver,
@@ -209,4 +200,5 @@ def make(
         hostname=request.hostname,
         extra_hosts=_extra_hosts(request),
         memory_limit=request.memory if request.memory < memory else 0,
+        is_filtered=config.privileges.filter == "docker",
     )

@@ -1,5 +1,6 @@
 """The plan for a task that enters a running container."""
 
+import functools
 from collections.abc import Callable
 
 from ..common.errors import SdockerError
@@ -103,7 +104,7 @@ def make(
             f"give that option when it starts, or name it {request.name}:no_exec to start beside it with its files",
         )
     warnings = container.privilege_warnings(request, caller.identity, config) + _warnings(request, running)
-    own = {gpu.uuid for gpu in selection.gpus}
+    own = {gpu.uuid for gpu in functools.reduce(gpus.narrow, request.gpus, selection).gpus}
     shared = tuple(gpu for gpu in running.gpus if gpu.uuid in own)
     if request.reuse != "guest" and len(shared) < len(own):
         warnings += (f"{request.name} is running, and has only {len(shared)} of this task's {len(own)} GPUs",)

@@ -15,6 +15,11 @@ SLURM_COMMANDS = ("srun", "sbatch", "salloc", "squeue", "scontrol", "scancel", "
 # Where they appear inside. A directory of our own would drop off the PATH of a login shell.
 OUTSIDE_COMMANDS = "/usr/local/bin"
 
+# A bridge's addresses are those reserved for documentation, so they hide no host of the site's.
+BRIDGE_SUBNET = "203.0.113.0/24"
+# Where slirp4netns puts the node, its name server and the container in that network.
+BRIDGE_GATEWAY, BRIDGE_NAME_SERVER, BRIDGE_ADDRESS = "203.0.113.2", "203.0.113.3", "203.0.113.100"
+
 ZONES, ZONES_INSIDE = "/usr/share/zoneinfo", "/etc/zoneinfo"
 # Where the binds route puts them. NVIDIA's images have this on their search path already.
 DRIVER_LIBRARIES = "/usr/local/nvidia/lib64"
@@ -87,6 +92,8 @@ class Plan:
     hostname: str = ""
     extra_hosts: tuple[tuple[str, str], ...] = ()
     memory_limit: int = 0
+    # Whether it gets Docker's limits on system calls, /proc and /sys.
+    is_filtered: bool = False
     devices: tuple[Device, ...] = ()
     resource_env: dict[str, str] = field(default_factory=dict)
 

@@ -10,7 +10,7 @@ from .. import shim
 from ..common import syscalls
 from ..common.forks import doing
 from ..common.units import is_within
-from ..plan.model import GENERATED, INSIDE, Plan
+from ..plan.model import BRIDGE_ADDRESS, BRIDGE_GATEWAY, BRIDGE_NAME_SERVER, GENERATED, INSIDE, Plan
 from ..wire.helpers import Attachment
 from ..wire.values import Mount
 from . import targets
@@ -24,7 +24,12 @@ USUAL_LINKS = {
     "stderr": "/proc/self/fd/2",
 }
 CGROUPS = "/sys/fs/cgroup"
-LOCAL_HOSTS = "127.0.0.1\tlocalhost\n::1\tlocalhost ip6-localhost ip6-loopback\n"
+LOCAL_HOSTS = ("127.0.0.1\tlocalhost", "::1\tlocalhost ip6-localhost ip6-loopback")
+# Docker hides these, as they tell of the node and its other users.
+MASKED = (
+    *(f"/proc/{name}" for name in ("acpi", "asound", "interrupts", "kcore", "keys", "latency_stats", "sched_debug")),
+    *("/proc/scsi", "/proc/timer_list", "/proc/timer_stats", "/sys/firmware", "/sys/devices/virtual/powercap"),
+)
 
 
 def _bind(source: str, read_only: bool = False, is_device: bool = False) -> int:
@@ -52,13 +57,48 @@ def _nodes_text(path: str) -> str:
     return ""
 
 
-def _network_files(plan: Plan) -> dict[str, str]:
-    name = plan.hostname or os.uname().nodename
-    hosts = _nodes_text("/etc/hosts").rstrip("\n") + "\n" if plan.network == "host" else LOCAL_HOSTS
+def _is_reachable_from_bridge(address: str) -> bool:
+    return ":" not in address and not address.startswith("127.")
+
+
+def hosts(plan: Plan, name: str, nodes: str) -> str:
+    """Returns /etc/hosts for a container that is called `name`. `nodes` is the text of the node's."""
+    given = [(BRIDGE_GATEWAY if address == "host-gateway" else address, host) for host, address in plan.extra_hosts]
     if plan.hostname or plan.network != "host":
-        hosts += f"127.0.1.1\t{name}\n"
-    hosts += "".join(f"{address}\t{host}\n" for host, address in plan.extra_hosts)
-    return {"hostname": f"{name}\n", "hosts": hosts, "resolv.conf": _nodes_text("/etc/resolv.conf")}
+        given.append((BRIDGE_ADDRESS if plan.network == "bridge" else "127.0.1.1", name))
+    lines = [f"{address}\t{host}" for address, host in given]
+    if plan.network != "host":
+        lines = [*LOCAL_HOSTS, *lines]
+    # Many clusters name their nodes only in this file, so a bridge gets it too. The container's own names win.
+    taken = {host for _, host in given}
+    for words in (line.partition("#")[0].split() for line in nodes.splitlines()):
+        names = [word for word in words[1:] if word not in taken]
+        if names and (plan.network == "host" or (plan.network == "bridge" and _is_reachable_from_bridge(words[0]))):
+            lines.append(f"{words[0]}\t{' '.join(names)}")
+    return "".join(f"{line}\n" for line in lines)
+
+
+def resolver(network: str, nodes: str) -> str:
+    """Returns /etc/resolv.conf, given the node's. slirp4netns asks only the node's first server, but reaches a local one."""
+    if network == "host":
+        return nodes
+    if network == "none":
+        return ""
+    rows = [words for words in map(str.split, nodes.splitlines()) if len(words) > 1]
+    spares = [words for words in rows if words[0] == "nameserver"][1:]
+    kept = [words for words in spares if _is_reachable_from_bridge(words[1])]
+    kept += [words for words in rows if words[0] in ("search", "domain", "options")]
+    return "".join(f"{' '.join(words)}\n" for words in (["nameserver", BRIDGE_NAME_SERVER], *kept))
+
+
+def _network_files(plan: Plan) -> dict[str, str]:
+    name, nodes_hosts = plan.hostname or os.uname().nodename, _nodes_text("/etc/hosts")
+    is_nodes = plan.network == "host" and not plan.hostname and not plan.extra_hosts
+    return {
+        "hostname": f"{name}\n",
+        "hosts": nodes_hosts if is_nodes else hosts(plan, name, nodes_hosts),
+        "resolv.conf": resolver(plan.network, _nodes_text("/etc/resolv.conf")),
+    }
 
 
 def _fill_dev(top: str, plan: Plan, links: Sequence[tuple[str, str]]) -> None:
@@ -105,17 +145,37 @@ def _show_memory_limit(top: str, limit: int) -> None:
         _put(_bind(text), top + path)
 
 
+def _fill_sys(top: str, network: str) -> None:
+    """A sysfs lists the network interfaces of the namespace in which it was mounted."""
+    if network != "host":
+        # The kernel allows no new one if the node covers a part of its own.
+        with contextlib.suppress(PermissionError):
+            _put(syscalls.new_file_system("sysfs", {}, syscalls.READ_ONLY), f"{top}/sys")
+            _put(_bind(CGROUPS), top + CGROUPS)
+            return
+    _put(_bind("/sys"), f"{top}/sys")
+    if network != "host":
+        _put(_tmpfs(0o755), f"{top}/sys/class/net")
+
+
+def _mask(top: str) -> None:
+    for path in filter(os.path.exists, (top + path for path in MASKED)):
+        _put(_tmpfs(0o555) if os.path.isdir(path) else _bind("/dev/null", is_device=True), path)
+
+
 def make(top: str, plan: Plan, links: Sequence[tuple[str, str]]) -> dict[str, int]:
     """Puts them together at `top`, a directory that is covered for this. Returns their trees by their targets."""
     _put(_tmpfs(0o755), top)
     _fill_dev(top, plan, links)
-    _put(_bind("/sys"), f"{top}/sys")
+    _fill_sys(top, plan.network)
     if limit := plan.memory_limit or plan.allocation.memory:
         _show_memory_limit(top, limit)
     with doing("mount /proc for the container", "the node hides parts of its own; add --pid host"):
-        proc = _bind("/proc") if plan.host_pid else syscalls.new_file_system("proc", {})
+        _put(_bind("/proc") if plan.host_pid else syscalls.new_file_system("proc", {}), f"{top}/proc")
+    if plan.is_filtered:
+        _mask(top)
     return {
         "/dev": syscalls.clone_tree(os.open(f"{top}/dev", os.O_PATH)),
-        "/proc": proc,
+        "/proc": syscalls.clone_tree(os.open(f"{top}/proc", os.O_PATH)),
         "/sys": _bind(f"{top}/sys", read_only=True),
     }

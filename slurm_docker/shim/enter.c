@@ -51,6 +51,8 @@ static bool follow_orders(struct orders *orders, int logs[3])
         } else if (order.kind == MSG_BECOME) {
             disguise->ids = order.ids;
             disguise->has_range = order.value;
+        } else if (order.kind == MSG_FILTER) {
+            orders->is_filtered = true;
         } else if (order.kind == MSG_LOG) {
             logs[order.value == STDOUT_FILENO ? STDOUT_FILENO : STDERR_FILENO] = fd;
         } else if (order.kind == MSG_CLIENT) {

@@ -16,7 +16,7 @@ static int client, line, signals, start_failure = -1;
 static enum master master;
 static struct disguise disguise;
 static int detach_flags;
-static bool detached, is_guest;
+static bool detached, is_guest, is_filtered;
 static pid_t supervisor, command;
 static int *passed;
 static size_t passed_count;
@@ -81,6 +81,8 @@ static void start(const struct message *message, int spec_fd)
         else if (setsid() < 0 || ioctl(STDIN_FILENO, TIOCSCTTY, 0))
             fail(EXIT_SDOCKER, NULL, "can't give the command its terminal: %m");
         restore_state(&message->state);
+        if (is_filtered)
+            filter_install();
         exec_command(&spec);
     }
     complaints = STDERR_FILENO;
@@ -211,6 +213,7 @@ void run_monitor(const struct orders *orders)
     line = orders->line;
     disguise = orders->disguise;
     is_guest = orders->is_guest;
+    is_filtered = orders->is_filtered;
     signals = block_signals();
     supervisor = master == MASTER_SUPERVISOR ? getppid() : -1;
     fcntl(client, F_SETFD, FD_CLOEXEC);

@@ -52,6 +52,7 @@ enum kind {
     MSG_DISGUISE,   /* with a namespace for the command alone */
     MSG_GROUP,      /* `value` is the monitor's group */
     MSG_BECOME,     /* with the command's `ids`; `value` says whether its namespace has a range */
+    MSG_FILTER,     /* the command gets the filter of system calls */
     MSG_CLIENT,     /* the last order, with the monitor's end of the client's socket; `value` is `is_guest` */
     /* keeper to client */
     MSG_RELEASED,   /* it has dealt with the task's end; with a file of lines for stderr, if there are any */
@@ -107,6 +108,7 @@ struct orders {
     int client, line;
     /* Whether it is a command of `exec`, for which the container does not wait. */
     bool is_guest;
+    bool is_filtered;
     struct disguise disguise;
 };
 
@@ -143,6 +145,9 @@ bool detach_relay(void);
 /* enter.c */
 pid_t enter_start(int line);
 void enter_release(int line, bool has_failed);
+
+/* filter.c */
+void filter_install(void);
 
 /* ports.c */
 void port_serve(int listener, int port);

@@ -3,7 +3,6 @@
 import json
 
 import pytest
-from lab import overrides
 
 AS_DOCKER = 'eval "$(sdocker as-docker ./bin)"\n'
 WORKFLOW = """
@@ -109,8 +108,7 @@ def test_cwltool_runs_a_workflow(user):
 def test_a_public_sequence_gives_dockers_results(user, docker, script, options):
     options += " --nodelist=node[1-2]" * bool(options)
     ours = user.job(AS_DOCKER + script, options)
-    with overrides.no_standing_containers():
-        assert ours and ours == docker.job(script, options)
+    assert ours and ours == docker.job(script, options)
 
 
 def test_completion(user):

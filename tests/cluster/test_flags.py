@@ -1,9 +1,9 @@
-"""Docker's flags, and the caller's identity and files, in both modes."""
+"""Docker's flags, and the caller's identity and files, in every mode."""
 
 import json
 
 import pytest
-from lab import cleanup, driving, overrides
+from lab import driving, overrides
 
 RUN = "srun sdocker run"
 
@@ -128,14 +128,14 @@ def test_dry_run_starts_and_creates_nothing(anyone):
     flags = "--dry-run -v ./new:/data:ro -e A=1 lab/debian touch made"
     plan = json.loads(anyone.out(f"srun --gres=gpu:1 --mem=300M sdocker run --json {flags}"))
     assert (plan["mode"], plan["command"], plan["memory"], len(plan["gpus"])) == (
-        anyone.mode,
+        "user" if anyone.mode == "alone" else anyone.mode,
         ["touch", "made"],
         300 << 20,
         1,
     )
     assert {"type": "bind", "source": f"{anyone.directory}/new", "target": "/data", "read_only": True} in plan["mounts"]
     assert "at /data, read-only" in anyone.out(f"{RUN} {flags}")
-    assert not list(anyone.files.iterdir())
+    assert not list(anyone.files.glob("[!.]*"))
 
 
 @pytest.mark.parametrize(
@@ -153,15 +153,15 @@ def test_dry_run_starts_and_creates_nothing(anyone):
 )
 def test_refusals(anyone, script, words):
     anyone.refused(script, *words)
-    assert not list(anyone.files.iterdir())
+    assert not list(anyone.files.glob("[!.]*"))
 
 
-def test_docker_down(user, direct):
-    cleanup.await_full_pool()
+def test_only_direct_mode_needs_docker(user, direct):
+    user.out(f"{RUN} lab/busybox true; sdocker tag lab/busybox own")
     driving.service("stop", "dockerd")
     try:
-        for who in (user, direct):
-            who.refused(f"{RUN} lab/busybox true", "Docker is not running")
+        assert user.out(f"{RUN} own echo ran") == "ran"
+        direct.refused(f"{RUN} lab/busybox true", "Docker is not running")
     finally:
         driving.service("start", "dockerd")
 

@@ -57,7 +57,7 @@ def test_each_route_brings_the_driver(anyone, first_gpu_taken, route):
         if route == "binds":
             node.enter_context(overrides.replaced(HOOK, None))
         plan = json.loads(anyone.out("srun --gres=gpu:2 sdocker run --dry-run --json lab/debian"))
-        assert plan["driver_route"] == ("binds" if (route, anyone.mode) == ("hook", "site") else route)
+        assert plan["driver_route"] == ("binds" if route == "hook" and anyone.mode != "direct" else route)
         assert holds(anyone.out(f"srun --gres=gpu:2 sdocker run lab/debian {LOOK}"), 1, 2)
 
 
@@ -182,14 +182,16 @@ def test_node_without_gpus_or_driver(anyone):
     assert "null" in job.seen and "nvidia" not in job.seen
 
 
-def test_nvidia_as_default_runtime_adds_nothing(user, docker):
+def test_nvidia_as_default_runtime_adds_nothing(direct, docker):
+    direct.program("cuda.c")
+
     def edit(text):
         return json.dumps(json.loads(text) | {"default-runtime": "nvidia"})
 
     with overrides.reconfigured("/etc/docker/daemon.json", edit, "dockerd"):
         assert docker.out("srun docker run --rm lab/debian nvidia-smi -L").count("GPU-") == 4
-        assert holds(user.out(f"srun sdocker run lab/debian {LOOK}"))
-        assert holds(user.out(f"srun --gres=gpu:1 sdocker run lab/debian {LOOK}"), 0)
+        assert holds(direct.out(f"srun sdocker run lab/debian {LOOK}"))
+        assert holds(direct.out(f"srun --gres=gpu:1 sdocker run lab/debian {LOOK}"), 0)
 
 
 def test_nvidia_smi_without_a_gpu_says_how_to_get_one(user):

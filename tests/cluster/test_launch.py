@@ -34,12 +34,17 @@ def test_remote_steps_end_with_the_launcher(user):
     user.write("script", "ssh node2 'touch up; sleep 600' & until [ -e up ]; do sleep .1; done")
     user.batch("sdocker launch lab/busybox sh script; echo ended; sleep 600", "-N2")
     user.wait_for("ended")
-    driving.until(lambda: not cleanup.containers("node2"), "the remote container to go while the job still runs")
+    driving.until(
+        lambda: not any("sdocker client" in each for each in cleanup.processes("node2")),
+        "the remote container to go while the job still runs",
+    )
 
 
 def test_launch_refusals(user):
     user.refused("sdocker launch lab/openmpi mpirun x", "needs an allocation")
     user.refused("srun -n2 sdocker launch lab/openmpi mpirun x", "leave srun out")
+    job = user.batch("#SBATCH -w node1\n#SBATCH hetjob\n#SBATCH -w node2\nsdocker launch lab/busybox true; echo $?")
+    assert "2 parts of a heterogeneous job" in user.wait_job(job) and user.read("out").endswith("125\n")
 
 
 def test_slurm_commands_in_any_image(anyone):

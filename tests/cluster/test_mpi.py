@@ -46,6 +46,21 @@ def test_one_world_on_uneven_nodes_and_a_failing_rank_ends_it(user, launcher):
         assert output.endswith("status 7\n")
 
 
+def all_launchers(flags):
+    lines = (re.sub(r"(sdocker \w+)", rf"\1 {flags}", line) for line in LAUNCHERS.values())
+    return "\n".join(f"{line} || echo failed" for line in lines)
+
+
+def test_every_launcher_with_no_admin(alone):
+    assert job(alone, all_launchers("")) == f"{WORLD}\n" * len(LAUNCHERS) + "status 0\n"
+
+
+def test_every_launcher_with_root_inside(either):
+    # Open MPI's mpirun wants these of root, as it does in Docker.
+    flags = "-u 0 -e OMPI_ALLOW_RUN_AS_ROOT=1 -e OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1"
+    assert job(either, all_launchers(flags)) == f"{WORLD}\n" * len(LAUNCHERS) + "status 0\n"
+
+
 @pytest.mark.parametrize("launcher", ["pmix", "hydra", "launch openmpi"])
 def test_direct_mode(direct, launcher):
     assert f"{WORLD}\nstatus 0\n" in job(direct, LAUNCHERS[launcher])
@@ -111,17 +126,21 @@ def test_control_private_namespaces_break_shared_memory(user):
     )
 
 
-def test_log_driver(anyone):
-    run = anyone.start(
-        "srun sdocker run --log-driver json-file lab/busybox sh -c 'echo out; echo err >&2; cat; exit 3' 2>errors"
-    )
+def test_log_driver(user, direct):
+    script = "sdocker run --name c --log-driver json-file lab/busybox sh -c 'echo out; echo err >&2; cat; exit 3'"
+    text = "x" * 50_000
+    done = user.run("srun bash", input=f"{script} < <(echo {text}); echo $?; sdocker logs c > out 2> errors")
+    assert (done.stdout, done.stderr) == (f"out\n{text}\n3\n", "err\n")
+    assert (user.read("out"), user.read("errors")) == (f"out\n{text}\n", "err\n")
+
+    run = direct.start(f"srun {script.replace('--name c', '')} 2>errors")
     run.expect("out")
     name = cleanup.only_container()
     driving.until(
         lambda: sorted(nodes.admin("node1", "docker", "logs", name).split()) == ["err", "out"], "Docker's log"
     )
-    run.process.stdin.write(b"x" * 50_000)
-    assert run.finish() == 3 and run.seen == "out\n" + "x" * 50_000 and anyone.read("errors").startswith("err\n")
+    run.process.stdin.write(text.encode())
+    assert run.finish() == 3 and run.seen == f"out\n{text}" and direct.read("errors").startswith("err\n")
 
 
 def test_torch_variables(user):

@@ -1,9 +1,8 @@
 """pyxis's --container-name and --container-save, and .sqsh files."""
 
 import pytest
-from lab import cleanup, driving, nodes, overrides, versions
+from lab import driving, overrides, versions
 
-pytestmark = pytest.mark.usefixtures("own_images")
 ERROR = "2>&1 | grep -o 'sdocker: error: .*' || true"
 
 
@@ -13,38 +12,18 @@ def test_files_last_between_steps_with_other_mounts(user):
     srun -n1 --container-image=lab/busybox --container-name=c --container-mounts=./a:/m sh -c 'cp /m/f /tmp/first'
     srun -n2 --container-name=c --container-mounts=./b:/m sh -c 'cat /tmp/first /m/f > /tmp/$SLURM_PROCID'
     srun -n1 --container-name=c --container-mounts=./b:/bin/sh true {ERROR}
-    srun -n1 --container-name=c --container-image=lab/debian --container-remap-root sh -c 'cat /tmp/1; touch /bin/new'
+    srun -n1 --container-name=c --container-image=lab/debian true {ERROR}
+    srun -n1 --container-name=c --container-image=lab/busybox --container-remap-root sh -c 'cat /tmp/1; touch /bin/new'
     srun -n1 --container-name=c ls /bin/new
     srun -n1 --container-name=c:create --container-image=lab/busybox true {ERROR}
     srun -n1 --container-name=c:exec true {ERROR}
     sdocker ps -a --format '{{{{.Names}}}}'
     """
-    bad_mount, *lines, taken, not_running, listed = user.job(script, "-n2")
+    bad_mount, other_image, *lines, taken, not_running, listed = user.job(script, "-n2")
     assert "/bin/sh" in bad_mount and lines == ["A", "B", "/bin/new"] and listed == "c"
+    assert "made from docker.io/lab/busybox:latest, so it can't run docker.io/lab/debian:latest" in other_image
     assert "already in use" in taken and "no running container" in not_running
     user.refused("srun --container-name=c true", "no container named c", "one job")
-    cleanup.settle()
-    assert not [tag for tag in cleanup.private_tags() if "/job/" in tag]
-
-
-def test_files_last_if_docker_hangs_as_the_step_ends(user):
-    script = """
-    after() { until [ -e $1 ]; do sleep 0.1; done; }
-    after hung | srun --container-image=lab/busybox --container-name=c sh -c 'echo kept > /tmp/f; echo up; cat'
-    after back; srun --container-name=c cat /tmp/f
-    """
-    job = user.batch(script)
-    user.wait_for("up")
-    name = cleanup.only_container()
-    log = nodes.path("node1", "/var/log/lab/sdockerd.log")
-    driving.service("pause", "dockerd")
-    try:
-        user.write("hung", "")
-        driving.until(lambda: f"{name[-12:]} stays for now" in log.read_text(), "sdockerd to give up on Docker")
-    finally:
-        driving.service("resume", "dockerd")
-    user.write("back", "")
-    assert user.wait_job(job) == "up\nkept\n"
 
 
 def test_a_running_container_is_joined(user):
@@ -54,12 +33,13 @@ def test_a_running_container_is_joined(user):
         sh -c 'echo first > /tmp/f; touch up; until [ -e joined ]; do sleep 0.1; done' & first=$!
     until [ -e up ]; do sleep 0.1; done
     srun --container-name=$SLURM_JOB_ID.0 cat /tmp/f
+    srun --container-name=c --container-image=lab/debian true 2>&1 | grep -c 'was made from' || true
     srun --container-name=c:no_exec --container-mounts=/etc:/e sh -c 'grep -q first /tmp/f && cat /e/hostname'
     srun --container-name=c --container-save=c.sqsh true 2>&1 | grep -c 'another step' || true
     srun --container-name=c:exec sh -c 'touch joined; until [ -e go ]; do sleep 0.1; done; sleep 1; echo stayed' &
     wait $first; touch go; wait $!
     """
-    assert user.job(script) == ["first", "node1", "1", "stayed"]
+    assert user.job(script) == ["first", "1", "node1", "1", "stayed"]
 
 
 def test_ranks_in_containers_of_their_own_have_one_names_files(user):

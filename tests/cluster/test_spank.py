@@ -1,7 +1,7 @@
 """pyxis's options on srun, sbatch and salloc."""
 
 import pytest
-from lab import cleanup, driving, nodes, overrides
+from lab import driving, nodes, overrides
 
 SRUN = "srun --container-image=lab/busybox"
 INSIDE = "sh -c 'readlink /bin/sh'"
@@ -47,8 +47,6 @@ def test_image_spellings(user):
         nodes.admin("node1", "docker", "push", "node1:5000/test/spelled")
         for name in ("node1:5000#test/spelled", "docker://me@node1:5000#test/spelled:latest", "dockerd://lab/busybox"):
             assert user.out(f"ON= srun -w node2 --container-image='{name}' {INSIDE}") == "busybox"
-    cleanup.settle()
-    nodes.admin("node2", "docker", "rmi", "node1:5000/test/spelled")
 
 
 def test_mounts_and_workdir(user):
@@ -148,3 +146,31 @@ def test_another_prefix(user):
         assert user.out(f"srun --docker-image=lab/busybox --no-docker-entrypoint {INSIDE}") == "busybox"
         assert user.out(f"PYXIS_CONTAINER_IMAGE=lab/busybox srun {INSIDE}") == "dash"
         assert "unrecognized option" in user.run(f"{SRUN} true").stderr
+
+
+def test_a_node_that_lacks_the_plugin_runs_nothing_on_the_host(user):
+    try:
+        with overrides.replaced("/etc/slurm/plugstack.conf.d/sdocker.conf", None, "node2"):
+            driving.service("restart", "slurmd", node="node2")
+            for srun in (SRUN, "PYXIS_CONTAINER_IMAGE=lab/busybox srun"):
+                done = user.run(f"ON= {srun} -w node2 touch ran")
+                assert done.returncode and "this node lacks the plugin" in done.stderr
+            assert not (user.files / "ran").exists()
+            assert user.out(f"ON= srun -w node2 {INSIDE}") == "dash"
+    finally:
+        driving.cancel_jobs()
+        driving.service("restart", "slurmd", node="node2")
+
+
+def test_what_pyxis_takes_from_the_job(user):
+    script = f"""
+    srun sh -c 'echo staged > /dev/shm/$SLURM_JOB_ID'
+    {SRUN} sh -c 'cat /dev/shm/$SLURM_JOB_ID; rm /dev/shm/$SLURM_JOB_ID'
+    export PYXIS_CONTAINER_WRITABLE=0
+    {SRUN} sh -c 'touch /var/x 2>&1 | grep -o Read-only'
+    {SRUN} --container-writable touch /var/x
+    for choice in all 1 none; do
+        NVIDIA_VISIBLE_DEVICES=$choice {SRUN} sh -c 'echo $(ls /dev | grep "nvidia[0-9]")'
+    done
+    """
+    assert user.job(script, "--gres=gpu:2") == ["staged", "Read-only", "nvidia0 nvidia2", "nvidia0", ""]

@@ -1,12 +1,14 @@
+import contextlib
+
 import pytest
 
 from slurm_docker.common.errors import SdockerError
 from slurm_docker.common.frozen import replace
-from slurm_docker.plan import accounts, command, container, references
+from slurm_docker.plan import accounts, command, container, joining, references
 from slurm_docker.plan.model import Driver
 from slurm_docker.wire import config
 from slurm_docker.wire.run import RunRequest, TaskView
-from slurm_docker.wire.values import Allocation, Identity, Image, Metadata, Mount, Port, Selection
+from slurm_docker.wire.values import Allocation, Identity, Image, Mount, Selection
 
 USER = Identity(2001, 2001, (2001, 3001), "ada", "/home/ada", ((2001, "ada"), (3001, "project")))
 CALLER = container.Caller(USER, Allocation(7, "0", "0", "0", 1 << 30), (-1,) * 16, 8 << 30)
@@ -64,12 +66,14 @@ def test_mount_roots_match_by_component():
         plan(policy=policy, mounts=(Mount("bind", "/x", "/database"),))
 
 
-def test_ranks_share_namespaces_only_if_the_caller_has_the_hosts():
+def test_only_ranks_share_the_nodes_pids():
     assert plan(launch="x").host_pid and not plan().host_pid
-    isolated = replace(CALLER, isolated=("pid",))
-    assert not plan(launch="x", caller=isolated).host_pid
-    with pytest.raises(SdockerError):
-        plan(pid="host", caller=isolated)
+
+
+@pytest.mark.parametrize(("asked", "fits"), [("a", True), ("a:latest", True), ("b:latest", False), ("a:2", False)])
+def test_a_named_container_keeps_its_image(asked, fits):
+    with contextlib.nullcontext() if fits else pytest.raises(SdockerError, match="was made from"):
+        joining.check_image(RunRequest(asked, name="c"), replace(IMAGE, name="docker.io/library/a:latest"))
 
 
 def test_an_image_cannot_ask_the_hook_for_more():
@@ -130,11 +134,9 @@ def test_the_workdir_is_created_unless_that_is_declined():
         ({"workdir": "below"}, "is not absolute"),
         ({"workdir": "/" + "a" * 4096}, "is longer than"),
         ({"mounts": (Mount("bind", "/x", "/a"), Mount("bind", "/x/", "/b"))}, "two different mounts"),
-        ({"metadata": Metadata(ports=(Port("", 8080, 80),))}, "listen on port 80"),
         ({"hostname": "a b"}, "not a host's name"),
         ({"extra_hosts": (("a", "fe80::1%eth0"),)}, "not an address"),
         ({"network": "other"}, "does not allow the network"),
-        ({"caller": replace(CALLER, isolated=("net",))}, "own network namespace"),
         ({"outside_commands": ("rm",)}, "only Slurm's commands"),
         ({"outside_commands": ("srun",), "network": "none"}, "only on the host's network"),
         ({"outside_commands": ("srun",), "detach": True}, "detached"),
