@@ -79,7 +79,7 @@ def hosts(plan: Plan, name: str, nodes: str) -> str:
 
 
 def resolver(network: str, nodes: str) -> str:
-    """Returns /etc/resolv.conf, given the node's. slirp4netns asks only the node's first server, but reaches a local one."""
+    """Returns /etc/resolv.conf, given the node's. slirp4netns stands in for the node's first server."""
     if network == "host":
         return nodes
     if network == "none":

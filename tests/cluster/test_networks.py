@@ -34,7 +34,7 @@ wait $receiver; cmp large received
 sdocker run -d --name web -p 18080:80 lab/busybox httpd -f -p 80 -h site > id
 until busybox wget -qO- http://node1:18080/f; do sleep 0.1; done
 pgrep -c -u $UID slirp4netns; sdocker rm -f web; pgrep -c -u $UID slirp4netns || true
-sdocker run --network none lab/busybox sh -c 'ls /sys/class/net; wget -q http://10.77.0.2:18081/f 2>&1 | grep -c unreach'
+sdocker run --network none lab/busybox sh -c 'ls /sys/class/net; wget http://10.77.0.2:18081 2>&1 | grep -c unreach'
 kill $(jobs -p)
 """
 
