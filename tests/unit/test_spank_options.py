@@ -27,7 +27,7 @@ def docker_run(line, **host):
 def test_pyxis_defaults():
     request = srun().request
     assert (request.image, request.pull, request.user, request.mounts) == ("ubuntu", "missing", "", ())
-    assert (request.network, request.ipc, request.hostname, request.outside_commands) == ("host", "auto", "", ())
+    assert (request.network, request.ipc, request.hostname, request.outside_commands) == ("host", "shared", "", ())
     assert (request.metadata.entrypoint, request.metadata.remove, request.mount_directory) == ("", True, False)
 
 
