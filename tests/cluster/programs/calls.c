@@ -17,7 +17,10 @@ enum { MARK = 0x5d0c4e7 };
 
 static int passes(long call, long argument)
 {
-    return syscall(call, argument, 0L, 0L, 0L, 0L, (long)MARK) < 0 && errno == EDOM;
+    int has_passed = syscall(call, argument, 0L, 0L, 0L, 0L, (long)MARK) < 0 && errno == EDOM;
+    /* The mark would stay in its register, and catch the next call. */
+    syscall(SYS_getpid, 0L, 0L, 0L, 0L, 0L, 0L);
+    return has_passed;
 }
 
 int main(void)
