@@ -31,8 +31,8 @@ const char sdocker_built_for[] = "sdocker-built-for-slurm=" EXPANDED(SLURM_VERSI
 #define PART "SLURM_SDOCKER_PART"
 /* How Slurm sends a batch job's options. It leaves some in the task's environment, for a later sbatch to send again. */
 #define SLURMS_COPY "_SLURM_SPANK_OPTION_sdocker_"
-/* srun puts this before the command's name, and the node's plugin takes it away. Without one, Slurm fails to execute it. */
-#define GUARD "/sdocker: this node lacks the plugin for containers, so it can't run: "
+/* srun puts this before the command, and sdocker-spank takes it away. Without the plugin, the node fails on it. */
+#define GUARD "/sdocker-plugin-is-missing-on-this-node:"
 
 enum { IMAGE, MOUNTS, NAME };
 
@@ -311,30 +311,56 @@ static bool wants_container(spank_t spank)
            has_variable(spank, "SDOCKER_CONTAINER_NAME") || (by_pyxis && !strcmp(prefix, "container"));
 }
 
-/* Returns where the command's name is kept, or NULL. srun sends that very array, and the task executes it. */
-static char **command_name(spank_t spank)
+static bool is_on_command_line(const char *text)
 {
-    int count;
-    char **words;
-    return spank_get_item(spank, S_JOB_ARGV, &count, &words) == ESPANK_SUCCESS && count > 0 ? words : NULL;
+    FILE *file = fopen("/proc/self/cmdline", "re");
+    char *word = NULL;
+    size_t size;
+    bool is_found = !file;
+    while (!is_found && getdelim(&word, &size, '\0', file) > 0)
+        is_found = !strcmp(word, text);
+    if (file)
+        fclose(file);
+    return is_found;
 }
 
-/* Slurm only logs options that a node doesn't know, and would run the command on the host. */
+/* Returns the text of a --multi-prog file with the guard between each line's ranks and its command. */
+static char *guarded_lines(const char *text)
+{
+    char *all;
+    size_t size;
+    FILE *out = open_memstream(&all, &size);
+    if (!out)
+        abort();
+    for (bool is_continued = false; *text;) {
+        const char *ranks = text + strspn(text, " \t"), *command = ranks + strcspn(ranks, " \t\n");
+        const char *end = strchrnul(command, '\n');
+        bool has_command = !is_continued && *ranks != '#' && command < end;
+        fprintf(out, "%.*s%s%.*s\n", (int)(command - text), text, has_command ? " " GUARD : "", (int)(end - command), command);
+        is_continued = end > text && end[-1] == '\\';
+        text = *end ? end + 1 : end;
+    }
+    fclose(out);
+    return all;
+}
+
+/* Slurm only logs options that a node doesn't know, and would run the command there on the host. */
 int slurm_spank_local_user_init(spank_t spank, int argc, char **argv)
 {
-    (void)argc, (void)argv;
-    char **name = command_name(spank);
-    if (name && wants_container(spank) && !starts_with(*name, GUARD))
-        *name = joined(GUARD, "", *name);
+    /* srun sends this very array. */
+    if (!wants_container(spank) || spank_get_item(spank, S_JOB_ARGV, &argc, &argv) != ESPANK_SUCCESS || argc < 1)
+        return 0;
+    /* With --multi-prog, srun has put the text of the file after its name. */
+    if (argc > 1 && !is_on_command_line(argv[1]))
+        argv[1] = guarded_lines(argv[1]);
+    else
+        argv[0] = joined(GUARD, "", argv[0]);
     return 0;
 }
 
 int slurm_spank_task_init(spank_t spank, int argc, char **argv)
 {
     (void)argc, (void)argv;
-    char **name = command_name(spank);
-    if (name && starts_with(*name, GUARD))
-        memmove(*name, *name + strlen(GUARD), strlen(*name) - strlen(GUARD) + 1);
     tidy_variables(spank);
     if (first_of_task(spank, PART "S=")) {
         pass_title(spank);

@@ -24,6 +24,8 @@ from .parts import PASSED
 LEFT_OUT = re.compile(rf"LANG|LANGUAGE|LC_ALL|PATH|LD_LIBRARY_PATH|LD_PRELOAD|({PASSED}|SLURM_SPANK_|SLURM_SDOCKER_).*")
 NO_EFFECT = ("bind", "rbind", "unbindable", "runbindable", "x-create=auto", "x-create=dir", "x-create=file")
 BATCH_SCRIPT = r"/job\d+/slurm_script$"
+# srun puts this before the command, so that a node without the plugin can't run that on the host.
+GUARD = "/sdocker-plugin-is-missing-on-this-node:"
 
 
 def _both(one: str, other: str) -> SdockerError:
@@ -287,11 +289,18 @@ def _for_later_steps(host: Mapping[str, str], here: str) -> dict[str, str]:
     return {**host, **{name: _absolute(host[name], here) for name in names}}
 
 
+def _unguarded(argv: list[str]) -> list[str]:
+    """With --multi-prog the guard is a word of its own."""
+    if argv[:1] == [GUARD]:
+        return argv[1:]
+    return [word.removeprefix(GUARD) for word in argv[:1]] + argv[1:]
+
+
 def start(words: Sequence[str]) -> None:
     given = observe.environment()
     settings = Settings(host := parts.with_own_options(given))
     # Before Slurm 23.11 the plugin can only replace the command's first word.
-    argv = [*filter(None, [host.get(f"{PASSED}COMMAND")]), *words]
+    argv = _unguarded([*filter(None, [host.get(f"{PASSED}COMMAND")]), *words])
     if argv and parts.PARTS in given and not (settings.text("IMAGE") or settings.text("NAME")):
         _run_outside(settings, argv)
     wanted = build(argv, host)

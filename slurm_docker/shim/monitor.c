@@ -136,13 +136,19 @@ static bool slurm_delivered(int number)
     return seen[number] && seen[number]--;
 }
 
-/* Outside, the command is srun, which needs a moment to cancel its step. */
+static void give_time(int milliseconds)
+{
+    while (poll(&(struct pollfd){signals, POLLIN, 0}, 1, milliseconds) > 0)
+        read_signals();
+}
+
+/* Outside, the command is srun. mpirun doesn't wait for one that is about to end, and any other has a step to cancel. */
 static _Noreturn void abandon(void)
 {
     if (master == MASTER_NONE && command) {
+        give_time(2000);
         deliver(SIGTERM, false);
-        while (poll(&(struct pollfd){signals, POLLIN, 0}, 1, 10000) > 0)
-            read_signals();
+        give_time(10000);
     }
     finish(SIGKILL);
 }

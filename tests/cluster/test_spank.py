@@ -99,7 +99,7 @@ def test_pty(user):
 
 
 def test_multi_prog(user):
-    user.write("ranks", "0 readlink /bin/sh\n1 readlink /bin/ls\n")
+    user.write("ranks", "# Two ranks\n\n0 readlink /bin/sh\n 1\treadlink /bin/ls")
     if is_old_slurm():
         user.refused(f"{SRUN} -n2 --multi-prog ranks", "--multi-prog")
     else:
@@ -149,12 +149,17 @@ def test_another_prefix(user):
 
 
 def test_a_node_that_lacks_the_plugin_runs_nothing_on_the_host(user):
+    user.write("ranks", "0 touch ran\n")
     try:
         with overrides.replaced("/etc/slurm/plugstack.conf.d/sdocker.conf", None, "node2"):
             driving.service("restart", "slurmd", node="node2")
-            for srun in (SRUN, "PYXIS_CONTAINER_IMAGE=lab/busybox srun"):
-                done = user.run(f"ON= {srun} -w node2 touch ran")
-                assert done.returncode and "this node lacks the plugin" in done.stderr
+            for srun, command in (
+                (SRUN, "touch ran"),
+                (SRUN, "--multi-prog ranks"),
+                ("PYXIS_CONTAINER_IMAGE=lab/busybox srun", "touch ran"),
+            ):
+                done = user.run(f"ON= {srun} -w node2 {command}")
+                assert done.returncode and "plugin-is-missing-on-this-node" in done.stderr
             assert not (user.files / "ran").exists()
             assert user.out(f"ON= srun -w node2 {INSIDE}") == "dash"
     finally:
