@@ -1,7 +1,6 @@
 """Starts a job's keeper in the job's extern step. The fork that serves the request turns into the keeper."""
 
 import contextlib
-import importlib
 import os
 import socket
 
@@ -17,11 +16,6 @@ from .callers import Account, Caller
 
 SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 PASSED_VARIABLES = ("SLURM_CONF", "SLURM_CLUSTER_NAME")
-
-
-def preload() -> None:
-    """Loads what a keeper needs, so that its fork starts at once."""
-    importlib.import_module("slurm_docker.cli.delegated")
 
 
 def _answers(path: str) -> bool:

@@ -21,7 +21,7 @@ from .. import __version__
 from ..common.errors import SdockerError, report
 from ..wire import protocol
 from ..wire.config import Limits
-from . import callers, directories, images, keepers, ranges, requests, users
+from . import callers, directories, images, ranges, requests, users
 from .policy import Policy
 from .sweeping import Schedule
 
@@ -161,7 +161,6 @@ def _serve() -> None:
     signal.signal(signal.SIGINT, _stop)
     signal.signal(signal.SIGALRM, lambda *_: None)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
-    keepers.preload()
     images.preload()
     # This loads the name service's libraries, once for all forks.
     pwd.getpwuid(0)

@@ -43,7 +43,8 @@ def test_hooks_are_safe_twice_and_start_no_python(root):
 def kill_keeper(user, job):
     """Then it can't tidy up after itself."""
     user.out(f"kill -KILL $(pgrep --oldest --full '^sdocker-keeper {job}')")
-    user.out(f"scancel --signal=KILL {job}")
+    # The job may have ended with its keeper.
+    user.run(f"scancel --signal=KILL {job}")
     user.wait_job(job)
 
 
@@ -100,11 +101,10 @@ def test_a_cgroup_that_was_busy_when_its_job_ended_is_removed(user, run):
 
 
 def test_without_the_prolog_the_controller_answers(user, other):
-    other.start(HOLD.format(1)).expect("job")
-    # The forged view has no filter, so only the job's indices can bound it.
-    view = {"task": {"usable_devices": [f"/dev/nvidia{minor}" for minor in range(4)]}, "image": "lab/debian"}
-    user.program("forge.py")
-    look = f"srun --gres=gpu:2 /opt/sdocker/bin/python forge.py '{json.dumps(view)}' [] sh -c 'echo /dev/nvidia[0-9]'"
-    with_prolog = user.out(look)
-    with overrides.replaced("/etc/sdocker/prolog", "#!/bin/sh", mode=0o755):
-        assert user.out(look) == with_prolog == "/dev/nvidia0 /dev/nvidia3"
+    """With no device filter, only the job's indices can bound what its container gets."""
+    look = "srun --gres=gpu:2 sdocker run lab/debian sh -c 'echo /dev/nvidia[0-9]'"
+    with overrides.reconfigured("/etc/slurm/cgroup.conf", lambda text: text.replace("Devices=yes", "Devices=no")):
+        other.start(HOLD.format(1)).expect("job")
+        with_prolog = user.out(look)
+        with overrides.replaced("/etc/sdocker/prolog", "#!/bin/sh", mode=0o755):
+            assert user.out(look) == with_prolog == "/dev/nvidia0 /dev/nvidia3"

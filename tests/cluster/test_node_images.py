@@ -61,6 +61,7 @@ def test_a_node_needs_no_docker(user):
         assert user.out(f"{RUN} mine echo ran") == "ran"
 
 
+@pytest.mark.slow
 def test_a_removed_image_is_freed_once_no_container_uses_it(user, root):
     def age_and_ask():
         for path in (converted, nodes.path("node1", "/run/sdocker/private/store-updated")):

@@ -12,7 +12,8 @@ import click
 from ...client import signals
 from ...client.keepers import Keeper, needs_keeper
 from ...client.run import backend
-from ...common.errors import SdockerError, report
+from ...common.errors import NoNamespaces, SdockerError, report
+from ...wire import config
 from ...wire.operations import ListContainers
 
 if TYPE_CHECKING:
@@ -36,9 +37,23 @@ def container_keeper() -> Keeper:
     return node
 
 
+def _is_direct_mode() -> bool:
+    """As `run` would decide, but without starting a keeper."""
+    mode = os.environ.get("SDOCKER_MODE") or "auto"
+    if mode != "auto" or not os.access(config.read().docker.socket, os.W_OK):
+        return mode == "direct"
+    from ...keeper import own
+
+    try:
+        os.close(own.make_namespace()[0])
+    except NoNamespaces:
+        return True
+    return False
+
+
 def leave_to_docker_in_direct_mode() -> None:
     """There Docker's images are the user's own, so Docker's own command takes this process's place."""
-    if os.environ.get("SDOCKER_MODE") != "direct":
+    if not _is_direct_mode():
         return
     for directory in (*os.get_exec_path(), "/usr/bin"):
         docker = shutil.which("docker", path=directory)
