@@ -131,7 +131,7 @@ class Keeper:
     def _next(self) -> protocol.Frame:
         """Returns the answer, or Data."""
         try:
-            while self._serve(frame := protocol.receive(self.connection, protocol.MAX_REPLY, max_fds=MAX_FILES + 2)):
+            while self._serve(frame := protocol.receive(self.connection, protocol.MAX_REPLY, max_fds=MAX_FILES + 3)):
                 pass
         except protocol.Hangup:
             raise protocol.Hangup("the job's keeper went away before it had answered", "try again") from None

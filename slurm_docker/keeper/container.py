@@ -106,7 +106,8 @@ class Container:
         # Tasks with an equal key may share it, if their ranks differ.
         self.key: object = None
         self.started = now()
-        self.started_ns = time.time_ns()
+        # What its user has been told of the files that it left below their home.
+        self.output_line = ""
         self.ended = ""
         self.status = 0
         self.is_oom_killed = False
@@ -199,6 +200,13 @@ class Container:
 
     def monitors(self) -> set[int]:
         return {task.monitor for task in self.tasks if task.monitor and task.status is None}
+
+    def tell(self, line: str) -> None:
+        """Shows a line on the stderr of one of its tasks, whose command still runs."""
+        task = next((each for each in self.tasks if each.line and each.status is None), None)
+        if task and task.line:
+            with contextlib.suppress(OSError), open(shim.as_file(os.fsencode(f"sdocker: {line}\n")), "rb") as file:
+                shim.say(task.line, shim.NOTICE, fd=file.fileno())
 
     def kill(self, notice: str = "", only: Sequence[Task] = ()) -> None:
         for task in only or self.tasks:

@@ -94,7 +94,7 @@ class TaskFacts:
         if not request.is_squashfs:
             return image
         # Its settings are in its files. They are read through the view that the container will have, if that is known.
-        maps = self._storage.namespaces.maps(0, 0) if request.user in accounts.ROOT_NAMES else None
+        maps = self.maps(accounts.ROOT, image) if request.user in accounts.ROOT_NAMES else None
         return replace(self._mounted(image, maps).facts().image, name=image.name, id=image.id, parts=image.parts)
 
     def image(self, request: RunRequest) -> Image:
@@ -120,4 +120,4 @@ class TaskFacts:
         return self._mounted(image).facts(user).account or accounts.ROOT
 
     def maps(self, account: Account, image: Image) -> IdMaps:
-        return self._storage.namespaces.maps(account.uid, account.gid)
+        return self._storage.maps(image, self._parts, account.uid, account.gid)

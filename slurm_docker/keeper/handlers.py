@@ -110,12 +110,16 @@ def open_files(context: Context, request: op.OpenFiles) -> None:
         if request.pauses:
             stack.enter_context(files.pause_lock)
             stack.enter_context(pause.paused(root))
-        maps = files.lower.view if request.purpose != "copy" else None
-        users = storage.namespaces.inner(maps or storage.namespaces.maps(0, 0))
+        maps = files.lower.view
+        # What `cp` writes must be the caller's, so for that the caller has to be root.
+        if maps is None or (request.purpose == "copy" and (0, os.getuid(), 1) not in maps.users):
+            maps = storage.namespaces.maps(0, 0)
+        users = storage.namespaces.inner(maps)
+        stack.callback(os.close, image := files.lower.root())
         environment = files.lower.facts().image.env if request.purpose == "save" else {}
-        context.connection.send(protocol.Handle(), [root, users, *files.lower.parts])
+        context.connection.send(protocol.Handle(), [root, image, users, *files.lower.parts])
         context.connection.send(
-            protocol.Done(op.OpenedFiles(files.traces, _acting_user(container, files), environment))
+            protocol.Done(op.OpenedFiles(files.traces, files.modes, _acting_user(container, files), environment))
         )
         context.connection.has_closed(within=None)
     raise protocol.Hangup("the client is done")

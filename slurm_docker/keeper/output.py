@@ -1,10 +1,13 @@
 """Saves what a command has left below the path of the user's home, which inside was no mount of the real one."""
 
 import contextlib
+import functools
 import os
 import shutil
 import stat
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import NoReturn
 
 from ..common import forks
 from ..common.errors import SdockerError
@@ -15,53 +18,86 @@ from .container import Container
 from .storage import Files
 
 DIRECTORY = "sdocker-output"
-# The kernel stamps files by a clock that lags by up to a tick.
-CLOCK_LAG_NS = 20 * 10**6
+RESCUE_SECONDS = 0.2
+_real = functools.cache(os.path.realpath)
 
 
-def _left(files: Files, inside: str, since_ns: int) -> Iterator[str]:
-    """Yields the names, below that directory, of the files that were written. Settings and caches don't count."""
-    top = f"{files.directory}/upper{inside}"
-    # A link on the way would lead out of the container's changes.
-    if os.path.realpath(top) != os.path.realpath(f"{files.directory}/upper") + inside:
-        return
-    for kind, name in changes.of_directory(top):
-        path = os.fsdecode(name)
-        is_output = not path.startswith(".") and "__pycache__" not in path.split("/")
-        if kind == CHANGED and is_output and f"{inside[1:]}/{path}" not in files.traces:
-            status = os.lstat(f"{top}/{path}")
-            if stat.S_IFMT(status.st_mode) in (stat.S_IFREG, stat.S_IFLNK) and status.st_ctime_ns > since_ns:
-                yield path
+def _unsaved(files: Files, insides: Sequence[str]) -> Iterator[tuple[str, str, str]]:
+    """Yields each file's path in the upper directory, its name below the home, and its version."""
+    upper = os.path.realpath(f"{files.directory}/upper")
+    for inside in insides:
+        # A link on the way would lead out of the container's changes.
+        if os.path.realpath(upper + inside) != upper + inside:
+            continue
+        # Settings and caches don't count.
+        for kind, entry in changes.of_directory(upper + inside, skips_hidden=True):
+            name = os.fsdecode(entry)
+            if kind != CHANGED or "__pycache__" in name.split("/") or f"{inside[1:]}/{name}" in files.traces:
+                continue
+            with contextlib.suppress(FileNotFoundError):
+                status = os.lstat(path := f"{upper}{inside}/{name}")
+                version = f"{status.st_ino} {status.st_size} {status.st_mtime_ns}"
+                if stat.S_IFMT(status.st_mode) in (stat.S_IFREG, stat.S_IFLNK) and files.saved.get(path) != version:
+                    yield path, name, version
 
 
-def _copy(files: Files, inside: str, since_ns: int, destination: str) -> forks.Answer:
+def _copy_one(path: str, target: str) -> None:
+    """A copy that is cut short must neither pass for the file, nor replace an earlier copy."""
+    os.makedirs(directory := os.path.dirname(target), exist_ok=True)
+    # An earlier copy of a link may be on the way by now.
+    if os.path.realpath(directory) != directory:
+        raise OSError(0, f"{directory} is a link")
+    with contextlib.suppress(FileNotFoundError):
+        shutil.copy2(path, partial := f"{directory}/partial-{os.urandom(6).hex()}", follow_symlinks=False)
+        os.rename(partial, target)
+
+
+def _copy(files: Files, insides: Sequence[str], destination: str, namespaces: Namespaces) -> forks.Answer:
+    """For a child. Answers with the versions that it has copied."""
+    namespaces.enter_stage()
+    versions = {}
     with forks.doing(f"copy them to {destination}", ""):
-        for path in _left(files, inside, since_ns):
-            os.makedirs(os.path.dirname(target := f"{destination}/{path}"), exist_ok=True)
-            shutil.copy2(f"{files.directory}/upper{inside}/{path}", target, follow_symlinks=False)
-    return forks.Answer()
+        for path, name, version in _unsaved(files, insides):
+            os.makedirs(destination, 0o700, exist_ok=True)
+            _copy_one(path, f"{_real(destination)}/{name}")
+            versions[path] = version
+    return forks.Answer(versions)
 
 
 def save(container: Container, files: Files, namespaces: Namespaces) -> str:
-    """Returns the line to tell the user, if there was anything."""
+    """Copies what has not been copied yet. Returns the line to tell the user, unless they have had it."""
     home = namespaces.user.home
-    inside = container.built.home if container.plan.identity.home == home else home
-    since_ns = container.started_ns - CLOCK_LAG_NS
-    if not inside.strip("/") or not home:
+    if not home.strip("/"):
         return ""
-    with contextlib.suppress(PermissionError):
-        if not any(_left(files, inside, since_ns)):
-            return ""
+    shown = container.built.home if container.plan.identity.home == home else ""
+    insides = [*dict.fromkeys(filter(None, (shown, os.path.normpath(home), _real(home))))]
+    # No other container has this name, so nothing is overwritten.
     destination = f"{home}/{DIRECTORY}/{container.plan.allocation.job}-{container.id[:12]}"
+    line = f"{home} was not mounted, so the files that the command wrote there are in {destination}"
+    with files.output_lock:
+        # Only the child can look into a directory of the range's.
+        with contextlib.suppress(PermissionError):
+            if not any(_unsaved(files, insides)):
+                return ""
+        work = functools.partial(_copy, files, insides, destination, namespaces)
+        try:
+            copied = forks.call(work, namespaces.users, namespaces.stage, seconds=None).result
+        except SdockerError as error:
+            line = f"error: the command wrote files below {home}, which was not mounted, and we {error.message}"
+        else:
+            files.saved |= copied
+            if not copied:
+                return ""
+        is_news = line != container.output_line
+        container.output_line = line
+    return line if is_news else ""
 
-    def copy() -> forks.Answer:
-        namespaces.enter_stage()
-        return _copy(files, inside, since_ns, destination)
 
-    try:
-        forks.call(copy, namespaces.users, namespaces.stage, seconds=None)
-    except SdockerError as error:
-        return f"error: the command wrote files below {home}, which was not mounted, and we {error.message}"
-    if not os.path.isdir(destination):
-        return ""
-    return f"{home} was not mounted, so the files that the command wrote there are in {destination}"
+def rescue(containers: Callable[[], list[Container]], namespaces: Namespaces) -> NoReturn:
+    """For a job's end. The SIGKILL that ends a slow command ends us too, so we copy while the command still runs."""
+    while True:
+        time.sleep(RESCUE_SECONDS)
+        for container in containers():
+            files = container.files
+            if container.state == "running" and files and (line := save(container, files, namespaces)):
+                container.tell(line)

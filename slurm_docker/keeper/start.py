@@ -131,9 +131,9 @@ def _attachments(plan: Plan, binds: dict[str, Source]) -> list[Attachment]:
         if mount.kind != "bind":
             attachments.append(Attachment(mount))
         elif source := binds.get(mount.target):
-            # A later automount is not read-only inside, so a user who wants that has to add `rslave`.
-            may_follow = not mount.read_only or mount.origin == "site"
-            follows = mount.follows_host or (may_follow and any(is_within(point, source.path) for point in automounts))
+            is_wanted = mount.follows_host or any(is_within(point, source.path) for point in automounts)
+            # A mount that arrives later keeps its own flags, so it would be writable below a read-only one.
+            follows = is_wanted and not mount.read_only
             real = replace(mount, source=source.path, follows_host=follows)
             attachments.append(Attachment(real, source.is_file, source.path in HARMLESS_DEVICES))
     return attachments

@@ -1,6 +1,6 @@
 """What a keeper has in its directory.
 
-images/N/    The mount points of an image's files, or the files unpacked.
+images/N/    The mount points of an image's files or the files unpacked, and the layer of rootfs/opening.py.
 changes/N/   The upper directory of a container, or of all that share a name, and the mount point of its overlay.
 logs/ID.N    A container's log.
 texts/       Small files that plans name.
@@ -8,7 +8,6 @@ texts/       Small files that plans name.
 
 import contextlib
 import glob
-import hashlib
 import itertools
 import os
 import shutil
@@ -20,9 +19,12 @@ from ..common.errors import SdockerError
 from ..common.files import write_file
 from ..common.forks import Answer
 from ..common.units import parse_size, show_size
+from ..plan import ids
 from ..rootfs import builder, lower
 from ..rootfs.lower import Lower
 from ..rootfs.namespaces import Namespaces
+from ..rootfs.targets import digest
+from ..store import survey
 from ..wire.config import Config
 from ..wire.operations import Trace
 from ..wire.values import IdMaps, Image
@@ -40,6 +42,11 @@ class Files:
         self.image = image
         self.lower = below
         self.traces: dict[str, Trace] = {}
+        # The image's modes at the paths that we have opened to their owner.
+        self.modes: dict[str, int] = {}
+        # The version of each file that output.py has copied to the user's home.
+        self.saved: dict[str, str] = {}
+        self.output_lock = threading.Lock()
         # Held while it is mounted or unmounted, and while a container is built on it.
         self.lock = threading.Lock()
         self.pause_lock = threading.Lock()
@@ -49,12 +56,10 @@ class Files:
 
     def note(self, traces: dict[str, Trace]) -> None:
         for path, trace in traces.items():
-            earlier = self.traces.get(path)
-            replaced_ours = (
-                earlier and hashlib.sha256(bytes.fromhex(trace.original or "")).hexdigest() == earlier.digest
-            )
-            if earlier and replaced_ours:
-                trace = Trace(trace.digest, earlier.original, (*earlier.lines, *trace.lines))
+            if earlier := self.traces.get(path):
+                replaced_ours = trace.original is not None and digest(bytes.fromhex(trace.original)) == earlier.digest
+                original = earlier.original if replaced_ours else trace.original
+                trace = Trace(trace.digest, original, (*earlier.lines, *trace.lines))
             self.traces[path] = trace
 
 
@@ -68,10 +73,12 @@ class Storage:
         self._numbers = itertools.count()
         self._lowers: dict[tuple[str, IdMaps | None], Lower] = {}
         self._files: set[Files] = set()
+        self._surveys: dict[str, survey.Survey] = {}
+        self._maps: dict[tuple[str, int, int], IdMaps] = {}
 
     def file_with(self, text: str) -> str:
         content = os.fsencode(text)
-        path = f"{self.directory}/texts/{hashlib.sha256(content).hexdigest()[:32]}"
+        path = f"{self.directory}/texts/{digest(content)[:32]}"
         if not os.path.exists(path):
             os.makedirs(os.path.dirname(path), exist_ok=True)
             write_file(path, content, 0o644)
@@ -116,13 +123,30 @@ class Storage:
                 "use another node, and tell the admins",
             )
 
+    def _survey(self, image: Image, parts: Sequence[int]) -> survey.Survey:
+        if image.files not in self._surveys:
+            self._surveys[image.files] = survey.of_image(parts)
+        return self._surveys[image.files]
+
+    def maps(self, image: Image, parts: Sequence[int], uid: int, gid: int) -> IdMaps:
+        """Returns the maps in which the user has these ids. They have the range only if that can hold the image's."""
+        key = image.files, uid, gid
+        if key not in self._maps:
+            maps, user = self.namespaces.maps(uid, gid), self.namespaces.user
+            if maps.has_range:
+                used = self._survey(image, parts)
+                maps = ids.with_strays(maps, used.uids, used.gids, user) or ids.maps(uid, gid, user)
+            self._maps[key] = maps
+        return self._maps[key]
+
     def lower(self, image: Image, parts: Sequence[int], maps: IdMaps | None) -> Lower:
         """Returns the image with its own owners if `maps` has a range, and otherwise with every file as the user's."""
         key = image.files, maps if maps and maps.has_range else None
+        found = self._survey(image, parts)
         with self._lock:
             if key not in self._lowers:
                 directory = f"{self.directory}/images/{next(self._numbers)}"
-                self._lowers[key] = Lower(self.namespaces, directory, image.name, parts, key[1], self._on_death)
+                self._lowers[key] = Lower(self.namespaces, directory, image.name, parts, found, key[1], self._on_death)
             self._lowers[key].last_use = time.monotonic()
             return self._lowers[key]
 
@@ -145,6 +169,7 @@ class Storage:
             files.lower = below
         files.users.add(user)
         lower.provide(files.lower, progress)
+        files.modes |= files.lower.modes
 
     def root(self, files: Files) -> int:
         """With the files' lock held, by one who uses them. Returns their root, with none of a container's mounts."""

@@ -1,7 +1,7 @@
 """Ranges of subordinate ids, and the user namespaces that are made of them."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
 from typing import NamedTuple
 
 from ..wire.config import Ranges
@@ -9,6 +9,10 @@ from ..wire.values import Identity, IdMaps
 
 # Each takes up to two lines of a map, which must fit into a page.
 MAX_GROUPS = 64
+MAX_MAP_BYTES, MAX_MAP_LINES = 4000, 340
+# From here on, distributions and systemd have fixed ids such as nobody's. `useradd` counts upwards from 1000.
+RESERVED_IDS = 60000
+Lines = tuple[tuple[int, int, int], ...]
 
 
 class IdRange(NamedTuple):
@@ -37,7 +41,7 @@ def owner_of_block(uid: int, ranges: Ranges) -> int | None:
     return ranges.pool_first_uid + (uid - ranges.pool_start) // ranges.pool_block if uid in ranges.pool else None
 
 
-def _lines(inside: int, own: int, others: range) -> tuple[tuple[int, int, int], ...]:
+def _lines(inside: int, own: int, others: range) -> Lines:
     """As in rootless Docker, id N is the range's Nth. Root takes the place of the id that is the caller."""
     if not others:
         return ((inside, own, 1),)
@@ -72,6 +76,41 @@ def with_own_numbers(maps: IdMaps, caller: Identity) -> IdMaps:
     `docker cp` keeps the numbers of a file's owners, and fails if the namespace lacks them.
     """
     return IdMaps(_with_own(maps.users, caller.uid), _with_own(maps.groups, caller.gid))
+
+
+def _with_strays(lines: Lines, used: Set[int], own: int) -> Lines | None:
+    strays = sorted(each for each in used if not any(first <= each < first + count for first, _, count in lines))
+    if not strays:
+        return lines
+    if strays[-1] >= 2**32 - 1:
+        return None
+    outside_of = {first + step: outside + step for first, outside, count in lines for step in range(count)}
+    highest = (each for each in range(RESERVED_IDS - 1, 0, -1) if outside_of.get(each, own) != own)
+    unused = [each for each in highest if each not in used][: len(strays)]
+    if len(unused) < len(strays):
+        return None
+    for stray, giver in zip(strays, reversed(unused), strict=True):
+        outside_of[stray] = outside_of.pop(giver)
+    joined: list[list[int]] = []
+    for inside, outside in sorted(outside_of.items()):
+        if joined and inside - joined[-1][0] == outside - joined[-1][1] == joined[-1][2]:
+            joined[-1][2] += 1
+        else:
+            joined.append([inside, outside, 1])
+    size = sum(len(str(number)) + 1 for line in joined for number in line)
+    if len(joined) > MAX_MAP_LINES or size > MAX_MAP_BYTES:
+        return None
+    return tuple((first, outside, count) for first, outside, count in joined)
+
+
+def with_strays(maps: IdMaps, uids: Set[int], gids: Set[int], caller: Identity) -> IdMaps | None:
+    """Returns maps that have all of these ids, which an image uses, or None if the kernel would take no such maps.
+
+    An id beyond the range takes the place of one that the image does not use.
+    """
+    users = _with_strays(maps.users, uids, caller.uid)
+    groups = _with_strays(maps.groups, gids, caller.gid)
+    return IdMaps(users, groups) if users and groups else None
 
 
 def with_groups(maps: IdMaps, gids: Sequence[int]) -> IdMaps:

@@ -140,6 +140,10 @@ def arrange(
             mounts.append(allowed)
         else:
             warnings = (f"{here} is not mounted: this site's policy does not allow it",)
+    for index, mount in enumerate(mounts):
+        if mount.read_only and mount.follows_host:
+            mounts[index] = replace(mount, follows_host=False)
+            warnings += (f"{mount.target} is read-only, so it won't show later mounts, which would be writable",)
     if not _covered(home, mounts):
         mounts.append(Mount("scratch", home, origin="default"))
     workdir = _workdir(request, image_workdir, mounts)

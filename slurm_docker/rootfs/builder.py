@@ -112,7 +112,8 @@ def _assemble(order: Order, root: int) -> Answer:
     # From here on, whatever the image's links and files say, they lead only to what the command could reach too.
     fitted = fitting.Fitting(plan, targets.Targets(trees))
     fitted.system(system_trees)
-    warnings = fitted.users() + fitted.driver(order.driver, plan.image.name)
+    fitted.users()
+    warnings = fitted.driver(order.driver, plan.image.name)
     fitted.mounts(order.attachments)
     # A target that was swapped for a link can put a mount on the root, which would pass for the container's own files.
     syscalls.enter_namespace(os.open("mnt", os.O_RDONLY, dir_fd=own))

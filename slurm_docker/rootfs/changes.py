@@ -16,14 +16,19 @@ def _kind(entry: "os.DirEntry[bytes]") -> bytes:
     return REPLACED if is_opaque else CHANGED
 
 
-def of_directory(upper: str) -> Iterator[tuple[bytes, bytes]]:
-    """Yields each change's kind and path, and a directory before what is in it."""
+def of_directory(upper: str, skips_hidden: bool = False) -> Iterator[tuple[bytes, bytes]]:
+    """Yields each change's kind and path, and a directory before what is in it.
+
+    With `skips_hidden`, the top's entries that start with a dot are left out.
+    """
     top = os.fsencode(upper)
     waiting = [top]
     while waiting:
         # A container that is not paused may remove things meanwhile.
         with contextlib.suppress(FileNotFoundError, NotADirectoryError), os.scandir(waiting.pop()) as entries:
             for entry in entries:
+                if skips_hidden and entry.path.startswith(top + b"/."):
+                    continue
                 with contextlib.suppress(FileNotFoundError):
                     yield _kind(entry), entry.path[len(top) + 1 :]
                 if entry.is_dir(follow_symlinks=False):

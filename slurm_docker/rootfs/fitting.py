@@ -7,7 +7,6 @@ it do only what the container's command could.
 import contextlib
 import glob
 import os
-import re
 import stat
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -17,7 +16,8 @@ from ..common.errors import SdockerError
 from ..common.forks import doing
 from ..common.units import is_within
 from ..plan import accounts, enroot, libraries
-from ..plan.model import GENERATED, NETWORK_FILES, Plan
+from ..plan.command import DEFAULT_PATH
+from ..plan.model import GENERATED, INSIDE, NETWORK_FILES, Plan
 from ..plan.mounts import home_inside
 from ..wire.helpers import Attachment, DriverSetup
 from ..wire.operations import Trace
@@ -25,7 +25,8 @@ from ..wire.values import Account, Image
 from .targets import Targets, attach, digest, is_reserved
 
 MAX_FILE = 1024 * 1024
-STEPPING_DOWN = re.compile(rb"\b(gosu|su-exec|setpriv)\b")
+# shim/users.c stands in for these.
+STEPPING_DOWN = ("gosu", "su-exec", "setpriv")
 HINT = "check the mounts' targets; one inside another mount must exist or be yours to create"
 
 
@@ -75,10 +76,13 @@ class Files:
         """Writes among the container's changes, which other containers may be reading. `lines` are ours in it."""
         before = _content(path)
         if before != content:
-            original = before.hex() if os.path.isfile(path) else None
+            is_plain = os.path.isfile(path) and not os.path.islink(path)
+            original = before.hex() if is_plain and len(before) < MAX_FILE else None
             path = self.targets.beside(path)
             with open(partial := f"{path}.{os.urandom(6).hex()}", "xb") as file:
                 file.write(content)
+            if is_plain:
+                os.chmod(partial, stat.S_IMODE(os.stat(path).st_mode))
             os.rename(partial, path)
             self.targets.note(path, Trace(digest(content), original, tuple(lines)))
 
@@ -154,7 +158,28 @@ class Fitting(Files):
         with doing(f"provide {path} in the container", "rebuild the image with a plain file there"):
             self._write(path, os.fsencode(after), sorted({*after.split("\n")} - {*before.split("\n"), ""}))
 
-    def users(self) -> tuple[str, ...]:
+    def _on_path(self, name: str) -> str:
+        directories = f"{self.plan.image.env.get('PATH', '')}:{DEFAULT_PATH}".split(":")
+        paths = (os.path.join("/", directory, name) for directory in directories if directory)
+        return next((os.path.realpath(path) for path in paths if os.path.isfile(path)), "")
+
+    def _stand_in(self, name: str) -> None:
+        """Has the shim run in place of a program that changes users, which root can't do with only one id."""
+        path = self._on_path(name)
+        # Any other name is that of a program with many uses, such as busybox.
+        if os.path.basename(path) != name or is_reserved(path):
+            return
+        with doing(f"stand in for {path}"):
+            os.mknod(original := f"{GENERATED}/{name}")
+            self.targets.bind(path, original)
+            # Debian's base has setpriv, and dpkg can't upgrade a file under a mount. So if we can, we go before it.
+            scripts = (_content(self._on_path(word)) for word in self.plan.image.entrypoint[:4])
+            is_named = any(b"/setpriv" in text for text in (*scripts, *map(os.fsencode, self.plan.image.entrypoint)))
+            if name == "setpriv" and not is_named:
+                path = self.targets.create(f"/usr/local/bin/{name}", as_file=True)
+            self.targets.bind(f"{INSIDE}/shim", path)
+
+    def users(self) -> None:
         """Root inside needs no entry for the caller."""
         if self.is_callers:
             self._add_caller("/etc/passwd", self.passwd, accounts.passwd(self.passwd, self.user))
@@ -162,10 +187,8 @@ class Fitting(Files):
         elif self.plan.root and not self.plan.has_range:
             if os.path.isdir(os.path.dirname(accounts.APT_FILE)):
                 self._write(accounts.APT_FILE, accounts.APT_SETTING)
-            scripts = (os.path.join("/usr/local/bin", word) for word in self.plan.image.entrypoint[:4])
-            if any(STEPPING_DOWN.search(_content(path)) for path in scripts):
-                return ("you have no range of ids here, so an entrypoint can't leave root; if it hangs, leave out -u",)
-        return ()
+            for name in STEPPING_DOWN:
+                self._stand_in(name)
 
     def _home_of_images_user(self) -> str:
         """What is to show at the caller's HOME, or "" if that stays a directory of its own."""

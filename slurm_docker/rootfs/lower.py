@@ -15,9 +15,10 @@ from ..common.forks import Answer, doing
 from ..plan import ids
 from ..store import squashfs
 from ..store.attributes import MOUNTING_USER
+from ..store.survey import Survey
 from ..wire import protocol, schema
 from ..wire.values import IdMaps
-from . import fitting
+from . import fitting, opening
 from .fitting import ImageFacts
 from .namespaces import Namespaces
 
@@ -40,10 +41,11 @@ def _serve(users: int, file: int, options: Sequence[str], channel: socket.socket
 
 
 def mount_overlay(target: str, lower: "Lower", changes: str = "") -> None:
-    """For a child on the stage. Without a directory for changes, the overlay is read-only."""
+    """For a child on the stage. Without a directory for changes, the overlay is the image as it is."""
     # By short names, as the options have a limit, and can't hold every character that a path can.
     os.chdir(lower.directory)
-    options = f"lowerdir={':'.join(lower.layers)},userxattr"
+    layers = ["opened", *lower.layers] if changes and lower.modes else lower.layers
+    options = f"lowerdir={':'.join(layers)},userxattr"
     if changes:
         # These files don't outlast the job, so no fsync and no unmount needs to wait for the disk.
         work = os.path.relpath(f"{changes}/work-{os.urandom(6).hex()}")
@@ -62,6 +64,7 @@ class Lower:
         directory: str,
         name: str,
         parts: Sequence[int],
+        survey: Survey,
         view: IdMaps | None,
         on_death: Callable[["Lower"], None],
     ) -> None:
@@ -69,6 +72,10 @@ class Lower:
         self.name = name
         self.parts = [*map(os.dup, parts)]
         self.view = view
+        # The modes that the image has at the paths of the layer "opened".
+        self.modes: dict[str, int] = {}
+        # Those that are still to be looked at. With a view, modes and owners are the image's.
+        self._closed = [] if view else survey.closed
         # The names of its layers in its directory, once it can be used.
         self.layers: list[str] = []
         self.last_use = time.monotonic()
@@ -125,14 +132,42 @@ class Lower:
         forks.call(extract, *self.parts, waiting=waiting, seconds=None)
         self.layers = ["unpacked", "empty"]
 
+    def open_to_owner(self) -> None:
+        def fill() -> Answer:
+            os.makedirs(path := f"{self.directory}/opened", exist_ok=True)
+            layer = os.open(path, os.O_PATH)
+            self._change_root()
+            os.fchdir(layer)
+            with doing(f"open the closed files of {self.name}", "is the node's disk full?"):
+                return Answer(opening.fill(self._closed))
+
+        if self._closed:
+            self.modes = self._namespaces.on_stage(fill).result
+            self._closed = []
+
+    def _change_root(self) -> None:
+        syscalls.unshare(syscalls.MOUNT_NAMESPACE)
+        mount_overlay(self.directory, self)
+        forks.forbid_imports()
+        os.chroot(self.directory)
+
+    def root(self) -> int:
+        """Returns a descriptor of the image's own files."""
+
+        def clone() -> Answer:
+            syscalls.unshare(syscalls.MOUNT_NAMESPACE)
+            if self.parts:
+                mount_overlay(f"{self.directory}/original", self)
+            return Answer(fds=[syscalls.clone_tree(os.open(f"{self.directory}/original", os.O_PATH))])
+
+        os.makedirs(f"{self.directory}/original", exist_ok=True)
+        return self._namespaces.on_stage(clone).fds[0]
+
     def facts(self, user: str = "") -> ImageFacts:
         """Reads the settings that enroot keeps in an image's files, and the account that --user names."""
 
         def read() -> Answer:
-            syscalls.unshare(syscalls.MOUNT_NAMESPACE)
-            mount_overlay(self.directory, self)
-            forks.forbid_imports()
-            os.chroot(self.directory)
+            self._change_root()
             return Answer(fitting.read_facts(user))
 
         if user not in self._facts:
@@ -165,6 +200,7 @@ def provide(lower: Lower, progress: Callable[[str], None]) -> None:
         lower.last_use = time.monotonic()
         if not lower.layers:
             _mount_or_unpack(lower, progress)
+        lower.open_to_owner()
     finally:
         lower.lock.release()
 

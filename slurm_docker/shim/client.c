@@ -188,6 +188,8 @@ void run_client(int monitor_fd, int line_fd, int spec, const char *options, char
             poll(&(struct pollfd){monitor, POLLIN, 0}, 1, 1000);
             end_as(message.value);
         }
+        if (message.kind == MSG_NOTICE)
+            enter_show(fd);
         if (message.kind == MSG_DOCKER_STOPS)
             dprintf(STDERR_FILENO, DOCKER_STOPS);
         if (message.kind == MSG_STOPPED && pending_stop)

@@ -125,6 +125,16 @@ pid_t enter_start(int line)
     return child;
 }
 
+/* Writes the keeper's lines to stderr. */
+void enter_show(int file)
+{
+    char text[8192];
+    ssize_t size = pread(file, text, sizeof text, 0);
+    if (size > 0)
+        write_all(STDERR_FILENO, text, size);
+    close(file);
+}
+
 /* Waits for the keeper, so that the next command finds the container ended. A keeper that lives in this step closes
  * the line only by ending, and must have gone before we do: Slurm sleeps for a second if it finds a process left. */
 void enter_release(int line, bool has_failed)
@@ -133,10 +143,8 @@ void enter_release(int line, bool has_failed)
     bool is_released = false;
     shutdown(line, SHUT_WR);
     for (int fd; receive_message(line, &message, &fd);) {
-        char text[8192];
-        ssize_t size = message.kind == MSG_RELEASED ? pread(fd, text, sizeof text, 0) : 0;
-        if (size > 0)
-            write_all(STDERR_FILENO, text, size);
+        if (message.kind == MSG_RELEASED || message.kind == MSG_NOTICE)
+            enter_show(fd);
         is_released |= message.kind == MSG_RELEASED;
     }
     if (has_failed && !is_released)

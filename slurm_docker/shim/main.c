@@ -6,6 +6,8 @@
 int main(int argc, char **argv)
 {
     const char *name = argc ? basename(argv[0]) : "sdocker";
+    if (!strcmp(name, "gosu") || !strcmp(name, "su-exec") || !strcmp(name, "setpriv"))
+        run_stand_in(argv);
     if (strcmp(name, "shim") && strncmp(name, "sdocker", 7))
         run_call(name, argv + 1);
     if (argc >= 6 && !strcmp(argv[1], "client"))

@@ -206,6 +206,11 @@ static void read_master(void)
     int fd;
     if (master != MASTER_KEEPER || !receive_message(line, &message, &fd) || message.value == SIGKILL)
         finish(SIGKILL);
+    if (message.kind == MSG_NOTICE) {
+        send_word(client, MSG_NOTICE, 0, fd);
+        close(fd);
+        return;
+    }
     /* A signal that comes before the command has started ends it, as it would a moment later. */
     if (!command)
         finish(message.value);

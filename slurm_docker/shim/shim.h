@@ -56,6 +56,7 @@ enum kind {
     MSG_CLIENT,     /* the last order, with the monitor's end of the client's socket; `value` is `is_guest` */
     /* keeper to client */
     MSG_RELEASED,   /* it has dealt with the task's end; with a file of lines for stderr, if there are any */
+    MSG_NOTICE,     /* with such a file, while the command runs; the monitor passes it on */
 };
 
 /* The user namespace, and those of mounts and host name that root inside may change. */
@@ -144,6 +145,7 @@ bool detach_relay(void);
 
 /* enter.c */
 pid_t enter_start(int line);
+void enter_show(int file);
 void enter_release(int line, bool has_failed);
 
 /* filter.c */
@@ -154,6 +156,7 @@ void port_serve(int listener, int port);
 
 /* users.c */
 void disguise_put_on(const struct disguise *disguise);
+_Noreturn void run_stand_in(char **argv);
 
 /* terminal.c */
 int terminal_open(int monitor, int log_fd);

@@ -3,10 +3,14 @@
 #include <fcntl.h>
 #include <grp.h>
 #include <linux/audit.h>
+#include <limits.h>
+#include <linux/capability.h>
 #include <linux/filter.h>
 #include <linux/seccomp.h>
+#include <pwd.h>
 #include <sched.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/prctl.h>
 #include <sys/syscall.h>
@@ -42,12 +46,12 @@ static bool set(const char *path, const char *text)
     return fd >= 0 && write_all(fd, text, strlen(text)) && !close(fd);
 }
 
-/* For direct mode, where no keeper has one ready. */
-static bool become_root_of_own_namespace(void)
+/* Enters a new user namespace, in which we have these ids. */
+static bool appear_as(uid_t uid, gid_t gid)
 {
     char users[32], groups[32];
-    snprintf(users, sizeof users, "0 %u 1", getuid());
-    snprintf(groups, sizeof groups, "0 %u 1", getgid());
+    snprintf(users, sizeof users, "%u %u 1", uid, getuid());
+    snprintf(groups, sizeof groups, "%u %u 1", gid, getgid());
     /* Its files in /proc are root's until then. */
     prctl(PR_SET_DUMPABLE, 1);
     return !unshare(CLONE_NEWUSER) && set("/proc/self/setgroups", "deny") && set("/proc/self/uid_map", users) &&
@@ -79,7 +83,8 @@ static int pretend(void)
 
 void disguise_put_on(const struct disguise *disguise)
 {
-    if (disguise->makes_namespace && !become_root_of_own_namespace())
+    /* In direct mode, no keeper has one ready. */
+    if (disguise->makes_namespace && !appear_as(0, 0))
         fail(EXIT_SDOCKER, "this node allows users none; run as yourself with --writable",
              "can't make the user namespace that root inside needs: %m");
     bool failed = false;
@@ -93,4 +98,96 @@ void disguise_put_on(const struct disguise *disguise)
         failed = failed || setresgid(ids.gid, ids.gid, ids.gid) || setresuid(ids.uid, ids.uid, ids.uid);
     if (failed || (!disguise->has_range && getuid() == 0 && pretend()))
         fail(EXIT_SDOCKER, "leave out -u", "can't become that user in the container: %m");
+}
+
+static bool is_number(const char *text)
+{
+    return *text && !text[strspn(text, "0123456789")];
+}
+
+/* These two leave `ids` alone for an unknown name, which the real program then refuses. */
+static void find_user(const char *name, struct ids *ids)
+{
+    if (is_number(name))
+        ids->uid = strtoul(name, NULL, 10);
+    FILE *file = fopen("/etc/passwd", "re");
+    for (struct passwd *user; file && (user = fgetpwent(file));) {
+        if (is_number(name) ? user->pw_uid == ids->uid : !strcmp(user->pw_name, name)) {
+            *ids = (struct ids){user->pw_uid, user->pw_gid};
+            return;
+        }
+    }
+}
+
+static void find_group(const char *name, struct ids *ids)
+{
+    FILE *file = fopen("/etc/group", "re");
+    for (struct group *group; file && (group = fgetgrent(file));) {
+        if (!strcmp(group->gr_name, name)) {
+            ids->gid = group->gr_gid;
+            return;
+        }
+    }
+    if (is_number(name))
+        ids->gid = strtoul(name, NULL, 10);
+}
+
+/* Returns the value of the first of setpriv's options that has one of these names, or "". */
+static const char *option(char **words, const char *name, const char *other_name)
+{
+    for (; *words && strcmp(*words, "--"); words++) {
+        const char *word = *words, *end = strchrnul(word, '=');
+        size_t size = end - word;
+        bool is_first = size == strlen(name) && !strncmp(word, name, size);
+        if (is_first || (size == strlen(other_name) && !strncmp(word, other_name, size)))
+            return *end ? end + 1 : words[1] ? words[1] : "";
+    }
+    return "";
+}
+
+/* A program that is executed by another user than root has only the ambient ones. */
+static void pass_capabilities_on(void)
+{
+    struct __user_cap_header_struct header = {_LINUX_CAPABILITY_VERSION_3, 0};
+    struct __user_cap_data_struct sets[2] = {0};
+    syscall(SYS_capget, &header, sets);
+    for (int i = 0; i < 2; i++)
+        sets[i].inheritable = sets[i].permitted;
+    syscall(SYS_capset, &header, sets);
+    for (int capability = 0; !prctl(PR_CAP_AMBIENT, PR_CAP_AMBIENT_RAISE, capability, 0, 0); capability++)
+        ;
+}
+
+/*
+ * What gosu, su-exec and setpriv are for a root who has no range. Their setuid would succeed unheard, and an entrypoint
+ * that calls itself until it is no longer root would loop. So we first enter a namespace in which the one id that
+ * there is has the wanted number, and leave the rest to the real program, which rootfs/fitting.py has kept for us.
+ */
+void run_stand_in(char **argv)
+{
+    /* Some images have gosu as a link to su-exec. */
+    char own[PATH_MAX] = "", real[PATH_MAX];
+    if (readlink("/proc/self/exe", own, sizeof own - 1) < 0)
+        snprintf(own, sizeof own, "%s", argv[0]);
+    snprintf(real, sizeof real, "/dev/.sdocker/generated/%.16s", basename(own));
+    struct ids ids = {0, 0};
+    bool sets_capabilities = false;
+    if (!strcmp(basename(own), "setpriv")) {
+        find_user(option(argv, "--reuid", "--euid"), &ids);
+        ids.gid = 0;
+        find_group(option(argv, "--regid", "--egid"), &ids);
+        sets_capabilities = *option(argv, "--inh-caps", "--ambient-caps") || *option(argv, "--bounding-set", "--securebits");
+    } else if (argv[1]) {
+        char *group = strdup(argv[1]), *user = strsep(&group, ":");
+        find_user(user, &ids);
+        find_group(group ? group : "", &ids);
+    }
+    if (getuid() == 0 && (ids.uid || ids.gid)) {
+        if (!appear_as(ids.uid, ids.gid))
+            fail(EXIT_SDOCKER, "leave out -u, or ask the admins for a range of ids", "%s can't change users: %m", argv[0]);
+        if (sets_capabilities)
+            pass_capabilities_on();
+    }
+    execv(real, argv);
+    fail(EXIT_NOT_EXECUTABLE, NULL, "can't execute the image's %s: %m", argv[0]);
 }

@@ -11,6 +11,7 @@ from ..common import programs, streams
 from ..common.errors import SdockerError
 from . import attributes, layering, squashfs_ng, squashfs_tools, tree
 from .layering import Member, Merge, Source
+from .survey import Survey
 from .tree import DAMAGED, Directory
 
 # Only version 1 of the store wrote this.
@@ -52,7 +53,8 @@ def _for_mounting(members: Iterable[Member]) -> Iterator[Member]:
 
 def pack(path: str, members: Iterable[Member], level: int = 1, hint: str = DAMAGED) -> None:
     """Writes the members to a file, at this level of zstd. The hint is for a failure of the program."""
-    archive = streams.gathered(streams.archive(_for_mounting(members)))
+    survey = Survey()
+    archive = streams.gathered(streams.archive(survey.noting(_for_mounting(members))))
     with open(path, "ab") as file:
         try:
             toolset().pack(file.fileno(), archive, level, hint)
@@ -61,6 +63,7 @@ def pack(path: str, members: Iterable[Member], level: int = 1, hint: str = DAMAG
             file.write(bytes(2**20))
             os.fsync(file.fileno())
             raise
+    survey.append_to(path)
 
 
 def write(path: str, merge: Merge) -> None:

@@ -77,6 +77,8 @@ class Trace:
 class OpenedFiles:
     # By their paths, with no slash in front.
     traces: dict[str, Trace]
+    # The image's modes at the paths that were opened to their owner.
+    modes: dict[str, int]
     # If all files seem to be the caller's, the ids of the image's user that new ones stand for.
     acting: tuple[int, int] | None
     # What the image's own /etc/environment sets.

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 
 TASK, HELD, PROBE, CALL, PORT, ROOT = range(1, 7)
 LOG, SIGNAL, EXITED = 9, 12, 14
-NAMESPACE, DISGUISE, GROUP, BECOME, FILTER, CLIENT, RELEASED = range(16, 23)
+NAMESPACE, DISGUISE, GROUP, BECOME, FILTER, CLIENT, RELEASED, NOTICE = range(16, 24)
 LIMITS = 16
 WORD = struct.Struct("=ii")
 

@@ -1,6 +1,7 @@
 """A container's files, read and written by the user's own programs through a handle from the keeper."""
 
 import errno
+import itertools
 import os
 import posixpath
 import subprocess
@@ -22,6 +23,14 @@ HARMLESS = ("--warning=no-file-ignored", "--warning=no-file-changed")
 TAR = ("tar", "--create", "--numeric-owner", "--format=pax", *ATTRIBUTES, *HARMLESS)
 
 
+def _has(top: str, name: str) -> bool:
+    """Whether there is a file or a link of that name, with no link on the way to it."""
+    *parents, last = itertools.accumulate(name.split("/"), os.path.join, initial=top)
+    if any(map(os.path.islink, parents[1:])):
+        return False
+    return os.path.islink(last) or os.path.isfile(last)
+
+
 class ContainerFiles:
     """They stay until this process ends or calls `close`, and with `pauses` the container stands still until then."""
 
@@ -29,7 +38,7 @@ class ContainerFiles:
         self.container = container
         self._keeper = Keeper(need="step" if purpose == "save" else "any")
         self.opened = self._keeper.hold(op.OpenFiles(container, purpose, pauses))
-        self._root, self._users, *self._parts = self._keeper.handles
+        self._root, self._image, self._users, *self._parts = self._keeper.handles
         self.top = f"/proc/self/fd/{self._root}"
 
     def close(self) -> None:
@@ -53,16 +62,27 @@ class ContainerFiles:
             info.pax_headers = attributes.kept(info.pax_headers)
             yield info, content
 
-    def members(self, names: Iterable[bytes] | None = None) -> Iterator[Member]:
-        """Yields the files of these names, or else all, without sdocker's own traces."""
+    def _read(self, root: int, names: Iterable[bytes] | None) -> Iterator[Member]:
         words = ["."] if names is None else ["--no-recursion", "--null", "--files-from=-"]
         given = (b"./" + name + b"\0" for name in names or ())
-        options: dict[str, Any] = {"pass_fds": [self._root], "preexec_fn": self.become_root}
+        options: dict[str, Any] = {"pass_fds": [root], "preexec_fn": self.become_root}
         # tar fills up a file that shrinks while it is read, and then ends with 1.
         hint = "if the container is changing that file, stop it first"
-        archive = programs.output([*TAR, f"--directory={self.top}", *words], hint, given, **options)
-        users_own = traces.removed(streams.entries(archive), self.opened.traces, is_whole=names is None)
-        return self._with_images_owners(users_own)
+        argv = [*TAR, f"--directory=/proc/self/fd/{root}", *words]
+        return streams.entries(programs.output(argv, hint, given, **options))
+
+    def _without_traces(self, names: Iterable[bytes] | None) -> Iterator[Member]:
+        image = f"/proc/self/fd/{self._image}"
+        left_out: list[str] = []
+        members = traces.with_modes(self._read(self._root, names), self.opened.modes)
+        yield from traces.removed(members, self.opened.traces, image, left_out)
+        replaced = [os.fsencode(name) for name in left_out if _has(image, name)]
+        if names is None and replaced:
+            yield from self._read(self._image, replaced)
+
+    def members(self, names: Iterable[bytes] | None = None) -> Iterator[Member]:
+        """Yields the files of these names, or else all, without sdocker's own traces."""
+        return self._with_images_owners(self._without_traces(names))
 
     def changes(self) -> Iterator[Member]:
         """Yields what the container has changed, as a layer."""
@@ -71,7 +91,7 @@ class ContainerFiles:
             kind, path = entry[:1], entry[1:].decode(errors="surrogateescape")
             if kind == op.DELETED:
                 yield layering.whiteout(path)
-            elif kind == op.REPLACED:
+            elif kind == op.REPLACED and path not in self.opened.traces:
                 yield layering.opaque_mark(path)
         yield from self.members([entry[1:] for entry in listed if entry[:1] != op.DELETED])
 

@@ -3,27 +3,17 @@
 import hashlib
 import json
 import os
-import re
-import tarfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from ...common import streams
 from ...common.errors import SdockerError
-from ...common.units import is_within
 from ...plan import enroot
-from ...plan.model import INSIDE, OUTSIDE_COMMANDS, SLURM_COMMANDS, ZONES_INSIDE
 from ...store import configs, replacing, squashfs
 from ...store.layering import Member
 from ...store.packed import Layer, Packed
 from ...store.squashfs import text_of as text_of
 from ...wire.run import Description
 from ...wire.values import Image
-
-# An empty file is left wherever one was mounted, and a loader or a shell would take that for the real thing.
-STUBS = re.compile(
-    rf"\.dockerenv|{OUTSIDE_COMMANDS[1:]}/({'|'.join(SLURM_COMMANDS)})"
-    r"|(usr|etc|lib\w*)/.*/(lib(cuda|nv)[^/]*\.so[.0-9]*|lib\w+_nvidia\.so[.0-9]*|nvidia-[a-z-]+|\w*nvidia[\w.]*\.json)"
-)
 
 
 def settings(path: str) -> Image:
@@ -51,13 +41,8 @@ def read(path: str) -> Packed:
     return Packed(json.dumps(config).encode(), [Layer(files, size)])
 
 
-def is_left_by_mounts(info: tarfile.TarInfo) -> bool:
-    is_stub = info.isreg() and not info.size and bool(STUBS.fullmatch(info.name))
-    return is_stub or is_within(f"/{info.name}", INSIDE) or (f"/{info.name}" == ZONES_INSIDE and not info.size)
-
-
 def _for_saving(
-    archive: Iterable[bytes], image: Image, owner: int | None, original: Callable[[], Mapping[str, str]] = dict
+    archive: Iterable[bytes], image: Image, original: Callable[[], Mapping[str, str]] = dict
 ) -> Iterator[Member]:
     files = enroot.settings_files(image)
     for info, content in streams.entries(archive):
@@ -67,9 +52,7 @@ def _for_saving(
                 files[info.name] = enroot.saved_environment(image, had, original)
             elif "unset OLDPWD" in had:
                 files[info.name] = had
-        elif not is_left_by_mounts(info):
-            if info.uid == owner:
-                info.uid = info.gid = 0
+        else:
             yield info, content
     for name, text in files.items():
         yield streams.header(name, len(text.encode())), [text.encode()]
@@ -87,6 +70,6 @@ def check_destination(path: str) -> None:
 
 def write(path: str, archive: Iterable[bytes], plan: Description, original: Callable[[], Mapping[str, str]]) -> None:
     """Saves a container's files, whole or not at all. `original` gives what its image's /etc/environment sets."""
-    members = _for_saving(archive, plan.image, None if plan.has_range else os.getuid(), original)
+    members = _for_saving(archive, plan.image, original)
     with replacing.file(path) as partial:
         squashfs.pack(partial, members, level=3, hint=f"nothing was saved; is there room for {path}?")
