@@ -118,8 +118,9 @@ class Storage:
         """What containers write on a site's disk escapes quotas."""
         floor = parse_size(config.images.min_free_space, "images.min_free_space") // 2
         if (free := self.free_space()) < floor:
+            where = f"{self.directory} on {os.uname().nodename}"
             raise SdockerError(
-                f"{self.directory} on {os.uname().nodename} has {show_size(free)} free; the site keeps {show_size(floor)}",
+                f"{where} has {show_size(free)} free; the site keeps {show_size(floor)}",
                 "use another node, and tell the admins",
             )
 

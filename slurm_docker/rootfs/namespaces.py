@@ -104,7 +104,7 @@ class Namespaces:
         return ids.maps(uid, gid, self.user, self.range)
 
     def inner(self, maps: IdMaps) -> int:
-        """Returns the namespace that has these maps. Containers share it, so that ranks can read each other's memory."""
+        """Returns the namespace with these maps. Containers share it, so that ranks can read each other's memory."""
 
         def write(pid: int) -> Answer:
             syscalls.enter_namespace(self.users, syscalls.USER_NAMESPACE)

@@ -34,7 +34,7 @@ def _closed_modes(paths: Iterable[str]) -> dict[str, int]:
 
 
 def fill(paths: Iterable[str]) -> dict[str, int]:
-    """For a child whose root is the image, and whose current directory is the layer. Returns the modes that they had."""
+    """For a child whose root is the image, and whose current directory is the layer. Returns the former modes."""
     modes = _closed_modes(paths)
     needed = set()
     for path in modes:

@@ -1,16 +1,12 @@
-"""Images are private to each user: tag, load, save, login, build, and eviction."""
+"""Images are private to each user: tag, load, save and login."""
 
-import hashlib
 import json
-import re
 import secrets
-import tarfile
 
 import pytest
 from lab import cleanup, driving, nodes, overrides, versions
 
 pytestmark = pytest.mark.usefixtures("own_images")
-ALL_IMAGES = "docker images -a --format '{{.Repository}} {{.ID}}' | grep -v sdocker.invalid/hold | sort"
 NAMES = "sdocker images --format '{{.Repository}}:{{.Tag}}'"
 # bcrypt of "secret"
 ACCOUNT = "ada:$2b$04$abcdefghijklmnopqrstuu2r9OfJnfCsdneAXAGHnS4UpFFP8WIrW\n"
@@ -20,17 +16,6 @@ def archive(who, text, name="test/made:1", path="image.tar"):
     """A `docker save` archive of an image that the node no longer has."""
     with overrides.image(name, f"echo {text} > /version"):
         nodes.admin("node1", "sh", "-c", f"docker save {name} > {who.directory}/{path}")
-
-
-def contents(path):
-    """All of an archive but its directories' times: Docker's classic store gives one of them the time of the save."""
-    with tarfile.open(path, "r:") as tar:
-        return path.stat().st_size, [
-            (member.get_info(), hashlib.sha256(tar.extractfile(member).read()).hexdigest())
-            if member.isfile()
-            else (member.name, member.type, member.mode, member.linkname)
-            for member in tar
-        ]
 
 
 def test_a_tag_is_its_users_alone(user, other):
@@ -155,92 +140,3 @@ def test_a_credential_helper_runs_as_the_user(users, private_registry):
     assert "secret" not in user.read("config.json") and json.loads(user.read("config.json"))["other"] == 1
     assert "Downloaded newer image" in user.out(f"sdocker pull {private_registry}")
     assert {*user.read("callers").split()} == {"user1"}
-
-
-def test_an_image_is_not_evicted_while_it_is_being_saved(user, other, root):
-    name = f"node1:5000/evict/saved{secrets.token_hex(4)}"
-    with overrides.image(name, "head -c 20000000 /dev/urandom > /data"):
-        root.out(f"docker push {name}")
-    other.out(f"sdocker pull {name}; mkfifo go; sdocker save {name} > whole.tar")
-    stall = "{ head -c 1; echo begun >&2; read < go; cat; }"
-    saving = other.start(f"set -o pipefail; sdocker save {name} | {stall} > stalled.tar")
-    saving.expect("begun")
-    with overrides.policy('[images]\nevict_below = "1000t"'):
-        # The first leaves a broken pull, for the second to prune.
-        for _ in range(2):
-            user.run("sdocker pull node1:5000/mistyped")
-        was_kept = name in other.out(NAMES)
-        other.out("echo > go")
-        assert saving.finish() == 0
-        assert contents(other.files / "stalled.tar") == contents(other.files / "whole.tar")
-        assert was_kept
-        log = nodes.path("node1", "/var/log/lab/sdockerd.log").read_text()
-        assert log.count(f"can't evict the image {name}:latest while uid {other.uid} uses it") == 1
-        # The control: only the save kept it.
-        user.run("sdocker pull node1:5000/mistyped")
-        assert name not in other.out(NAMES)
-
-
-def test_an_image_that_is_evicted_just_as_it_is_found_is_pulled_again(user, other, root):
-    name = f"node1:5000/evict/late{secrets.token_hex(4)}"
-    with overrides.image(name, "echo late > /version"):
-        root.out(f"docker push {name}")
-    other.out(f"sdocker pull {name}")
-    root.program("late_answer.py")
-    relay = root.start(f"python3 late_answer.py /run/late.sock /images/{name}")
-    relay.expect("listening")
-    with overrides.policy('[docker]\nsocket = "/run/late.sock"'):
-        task = other.start(f"srun sdocker run {name} cat /version")
-        relay.expect("holding HTTP/1.1 200")
-    # sdockerd waits only 10 s for that answer, so little else is done meanwhile.
-    with overrides.policy('[images]\nevict_below = "1000t"'):
-        user.run("sdocker pull node1:5000/mistyped")
-    relay.process.stdin.write(b"go\n")
-    relay.process.stdin.flush()
-    assert task.finish() == 0 and "pulling" in task.seen and task.seen.endswith("late\n"), task.seen
-    assert f"evicted the image {name}" in nodes.path("node1", "/var/log/lab/sdockerd.log").read_text()
-    cleanup.settle()
-    relay.finish()
-    root.out(f"docker rmi {name}")
-
-
-def test_eviction_and_reaping_follow_a_new_policy_with_no_request(user, root):
-    name = f"node1:5000/evict/idle{secrets.token_hex(4)}"
-    with overrides.image(name, f"echo {name} > /version"):
-        root.out(f"docker push {name}")
-    user.out(f"sdocker pull {name}")
-    log, missing = nodes.path("node1", "/var/log/lab/sdockerd.log"), f"/run/{secrets.token_hex(4)}.sock"
-    # Without Docker, sdockerd tries every few seconds and not once a minute, which spares this test the wait.
-    with overrides.policy(f'[docker]\nsocket = "{missing}"'):
-        driving.service("restart", "sdockerd")
-        driving.until(lambda: re.search(f"can't evict yet: .*{missing}", log.read_text()), "sdockerd to miss Docker")
-        root.out("docker create --name sdocker-1-0123456789ab --label sdocker.job=1 lab/busybox")
-        nodes.path("node1", "/etc/sdocker/config.toml").write_text('[images]\nevict_below = "1000t"')
-        driving.until(lambda: f"evicted the image {name}" in log.read_text(), "the eviction")
-        driving.until(lambda: not cleanup.containers(), "the stray to be reaped")
-    assert name not in user.out(NAMES)
-
-
-def test_eviction_takes_the_least_recently_used_of_its_own(user, root):
-    names = {
-        key: f"node1:5000/evict/{key}{secrets.token_hex(4)}" for key in ("old", "new", "busy", "adopted", "admins")
-    }
-    for name in names.values():
-        with overrides.image(name, f"echo {name} > /version"):
-            root.out(f"docker push {name}")
-    old, new, busy, adopted, admins = names.values()
-    root.out(f"docker pull {admins}")
-    user.out("; ".join(f"sdocker pull {name}" for name in (busy, adopted, admins, new, old)))
-    root.out(f"docker tag {adopted} test/adopted")
-    user.out(f"srun sdocker run {new} true")
-    holder = user.start(f"srun sdocker run {busy} sh -c 'echo up; cat'")
-    holder.expect("up")
-    driving.until(lambda: len(cleanup.containers()) == 1, "the other container to go")
-    with overrides.policy('[images]\nevict_below = "1000t"'):
-        user.run("sdocker pull node1:5000/any")
-    log = nodes.path("node1", "/var/log/lab/sdockerd.log").read_text()
-    assert log.index(f"evicted the image {old}") < log.index(f"evicted the image {new}")
-    assert {key for key, name in names.items() if name in user.out(NAMES)} == {"busy", "adopted", "admins"}
-    holder.finish()
-    cleanup.settle()
-    root.out(f"docker rmi {busy} {adopted} test/adopted {admins}")

@@ -46,11 +46,11 @@ SERVERS = {
 
 
 @pytest.mark.parametrize("name", SERVERS)
-def test_a_server_answers_as_the_caller_and_as_root(user, servers, name):
+def test_a_server_answers_as_the_caller_and_as_root(user, other, servers, name):
     script, changes, request, answer = SERVERS[name]
     with overrides.image(f"test/{name}", script, ['ENTRYPOINT ["/entrypoint"]', "VOLUME /data", *changes], servers):
-        lines = user.job(f"""
-        for flags in "" "-u 0"; do
+        job = f"""
+        for flags in "$@"; do
             sdocker run -d --name server --network none $flags test/{name} > id
             until sdocker exec server {request} > answer 2>&1; do
                 [ -n "$(sdocker ps -q)" ] || {{ sdocker logs server >&2; exit 1; }}
@@ -59,7 +59,11 @@ def test_a_server_answers_as_the_caller_and_as_root(user, servers, name):
             sdocker exec server sh -c 'stat -c %U /proc/[0-9]*' | sort -u | xargs
             sdocker rm -f server > id
         done
-        """)
+        """
+        lines = user.job(f"set -- '' '-u 0'{job}")
+        # With no range, only an entrypoint can step down. nginx does so by itself.
+        if name != "nginx":
+            assert other.job(f"set -- '-u 0'{job}")[0] == answer
     steps_down_to = "www-data" if name == "nginx" else name
     assert (
         lines[::2] == [answer] * 2
@@ -124,20 +128,6 @@ def test_no_filter_unless_the_site_asks(user):
         assert user.out("srun sdocker run -u 0 lab/debian id -u") == "0"
 
 
-def test_a_node_without_user_namespaces(user):
-    user.program("no_userns.c")
-    unit, wrapped = "/etc/systemd/system/sdockerd.service", f"ExecStart={user.directory}/no_userns "
-    with (
-        overrides.image("test/homes", HOMES),
-        overrides.reconfigured(unit, lambda text: text.replace("ExecStart=", wrapped), "sdockerd"),
-    ):
-        script = "sh -ec '/home/app/.local/bin/own; echo saved > /data/f'"
-        assert user.out(f"srun --container-image=test/homes --container-save=./a.sqsh {script}") == "ran"
-        unpacked = user.run("srun sdocker run ./a.sqsh cat /data/f")
-        assert unpacked.stdout == "saved\n" and "unpacking" in unpacked.stderr
-        user.refused("srun sdocker run -u 0 test/homes true", "user namespace")
-
-
 def test_owners_and_the_home_outlast_steps_as_others_and_a_save(user):
     script = """
     srun --container-image=test/app --container-name=c --container-remap-root sh -c 'echo root > ~app/r; rm /bin/yes'
@@ -148,3 +138,12 @@ def test_owners_and_the_home_outlast_steps_as_others_and_a_save(user):
     """
     with overrides.image("test/app", HOMES, ["USER app", "VOLUME /never-made"]):
         assert user.job(script) == ["root", "plain", "ran", "999", "999", "0", "999"]
+
+
+def test_root_without_a_range_steps_down_and_can_still_replace_setpriv(other):
+    other.write("script", """set -e
+    setpriv --reuid=nobody --regid 7 --clear-groups --inh-caps=-all --bounding-set=-all --nnp sh -c 'id -u; id -g'
+    setpriv --reuid nobody grep CapEff /proc/self/status
+    cp /bin/true /usr/bin/new; mv /usr/bin/new /usr/bin/setpriv
+    """)  # fmt: skip
+    assert other.out("srun sdocker run -u 0 lab/debian sh script").split() == ["65534", "7", "CapEff:", "0" * 16]

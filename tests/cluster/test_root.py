@@ -76,7 +76,7 @@ def test_direct_modes_copy_has_no_setuid_or_device_files(direct, docker):
 def test_ids_come_from_the_range_or_the_pool_or_are_one(users):
     script = "sh -ec 'mkdir -m 700 made; touch made/f; chown -R 999:999 made; setpriv --reuid 7 id -u'"
     with overrides.policy("[ranges]\npool_start = 1000000\npool_first_uid = 2004\npool_users = 10"):
-        for name, inside, owner in (("user1", "7", 100998), ("user3", "7", 1000998), ("user2", "0", 2002)):
+        for name, inside, owner in (("user1", "7", 100998), ("user3", "7", 1000998), ("user2", "7", 2002)):
             user = users(name)
             assert user.out(f"srun sdocker run -u 0 lab/debian {script}") == inside
             assert (user.files / "made").stat().st_uid == owner

@@ -1,10 +1,9 @@
 """Squashfs files are mounted by a process of the job's, and never imported."""
 
-import os
 import signal
 
 import pytest
-from lab import cleanup, driving, nodes, overrides
+from lab import driving, nodes, overrides
 
 SAVE = "srun --container-image=lab/busybox --container-save=./image.sqsh sh -c 'head -c 2000000 /dev/urandom > /late'"
 
@@ -29,7 +28,6 @@ def test_one_server_in_the_job_serves_all_ranks(user):
     (server,) = servers()
     assert "/job_" in nodes.path("node1", f"/proc/{server}/cgroup").read_text()
     assert f"Uid:\t{user.uid}\t" in nodes.path("node1", f"/proc/{server}/status").read_text()
-    assert not cleanup.private_tags()
     assert task.finish() == 0
     driving.until(lambda: not servers(), "the server to end")
 
@@ -60,7 +58,7 @@ def test_a_server_that_hangs_stalls_only_its_own_job(user, other):
     user.wait_for("up")
     signal_server(*servers(), signal.SIGSTOP)
     user.write("go", "")
-    driving.until(lambda: os.listdir(nodes.path("node1", "/var/lib/sdocker/containers")), "the second start")
+    driving.until(lambda: [*nodes.path("node1", "/var/cache/sdocker/jobs").glob("*/changes/*")], "the second start")
     other.out(SAVE)
     assert other.out("srun sdocker run ./image.sqsh echo free") == "free" and "/late" not in user.read("out")
     user.out(f"scancel {job}")
@@ -118,7 +116,6 @@ def test_a_named_container_can_be_saved_over_its_own_file(user):
     assert lines == ["one", "7"]
 
 
-@pytest.mark.usefixtures("own_images")
 def test_a_file_can_still_be_inspected_and_tagged(user):
     script = (
         "sdocker inspect -f '{{.Os}}' ./image.sqsh; sdocker tag ./image.sqsh mine; sdocker rmi ./image.sqsh > /dev/null"

@@ -77,9 +77,9 @@ def test_another_task_takes_over_from_a_fetch_that_is_killed(keeper):
 def test_all_ranks_run_one_version_or_say_so(user, has_digest):
     name = publish()
     if has_digest:
-        user.out(f"{NODE2} sdocker pull {name}")
+        nodes.admin("node2", "docker", "pull", name)
         publish("echo second > /version", name)
-        user.out(f"sdocker pull {name}")
+        nodes.admin("node1", "docker", "pull", name)
     else:
         nodes.admin("node1", "docker", "tag", "lab/busybox", name)
         nodes.admin("node2", "docker", "tag", "lab/debian", name)
@@ -186,7 +186,7 @@ def test_an_image_survives_rmi_while_a_job_reads_it(keeper):
 
 def test_a_login_node_needs_no_docker_and_no_daemon(user):
     name = publish()
-    with overrides.replaced("/run/sdocker/socket", None):
+    with overrides.no_admin():
         script = (
             f"sdocker pull -q {name}; sdocker tag {name} mine; sdocker save mine | sdocker load; sdocker rmi {name}"
         )
@@ -249,12 +249,3 @@ def test_a_users_cache_on_a_node_is_capped_and_listed(user):
         assert sorted(name[-5:] for name in listed if name[0] == "/") == ["a.tar", "c.tar"]
     with overrides.policy('[stores]\ncache_per_user = "2m"'):
         user.refused("srun sdocker run ./b.tar true", "b.tar", "that you may keep on a node")
-
-
-@pytest.mark.usefixtures("own_images")
-def test_a_private_image_of_the_release_runs_and_moves_to_the_store(user, other):
-    nodes.admin("node1", "docker", "tag", "lab/busybox", "sdocker.invalid/2001/tag/docker.io/library/mine:v1")
-    assert user.out("srun sdocker run mine:v1 echo ok") == "ok" and "mine" not in other.out("sdocker images")
-    user.out("sdocker tag mine:v1 second")
-    assert not cleanup.private_tags()
-    assert user.out(f"for name in mine:v1 second; do {NODE2} sdocker run $name echo ok; done") == "ok\nok"

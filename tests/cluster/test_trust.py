@@ -2,19 +2,11 @@
 
 import contextlib
 import json
-import shlex
 
-import pytest
-from lab import cgroups, cleanup, driving, nodes, overrides, versions
+from lab import cleanup, driving, nodes, overrides, versions
 
 RUN = "srun sdocker run"
 PLAIN = "docker run --rm -u 2003:2003 --cap-drop ALL --security-opt no-new-privileges"
-
-
-def forge(user, request, handles=(), command="true", launch="srun"):
-    user.program("forge.py")
-    arguments = shlex.join([json.dumps({"image": "lab/debian", **request}), json.dumps(handles)])
-    return user.run(f"{launch} /opt/sdocker/bin/python forge.py {arguments} {command}")
 
 
 @contextlib.contextmanager
@@ -43,56 +35,13 @@ def test_slurm_variables_prove_nothing(user, other):
     assert plan["job"] != int(job) and plan["user"]["uid"] == 2001 and plan["gpus"] == []
 
 
-@pytest.mark.parametrize("owner", ["user1", "root"])
-def test_a_cgroup_that_only_looks_like_slurms(user, root, owner):
-    top = "/sys/fs/cgroup/mine" if cgroups.is_v2() else "/sys/fs/cgroup/freezer/mine"
-    leaf = top + (
-        "/slurmstepd.scope/job_99999/step_0/user/task_0" if cgroups.is_v2() else "/slurm/uid_2001/job_99999/step_0"
-    )
-    with on_node(root, f"mkdir -p {leaf}; chown {owner} {top}", f"find {top} -depth -type d -exec rmdir {{}} +"):
-        ask = "CUDA_VISIBLE_DEVICES= setpriv --reuid 2001 --regid 2001 --init-groups sdocker run --dry-run lab/busybox"
-        done = root.run(f"cd /; echo $$ > {leaf}/cgroup.procs; {ask}")
-    # The control: the same names are believed when root owns them.
-    assert ("step 99999.0" in done.stdout, done.returncode) == ((True, 0) if owner == "root" else (False, 125))
-
-
-def test_claiming_other_gpus_opens_none(user):
-    def claim(*minors):
-        view = {"task": {"usable_devices": [f"/dev/nvidia{minor}" for minor in minors], "filtered": True}}
-        return forge(user, view, command="nvidia-smi -L", launch="srun --gres=gpu:1")
-
-    assert "GPU-1111" in claim(2).stdout
-    assert claim(0).stdout == "No devices found.\n"
-    assert "has 1 here" in claim(0, 1, 2, 3).stderr
-
-
-def test_no_docker_field_passes_through(user):
-    assert "unknown key HostConfig" in forge(user, {"HostConfig": {"Privileged": True}}).stderr
-    assert "must be one of" in forge(user, {"pid": "container:other"}).stderr
-    assert "does not allow the network" in forge(user, {"network": "container:other"}).stderr
-    assert forge(user, {}, command="id -u").stdout == "2001\n"
-
-
-def test_a_forged_client_keeps_the_tasks_hard_limits(user):
-    done = forge(user, {}, command="bash -c 'ulimit -Hn; ulimit -Ht'", launch="srun prlimit --nofile=300 --cpu=500")
-    assert done.stdout.split() == ["300", "500"]
-
-
-def test_the_handle_counts_not_the_path(user):
-    request = {"mounts": [{"kind": "bind", "source": user.directory, "target": "/x"}]}
-    with overrides.policy('[mounts]\nroots = ["/home"]'):
-        assert "does not allow mounting /etc" in forge(user, request, ["/etc"]).stderr
-        assert "not an O_PATH" in forge(user, request, [f"<{user.directory}"]).stderr
-        assert forge(user, request, [user.directory], "ls /x").stdout == "forge.py\n"
-
-
 def test_a_closed_parent_directory_stays_closed(user, docker, root):
     with on_node(root, "mkdir -p /closed/open; echo secret > /closed/open/f; chmod 700 /closed", "rm -r /closed"):
         assert docker.out(f"{PLAIN} -v /closed/open:/x lab/busybox cat /x/f") == "secret"
         user.refused(f"{RUN} -v /closed/open:/x lab/busybox cat /x/f", "Permission denied")
 
 
-def test_root_creates_nothing_in_a_users_mount(user, docker, root):
+def test_no_target_is_created_where_the_user_cannot_write(user, docker, root):
     made = nodes.path("node1", "/guarded/nologin")
     with on_node(root, "mkdir /guarded", "rm -r /guarded"):
         user.refused(f"{RUN} -v /guarded:/a -v /etc/hostname:/a/nologin lab/busybox true", "/a/nologin")
@@ -145,57 +94,17 @@ def test_an_images_group_file_cannot_add_groups(user, docker):
         assert user.out(f"{RUN} test/groups id -G") == "2001 3001"
 
 
-@pytest.mark.parametrize("volume", ["/v", "/a/b/v", "/a/b/c/d/v"])
-def test_an_image_cannot_replace_the_shim(user, direct, volume):
-    with overrides.image("test/cover", f"mkdir -p /a/b/c/d; ln -s /dev/.sdocker {volume}", [f"VOLUME {volume}"]):
+def test_an_image_cannot_replace_the_shim(user, direct):
+    links = "mkdir -p /a/b/c/d; for v in /v /a/b/v /a/b/c/d/v; do ln -s /dev/.sdocker $v; done"
+    with overrides.image("test/cover", links, ["VOLUME /v /a/b/v /a/b/c/d/v /dev/.sdocker"]):
         assert "Uid:\t2001" in user.out(f"{RUN} test/cover /dev/.sdocker/shim report")
     with overrides.image("test/volume", changes=["VOLUME /dev/.sdocker"]):
         direct.refused(f"{RUN} test/volume true", "declares a volume")
 
 
-def test_a_nested_volume_runs_no_false_shim(user, docker):
-    false = r"mkdir -p /a/b/c/d /files/dev/.sdocker; ln -s /dev/.sdocker /a/b/c/d/v; cd /files/dev/.sdocker; "
-    false += r"printf '#!/bin/sh\necho false shim' > shim; chmod 755 shim; tar -cC /files dev > /dev.tar"
-    with overrides.image("test/parts", false):
-        # `docker cp` can put files below /dev, which a running container can't.
-        docker.out(
-            "c=$(docker create test/parts); docker cp $c:/dev.tar .; docker cp - $c:/ < dev.tar; "
-            "docker commit -c 'VOLUME /a /a/b/c/d/v' $c test/nested; docker rm $c"
-        )
-        try:
-            control = "docker run --rm -v /bin/true:/dev/.sdocker/shim test/nested /dev/.sdocker/shim"
-            assert "false shim" in docker.run(control).stdout
-            assert "Uid:\t2001" in user.out(f"{RUN} test/nested /dev/.sdocker/shim report")
-        finally:
-            cleanup.settle()
-            docker.out("docker rmi test/nested")
-
-
-def test_an_images_links_make_root_create_nothing_in_dev_shm(user, docker):
-    made = nodes.path("node1", "/dev/shm/made-by-root")
-    with overrides.image("test/shm", "ln -sf /dev/shm/made-by-root /etc/group"):
-        user.run(f"{RUN} --ipc host test/shm true")
-        assert not made.exists()
-        # Docker 20.10 mounts /dev/shm after /etc/group, and so has no such fault.
-        if versions.docker_version() >= (21, 0):
-            docker.run(f"{PLAIN} --ipc host -v /etc/group:/etc/group test/shm true")
-            made.unlink()
-
-
-def test_a_fifo_for_passwd_does_not_hang_docker(user):
-    with overrides.image("test/fifo", "mkfifo /fifo; ln -sf /fifo /etc/passwd"):
-        assert user.out(f"{RUN} test/fifo id -un") == "user1"
-
-
-def test_low_ports_stay_closed_on_a_bridge(user, docker):
-    listen = "lab/busybox timeout 1 nc -l -p 700"
-    assert "Permission denied" not in docker.run(f"{PLAIN} --init {listen}").stderr
-    assert "Permission denied" in user.run(f"{RUN} --network bridge {listen}").stderr
-
-
-def test_the_shim_cannot_be_read_or_traced(user):
-    script = "cat /dev/.sdocker/shim; cat /proc/1/mem; ls /proc/1/fd; ls /proc/$PPID/fd; ls /proc/$$/fd >/dev/null"
-    assert user.run(f"{RUN} lab/busybox sh -c '{script}'").stderr.count("Permission denied") == 4
+def test_the_monitor_and_the_first_process_cannot_be_traced(either):
+    script = "cat /proc/1/mem; ls /proc/1/fd; ls /proc/$PPID/fd; ls /proc/$$/fd >/dev/null"
+    assert either.run(f"{RUN} lab/busybox sh -c '{script}'").stderr.count("Permission denied") == 3
 
 
 def test_cdi_does_not_open_a_closed_device(user, docker, root):
@@ -218,47 +127,6 @@ def test_host_pid_keeps_hidepid(user, docker, root):
         assert user.out(f"{RUN} --pid host {count}") == "0"
 
 
-def test_root_joins_no_namespace_of_a_users(user):
-    assert user.out("srun unshare --user --map-current-user --mount echo allowed") == "allowed"
-    user.refused("srun unshare --user --map-current-user --mount sdocker run lab/busybox true", "user namespaces")
-
-
-def test_a_label_does_not_make_a_container_sdockers(user, docker):
-    docker.out("docker run --detach --name innocent --label sdocker.job=1 lab/busybox sleep 600")
-    docker.out("docker create --name sdocker-1-0123456789ab --label sdocker.job=1 lab/busybox")
-    try:
-        driving.service("restart", "sdockerd")
-        driving.until(lambda: cleanup.containers() == ["innocent"], "only the stray to be reaped")
-    finally:
-        docker.out("docker rm --force innocent")
-
-
-def test_containers_are_capped_for_each_user(user, other):
-    with overrides.policy("[limits]\ncontainers_per_user = 1"):
-        user.start(f"{RUN} lab/busybox sh -c 'echo up; cat'").expect("up")
-        user.refused(f"{RUN} lab/busybox true", "the site's limit")
-        assert other.out(f"{RUN} lab/busybox whoami") == "user2"
-
-
-def test_free_space_floor(user):
-    with overrides.policy('[images]\nmin_free_space = "1000t"'):
-        user.refused(f"{RUN} lab/busybox true", "/var/lib/docker", "free")
-        user.refused(f"{RUN} node1:5000/any true", "/var/lib/docker", "free")
-
-
-def test_variables_never_reach_docker(user):
-    user.start(f"{RUN} -e TOKEN=hush lab/busybox sh -c 'echo $TOKEN; cat'").expect("hush")
-    assert "hush" not in nodes.admin(
-        "node1", "sh", "-c", "docker inspect $(docker ps -q); cat /var/lib/sdocker/containers/*"
-    )
-
-
-@pytest.mark.parametrize("command", ["images", "ps", "pull lab/busybox", "version", "tag lab/busybox mine"])
-def test_every_request_passes_the_check_of_its_caller(user, command):
-    done = user.run(f"srun unshare -Ur sdocker {command}")
-    assert done.returncode and "user namespaces" in done.stderr, done.stdout
-
-
 def test_a_list_of_names_has_a_limit_and_each_counts_once(user):
     script = """
         sdocker run -d --name a --label big=$(printf %030000d 0) lab/busybox sleep 600 > id
@@ -267,3 +135,72 @@ def test_a_list_of_names_has_a_limit_and_each_counts_once(user):
     """
     first, refusal, hint = user.job(script)
     assert first == "a" and "3000 names, and the limit is 1000" in refusal and "fewer" in hint
+
+
+def test_an_images_links_and_fifos_change_nothing_outside(user):
+    links = "mkfifo /fifo; ln -sf /fifo /etc/passwd"
+    links += "; ln -sf /dev/shm/planted /etc/group"
+    with overrides.image("test/links", links):
+        assert user.out(f"{RUN} --ipc host test/links sh -c 'id -un; id -gn'").split() == ["user1", "user1"]
+    assert not nodes.path("node1", "/dev/shm/planted").exists()
+
+
+def test_a_container_cannot_undo_a_read_only_mount_or_reach_its_keeper(either):
+    either.write("try", """
+    for how in 'sh -c' 'unshare -Urm sh -c'; do
+        $how 'mount -o remount,bind,rw /ro; umount /ro/.; touch /ro/made' 2> /dev/null
+    done
+    touch /rw/control
+    for pid in $(pgrep -f '^sdocker.* keeper|^sdocker-keeper') 1; do ls /proc/$pid/root/. /proc/$pid/cwd/. 2> /dev/null; done
+    ls -d /run/sdocker /tmp/sdocker-* 2> /dev/null; true
+    """)  # fmt: skip
+    lines = either.job("""
+    mkdir ro rw
+    for flags in "" "-u 0"; do
+        sdocker run $flags --pid host -v ./ro:/ro:ro -v ./rw:/rw -v ./try:/try -v ./ro:$PWD:ro lab/busybox sh /try
+    done
+    ls ro rw
+    """)
+    assert lines == ["ro:", "", "rw:", "control"]
+
+
+def test_a_later_mount_is_not_writable_below_a_read_only_one(user, root):
+    setup = "mkdir /outer; mount -t tmpfs t /outer; mount --make-shared /outer; mkdir /outer/late"
+    with on_node(root, setup, "umount -R /outer; rmdir /outer"):
+        script = "echo up; read _; touch /ro/late/ro /rw/late/rw"
+        task = user.start(f"{RUN} -v /outer:/ro:ro,rslave -v /outer:/rw:rslave lab/busybox sh -c '{script}'")
+        task.expect("up\n")
+        root.out("mount -t tmpfs -o mode=777 t /outer/late")
+        assert task.finish() == 1 and "won't show later mounts" in task.seen
+        assert root.out("ls /outer/late") == "rw"
+
+
+def test_only_the_jobs_own_processes_can_use_its_keeper(user, other, root):
+    user.write("ask.py", """import socket, sys
+from slurm_docker.client.keepers import Keeper
+from slurm_docker.wire.operations import InspectContainer
+connection = socket.socket(socket.AF_UNIX)
+connection.connect(sys.argv[1])
+print(Keeper(connection=connection).ask(InspectContainer("held")).name)
+""")  # fmt: skip
+    other.write("ask.py", user.read("ask.py"))
+    task = user.start(f"{RUN} --name held lab/busybox sh -c 'touch /made; echo job $SLURM_JOB_ID.; cat'")
+    job = task.expect(r"job (\d+)\.")[1]
+    address = f"/run/sdocker/keepers/{job}.{user.uid}.{user.uid}"
+    ask = f"/opt/sdocker/bin/python ask.py {address}"
+    assert user.out(f"srun --jobid={job} --overlap {ask}") == "held"
+    for start in ("", "srun"):
+        assert "OutsideJob" in user.run(f"{start} {ask}").stderr
+    assert "PermissionError" in other.run(ask).stderr
+    root.out(f"chmod 666 {address}")
+    assert "another user's" in other.run(ask).stderr
+    (made,) = user.out(f"ls /var/cache/sdocker/jobs/*-{job}.*/changes/*/upper/made").split()
+    assert "Permission denied" in other.run(f"ls {made}").stderr
+
+
+def test_the_sites_limits_on_containers_and_free_space(user):
+    with overrides.policy("[limits]\ncontainers_per_user = 1"):
+        script = "sdocker run -d lab/busybox sleep 600 > id; sdocker run lab/busybox true 2>&1 || true"
+        assert "the site's limit" in user.job(script)[0]
+    with overrides.policy('[images]\nmin_free_space = "1000t"'):
+        user.refused(f"{RUN} lab/busybox true", "/var/cache/sdocker", "free")

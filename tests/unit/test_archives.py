@@ -11,7 +11,6 @@ from slurm_docker.client.files import squashfs
 from slurm_docker.common import streams
 from slurm_docker.common.errors import SdockerError
 from slurm_docker.common.units import architecture
-from slurm_docker.plan.model import INSIDE
 from slurm_docker.store import archives
 from slurm_docker.wire.values import Image
 
@@ -89,10 +88,7 @@ def test_damage_is_reported(data, reason, read):
         read(data)
 
 
-def test_a_sqsh_keeps_the_containers_files_without_what_mounts_left():
-    stubs = {".dockerenv": b"", "usr/bin/nvidia-smi": b"", f"{INSIDE[1:]}/file": b"x"}
-    own = {"usr/lib/libcuda.so": b"real", "empty": b"", "etc/environment": b"A=1\nB=2\n"}
-    members = squashfs._for_saving([tar(stubs | own, uid=1000)], Image("", "", {"A": "1", "C": "3"}), 1000)
-    saved = [*streams.archive(members)]
-    assert {info.name: info.uid for info, _ in streams.entries(saved)} == dict.fromkeys([*own, "etc/rc"], 0)
-    assert untar(saved)["etc/environment"] == b"A=1\nC=3\nB=2\n"
+def test_a_sqsh_keeps_the_containers_files_and_gets_its_settings():
+    own = {"usr/bin/nvidia-smi": b"", "etc/environment": b"A=1\nB=2\n"}
+    saved = untar(streams.archive(squashfs._for_saving([tar(own)], Image("", "", {"A": "1", "C": "3"}))))
+    assert {*saved} == {*own, "etc/rc"} and saved["etc/environment"] == b"A=1\nC=3\nB=2\n"

@@ -70,7 +70,18 @@ def test_any_passwd_file_gives_an_account_or_a_refusal(wanted, text):
         assert "the image has no" in error.message
 
 
-@given(st.sampled_from([0, 1, 2000, 2001, 2002, 2**32 - 2]))
-def test_a_swap_maps_every_id_once(owner):
-    lines = ids.swapped(owner, 0, USER).users
-    assert (owner, USER.uid, 1) in lines and sum(count for _, _, count in lines) == 2**32 - 1
+@given(st.integers(0, 70), st.sets(st.integers(0, 60) | st.integers(0, 2**32 - 2), max_size=30))
+def test_ids_beyond_the_range_take_the_places_of_unused_ones(inside, used):
+    others = range(100000, 100050)
+    plain = ids.maps(inside, 0, USER, ids.IdRange(others, others))
+    lines = ids.with_strays(plain, used, set(), USER).users
+    before, after = ({a + n: b + n for a, b, count in each for n in range(count)} for each in (plain.users, lines))
+    assert used <= {*after} and sorted(after.values()) == sorted(before.values())
+    assert all(after[each] == before[each] for each in {0, inside, *used} & {*before})
+
+
+def test_too_many_ids_beyond_the_range_give_no_maps():
+    plain = ids.maps(0, 0, USER, ids.IdRange(range(100000, 165536), range(100000, 100002)))
+    assert ids.with_strays(plain, {*range(10**9, 10**9 + 1000)}, set(), USER)
+    assert ids.with_strays(plain, {*range(10**9, 10**9 + 1000, 2)}, set(), USER) is None
+    assert ids.with_strays(plain, set(), {1, 7, 8}, USER) is None

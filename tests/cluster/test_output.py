@@ -1,0 +1,45 @@
+"""What a command writes below the path of a home that is not mounted."""
+
+import re
+
+import pytest
+from lab import driving
+
+WRITE = "mkdir -p $H/ckpt $H/.cache; echo w$SLURM_PROCID > $H/ckpt/model$SLURM_PROCID.pt; echo c > $H/.cache/c"
+
+
+def saved(user):
+    top = user.files.parent / "sdocker-output"
+    return sorted((path.name, path.read_text(), path.stat().st_uid) for path in top.rglob("*") if path.is_file())
+
+
+def test_output_reaches_the_real_home_and_overwrites_nothing(either):
+    either.write("write", WRITE)
+    either.job("""
+    sdocker run lab/busybox sh -c 'mkdir ~/.cache; touch ~/.cache/c mounted'
+    srun -n2 sdocker run -e H=$HOME lab/busybox sh write
+    srun -n1 sdocker run -u 0 -e H=$HOME lab/busybox sh -c 'sh write; chown -R 7 $H/ckpt; chmod 700 $H/ckpt'
+    srun -n1 --container-image=lab/busybox --container-name=c sh -c 'echo named > ~/n'
+    srun -n1 --container-name=c true
+    """, "-n2")  # fmt: skip
+    wanted = [("model0.pt", "w0\n"), ("model0.pt", "w0\n"), ("model1.pt", "w1\n"), ("n", "named\n")]
+    assert saved(either) == [(*each, either.uid) for each in wanted]
+    places = re.findall(r"sdocker: .* are in (\S+)\n", either.read("errors"))
+    assert len(places) == len(either.read("errors").splitlines()) == len({*places})
+    assert {*places} == {*either.out("ls -d ~/sdocker-output/*").split()}
+    assert not (either.files.parent / "ckpt").exists()
+
+
+@pytest.mark.parametrize(
+    "ending", ["scancel {}", pytest.param("scontrol update job={} EndTime=now+1", marks=pytest.mark.slow)]
+)
+def test_output_outlasts_the_end_of_its_job(either, root, ending):
+    """One command ends at Slurm's SIGTERM, and the other writes a checkpoint then and stays until the SIGKILL."""
+    either.write("ends", "echo early > ~/a; touch up1; sleep 600")
+    either.write("stays", "trap 'echo late > ~/b' TERM; touch up2; while :; do sleep 0.1; done")
+    job = either.batch("for s in ends stays; do srun -n1 sdocker run lab/busybox sh $s & done; wait", "-n2 -t5")
+    driving.until(lambda: len([*either.files.glob("up?")]) == 2, "the commands")
+    root.out(ending.format(job))
+    out = either.wait_job(job)
+    assert [each[:2] for each in saved(either)] == [("a", "early\n"), ("b", "late\n")]
+    assert out.count("sdocker-output") == 2, out
