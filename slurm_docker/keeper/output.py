@@ -5,9 +5,9 @@ import functools
 import os
 import shutil
 import stat
+import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import NoReturn
 
 from ..common import forks
 from ..common.errors import SdockerError
@@ -93,11 +93,19 @@ def save(container: Container, files: Files, namespaces: Namespaces) -> str:
     return line if is_news else ""
 
 
-def rescue(containers: Callable[[], list[Container]], namespaces: Namespaces) -> NoReturn:
+def save_running(containers: Sequence[Container], namespaces: Namespaces) -> None:
+    for container in containers:
+        files = container.files
+        if container.state == "running" and files and (line := save(container, files, namespaces)):
+            container.tell(line)
+
+
+def start_rescue(containers: Callable[[], Sequence[Container]], namespaces: Namespaces) -> None:
     """For a job's end. The SIGKILL that ends a slow command ends us too, so we copy while the command still runs."""
-    while True:
-        time.sleep(RESCUE_SECONDS)
-        for container in containers():
-            files = container.files
-            if container.state == "running" and files and (line := save(container, files, namespaces)):
-                container.tell(line)
+
+    def repeat() -> None:
+        while True:
+            time.sleep(RESCUE_SECONDS)
+            save_running(containers(), namespaces)
+
+    threading.Thread(target=repeat, daemon=True).start()

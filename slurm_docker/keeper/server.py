@@ -24,7 +24,7 @@ from ..wire import config as policy
 from ..wire.operations import ListContainers
 from ..wire.run import RunRequest
 from ..wire.values import IdMaps
-from . import callers, start
+from . import callers, output, start
 from .connection import Connection
 from .context import Context
 from .facts import Memory
@@ -132,6 +132,7 @@ class Keeper:
         try:
             with contextlib.suppress(OSError):
                 os.unlink(self._address)
+            output.save_running(self.job.containers(), self.job.storage.namespaces)
             self.job.storage.empty()
             os.rmdir(self.job.storage.directory)
         finally:
@@ -146,6 +147,7 @@ class Keeper:
         """For the job's end. Other steps get Slurm's signal themselves, and may still need us, as for a checkpoint."""
         if not self._winding_down.acquire(blocking=False):
             return
+        output.start_rescue(self.job.containers, self.job.storage.namespaces)
         self.job.services.stop()
         while self._others_run():
             time.sleep(0.02)

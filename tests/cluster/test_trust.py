@@ -3,7 +3,7 @@
 import contextlib
 import json
 
-from lab import cleanup, driving, nodes, overrides, versions
+from lab import cgroups, cleanup, driving, nodes, overrides, versions
 
 RUN = "srun sdocker run"
 PLAIN = "docker run --rm -u 2003:2003 --cap-drop ALL --security-opt no-new-privileges"
@@ -33,6 +33,19 @@ def test_slurm_variables_prove_nothing(user, other):
     user.refused(f"{claim} sdocker run lab/busybox true", "no step")
     plan = json.loads(user.out(f"srun {claim} sdocker run --dry-run --json lab/busybox"))
     assert plan["job"] != int(job) and plan["user"]["uid"] == 2001 and plan["gpus"] == []
+
+
+@pytest.mark.parametrize("owner", ["user1", "root"])
+def test_a_cgroup_that_only_looks_like_slurms(root, owner):
+    top = "/sys/fs/cgroup/mine" if cgroups.is_v2() else "/sys/fs/cgroup/freezer/mine"
+    leaf = top + (
+        "/slurmstepd.scope/job_99999/step_0/user/task_0" if cgroups.is_v2() else "/slurm/uid_2001/job_99999/step_0"
+    )
+    with on_node(root, f"mkdir -p {leaf}; chown {owner} {top}", f"find {top} -depth -type d -exec rmdir {{}} +"):
+        look = "from slurm_docker.slurm import cgroups as c; print(c.locate(c.of_process($$)))"
+        found = root.out(f'echo $$ > {leaf}/cgroup.procs; /opt/sdocker/bin/python -c "{look}"')
+    # The control: the same names are believed when root owns them.
+    assert ("job=99999" in found) == (owner == "root")
 
 
 def test_a_closed_parent_directory_stays_closed(user, docker, root):
@@ -151,13 +164,16 @@ def test_a_container_cannot_undo_a_read_only_mount_or_reach_its_keeper(either):
         $how 'mount -o remount,bind,rw /ro; umount /ro/.; touch /ro/made' 2> /dev/null
     done
     touch /rw/control
-    for pid in $(pgrep -f '^sdocker.* keeper|^sdocker-keeper') 1; do ls /proc/$pid/root/. /proc/$pid/cwd/. 2> /dev/null; done
+    ls /proc/$1/root/. /proc/$1/cwd/. /proc/$1/fd/3/. 2> /dev/null
     ls -d /run/sdocker /tmp/sdocker-* 2> /dev/null; true
     """)  # fmt: skip
     lines = either.job("""
     mkdir ro rw
+    sdocker run lab/busybox true
+    keeper=$(ss -Hxlp | grep "sdocker.*/$SLURM_JOB_ID[.]" | grep -om1 'pid=[0-9]*' | cut -c5-)
+    ls /proc/$keeper/root/tmp > /dev/null
     for flags in "" "-u 0"; do
-        sdocker run $flags --pid host -v ./ro:/ro:ro -v ./rw:/rw -v ./try:/try -v ./ro:$PWD:ro lab/busybox sh /try
+        sdocker run $flags --pid host -v ./ro:/ro:ro -v ./rw:/rw lab/debian sh try $keeper
     done
     ls ro rw
     """)
