@@ -90,6 +90,7 @@ def act(task: socket.socket, keeper: socket.socket, pid: int) -> None:
     """`pid` is the task's."""
     is_lasting = os.environ[addresses.SCOPE] == addresses.JOB
     os.sched_setaffinity(0, affinity := os.sched_getaffinity(pid))
+    wiring.task = str(pid)
     words, host, errors = _take_tasks_place(task)
     # Until it is clear that the task won't do all this again.
     os.dup2(os.memfd_create("warnings"), 2)

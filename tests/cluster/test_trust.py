@@ -3,6 +3,7 @@
 import contextlib
 import json
 
+import pytest
 from lab import cgroups, cleanup, driving, nodes, overrides, versions
 
 RUN = "srun sdocker run"
