@@ -60,8 +60,8 @@ def test_root_changes_files_whose_ids_are_beyond_the_range(users, caller):
 
 def test_a_commit_has_the_users_changes_and_nothing_of_ours(user):
     user.job("""
-    sdocker tag lab/debian a
-    sdocker run --name root -u 0 a sh -ec 'echo x > ~/f; nvidia-smi'
+    sdocker tag lab/busybox a
+    sdocker run --name root -u 0 a sh -ec 'echo x > ~/f; grep -q libcuda /etc/ld.so.cache'
     sdocker run --name plain a sh -c 'echo added:x:77:77::/:/bin/sh >> /etc/passwd'
     srun --container-image=a --container-name=steps --container-remap-root sh -c 'echo added:x:77: >> /etc/group'
     srun --container-name=steps --container-save=./saved.sqsh true
