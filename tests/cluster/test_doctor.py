@@ -51,7 +51,7 @@ def test_doctor_gives_a_user_with_no_admin_the_lines_to_ask_for(alone):
 def test_doctor_says_who_can_do_without_user_namespaces(user, docker):
     for who, status in ((user, "fail"), (docker, "warn")):
         who.program("no_userns.c")
-        found = doctor(who, "./no_userns")
+        found = doctor(who, "setpriv --no-new-privs ./no_userns")
         assert found["namespaces"]["status"] == status
         assert found["mode"]["detail"].startswith("direct mode") == (who is docker)
 
