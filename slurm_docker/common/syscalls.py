@@ -11,6 +11,7 @@ UTS_NAMESPACE, IPC_NAMESPACE, PID_NAMESPACE, NETWORK_NAMESPACE = 0x4000000, 0x80
 DEATH_SIGNAL, DUMPABLE, NO_NEW_PRIVILEGES = 1, 4, 38
 
 _OPEN_TREE, _MOVE_MOUNT, _FSOPEN, _FSCONFIG, _FSMOUNT, _MOUNT_SETATTR = 428, 429, 430, 431, 432, 442
+_PIDFD_SEND_SIGNAL, _PIDFD_OPEN = 424, 434
 _EMPTY_PATH, _RECURSIVE = 0x1000, 0x8000
 _libc = ctypes.CDLL(None, use_errno=True)
 # Looked up now, while the loader still sees the host's files.
@@ -26,6 +27,17 @@ def _checked(result: int) -> int:
 
 def _call(*arguments: int | bytes | None) -> int:
     return _checked(_syscall(*(ctypes.c_long(word) if isinstance(word, int) else word for word in arguments)))
+
+
+def complete_python() -> None:
+    """Adds the calls that a Python lacks if it was built for old systems, as conda-forge's is."""
+    import signal
+
+    close_on_exec = 1
+    memfd_create = _libc.memfd_create
+    vars(os).setdefault("memfd_create", lambda name: _checked(memfd_create(name.encode(), close_on_exec)))
+    vars(os).setdefault("pidfd_open", lambda pid: _call(_PIDFD_OPEN, pid, 0))
+    vars(signal).setdefault("pidfd_send_signal", lambda fd, number: _call(_PIDFD_SEND_SIGNAL, fd, number, None, 0))
 
 
 def enter_namespace(fd: int, kind: int = MOUNT_NAMESPACE) -> None:

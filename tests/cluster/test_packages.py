@@ -93,4 +93,6 @@ def test_a_user_with_no_admin_installs_the_wheel_and_needs_nothing_of_the_nodes(
         assert done.stdout.count("GPU-") == 1 and "unpacking" not in done.stderr, done.stderr
         script = "apt-get install --yes ./hello.deb >&2; hello"
         assert alone.out(f"srun sdocker/bin/sdocker run -u 0 lab/debian sh -ec '{script}'") == "hello from root"
+        assert alone.job("sdocker run -d --name d lab/debian sleep 99 >&2; srun sdocker exec d echo up") == ["up"]
+        assert alone.out("srun sdocker run --network bridge lab/debian ls /sys/class/net").split() != ["lo"]
         assert f"mounted with {alone.directory}/sdocker/bin/" in alone.out("srun --gres=gpu:1 sdocker doctor")

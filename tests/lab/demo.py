@@ -62,6 +62,8 @@ def _with_no_admin():
     user = driving.User("user2", f"demo-{secrets.token_hex(4)}", "export SDOCKER_STORE=$PWD/store")
     try:
         user.out("sdocker tag lab/debian mine")
+        # The last job needs its epilog.
+        driving.cancel_jobs()
         with overrides.no_admin():
             seen = user.out(f"{' '.join(SRUN)} --gres=gpu:1 sdocker run -u 0 mine sh -c 'id -un; nvidia-smi -L'")
     finally:

@@ -1,4 +1,7 @@
 import os
+import signal
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -140,3 +143,15 @@ def test_our_plugstack_stays_if_it_includes_other_plugins(node):
     node[f"{STACK}.d/other.conf"] = "required other.so"
     node.uninstall()
     assert sorted(node.files()) == [node[STACK], node[f"{STACK}.d/other.conf"]]
+
+
+def test_a_python_that_was_built_for_old_systems_is_completed():
+    script = """if True:
+        import os, signal
+        del os.memfd_create, os.pidfd_open, signal.pidfd_send_signal
+        import slurm_docker
+        fd = os.memfd_create("name")
+        assert "memfd:name" in os.readlink(f"/proc/self/fd/{fd}") and not os.get_inheritable(fd)
+        signal.pidfd_send_signal(os.pidfd_open(os.getpid()), signal.SIGTERM)
+    """
+    assert subprocess.run([sys.executable, "-c", script], cwd=Path(__file__).parents[2]).returncode == -signal.SIGTERM
