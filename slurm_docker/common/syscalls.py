@@ -52,6 +52,14 @@ def set_process_option(option: int, value: int) -> None:
     _checked(_prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0))))
 
 
+def add_filter(program: bytes) -> None:
+    """Adds a seccomp filter, given as BPF instructions of eight bytes."""
+    set_seccomp, by_filter = 22, 2
+    instructions = ctypes.create_string_buffer(program)
+    header = struct.pack("HP", len(program) // 8, ctypes.addressof(instructions))
+    _checked(_prctl(set_seccomp, ctypes.c_ulong(by_filter), header, None, None))
+
+
 def clone_tree(fd: int, recursive: bool = True) -> int:
     """As a rule with the mounts below it, so that nothing they cover is uncovered."""
     return _call(_OPEN_TREE, fd, b"", 1 | os.O_CLOEXEC | _EMPTY_PATH | (_RECURSIVE if recursive else 0))

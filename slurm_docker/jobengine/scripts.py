@@ -32,11 +32,14 @@ exec {1} "$@\""""
 # It runs in rootlesskit's namespaces, where /etc and /run are copies.
 DOCKERD = """rm -rf /run/docker /run/containerd /run/xtables.lock /run/docker.sock
 ln -s "$XDG_RUNTIME_DIR/docker.sock" /run/docker.sock
+# The paths of dockerd's inner sockets must be short.
+ln -s "$XDG_RUNTIME_DIR" /run/sdocker-engine
+export XDG_RUNTIME_DIR=/run/sdocker-engine
 if [ -L /etc/ssl ]; then
     certificates=$(realpath /etc/ssl); rm /etc/ssl; mkdir /etc/ssl; mount --rbind "$certificates" /etc/ssl
 fi
 cat "${0%/*}/../search" >> /etc/resolv.conf
-exec dockerd "$@\""""
+"""
 
 
 def _python(module: str, argument: str) -> str:
@@ -51,7 +54,7 @@ def write(data: str, path: str) -> None:
         "getsubids": "echo 0: root 1 1",
         "newuidmap": SAME_IDS.format("uid"),
         "newgidmap": SAME_IDS.format("gid"),
-        "start-dockerd": DOCKERD,
+        "start-dockerd": f"{DOCKERD}exec {_python('strays', 'dockerd')}",
         HOOK: f'exec {_python("gpus", f"{data}/gpus.json")} "$@"',
         "runc": RUNC.format(_python("task", data), f"{real} runc"),
         # A signal from scancel may reach every process of the keeper's step, and the network must outlast it.

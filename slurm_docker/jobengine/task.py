@@ -13,7 +13,7 @@ import sys
 from collections.abc import Mapping, Set
 from typing import Any
 
-from . import limits
+from . import limits, strays
 
 PROXIES = ("http_proxy", "https_proxy", "ftp_proxy", "all_proxy", "no_proxy")
 # A container is no rank and has a network of its own, so the variables of the step and of MPI would mislead it.
@@ -101,19 +101,6 @@ def _add_limits(process: dict[str, Any], of_task: Mapping[str, list[int]]) -> No
     process["rlimits"] = [*given.values()]
 
 
-def _exists(number: int, kind: str) -> bool:
-    with open(f"/proc/self/{kind}_map") as file:
-        return any(0 <= number - int(first) < int(count) for first, _, count in map(str.split, file))
-
-
-def _replace_stray_ids(user: dict[str, Any]) -> None:
-    """The files of an id that the engine lacks are root's, so root takes its place here too."""
-    for kind in ("uid", "gid"):
-        if not _exists(user.get(kind, 0), kind):
-            user[kind] = 0
-    user["additionalGids"] = [gid if _exists(gid, "gid") else 0 for gid in user.get("additionalGids") or ()]
-
-
 def node_hosts(text: str, gateway: str, taken: Set[str]) -> str:
     """Returns the lines of the node's /etc/hosts that a container needs, without the names that are taken."""
     lines = []
@@ -153,14 +140,14 @@ def main() -> None:
         # A health check asks its own container, and BusyBox's wget would send even that to a proxy.
         if not _is_health_check(process, container or {}):
             _add_variables(process, env)
-        _replace_stray_ids(process["user"])
+        strays.replace_in(process["user"])
         limits.bind_exec(directory, process)
         _save(path, process)
         return
     config = _load(f"{path}/config.json")
     _add_variables(config["process"], env)
     _add_limits(config["process"], task["limits"])
-    _replace_stray_ids(config["process"]["user"])
+    strays.replace_in(config["process"]["user"])
     if container:
         running = [name for name, other in containers.items() if other["State"]["Running"]]
         try:

@@ -5,6 +5,7 @@ What the engine is told comes from the client, in jobengine/.
 
 import contextlib
 import functools
+import glob
 import os
 import queue
 import select
@@ -34,8 +35,8 @@ from .job import Job
 
 PROGRAMS = {"dockerd": "docker.io", "docker": "docker-cli", "rootlesskit": "rootlesskit", "slirp4netns": "slirp4netns"}
 STOP_SECONDS = 60
-# A socket's path can have 104 bytes, and Docker's own add up to 40 to that of its directory.
-MAX_RUNTIME_PATH = 63
+# A socket's path can have 104 bytes, and those of the engine's add up to 14 to that of its directory.
+MAX_RUNTIME_PATH = 90
 OOM_EVENT = b"containerd.events.TaskOOM"
 
 
@@ -82,6 +83,18 @@ def _inside(shim: int) -> set[int]:
     return found
 
 
+def _short_link(target: str) -> str:
+    """Makes a link with a short path, and removes those of ended jobs."""
+    top = files.private_directory(addresses.own_directory())
+    for path in glob.glob(f"{top}/engine-*"):
+        if not os.path.exists(path):
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(path)
+    link = f"{top}/engine-{os.urandom(6).hex()}"
+    os.symlink(target, link)
+    return link
+
+
 def _field(number: int, value: bytes) -> bytes:
     """Encodes a short field as Protocol Buffers do."""
     return bytes([number << 3 | 2, len(value)]) + value
@@ -91,7 +104,7 @@ class Engine:
     def __init__(self, job: Job) -> None:
         self.data = f"{job.storage.directory}/engine"
         self.runtime = f"{self.data}/run"
-        self._job = job
+        self.is_service = False
         self._lock = threading.Lock()
         # The pidfd of rootlesskit, or None if it has never been started.
         self._process: int | None = None
@@ -100,12 +113,10 @@ class Engine:
         with self._lock:
             if os.path.exists(self.data):
                 return
-            if len(os.fsencode(self.runtime)) > MAX_RUNTIME_PATH:
-                link = f"{files.private_directory(addresses.own_directory())}/{self._job.number}.{os.urandom(4).hex()}"
-                os.symlink(self.runtime, link)
-                self.runtime = link
             os.mkdir(self.data, 0o700)
-            os.mkdir(f"{self.data}/run", 0o700)
+            os.mkdir(self.runtime, 0o700)
+            if len(os.fsencode(self.runtime)) > MAX_RUNTIME_PATH:
+                self.runtime = _short_link(self.runtime)
             os.mkfifo(f"{self.data}/limits", 0o600)
             # Since we could write to it too, it never reaches its end.
             limits = os.open(f"{self.data}/limits", os.O_RDWR)
@@ -133,11 +144,12 @@ class Engine:
 
     def _report_oom(self, name: str) -> None:
         """Sends the event that containerd would send if the container had a cgroup, so that OOMKilled is true."""
-        address = f"{self.runtime}/docker/containerd/containerd.sock"
         event = _field(1, OOM_EVENT) + _field(2, _field(1, name.encode()))
         with contextlib.suppress(OSError, SdockerError, subprocess.TimeoutExpired):
-            argv = [programs.require("containerd"), f"--address={address}", "publish"]
-            subprocess.run([*argv, "--namespace=moby", "--topic=/tasks/oom"], input=event, timeout=10, check=False)
+            # The socket's whole path may be too long.
+            argv = [programs.require("containerd"), "--address=/proc/self/cwd/containerd.sock", "publish"]
+            argv += ["--namespace=moby", "--topic=/tasks/oom"]
+            subprocess.run(argv, cwd=f"{self.runtime}/docker/containerd", input=event, timeout=10, check=False)
 
     def _execute(self, request: op.StartEngine, users: int) -> NoReturn:
         """For a child."""
@@ -179,14 +191,16 @@ class Engine:
                     os.close(ended)
             return os.dup(self._process)
 
-    def stop(self) -> None:
+    def stop(self, seconds: float) -> None:
         """dockerd gives each container its stop signal and its time. Images and volumes stay."""
         with self._lock:
-            for number in (signal.SIGTERM, signal.SIGKILL):
-                if self._process is not None and not _has_ended(self._process, 0):
-                    with contextlib.suppress(ProcessLookupError):
-                        signal.pidfd_send_signal(self._process, number)
-                    _has_ended(self._process, STOP_SECONDS)
+            if self._process is None or _has_ended(self._process, 0):
+                return
+            with contextlib.suppress(ProcessLookupError):
+                signal.pidfd_send_signal(self._process, signal.SIGTERM)
+                if not _has_ended(self._process, max(seconds, 0)):
+                    signal.pidfd_send_signal(self._process, signal.SIGKILL)
+                    _has_ended(self._process, 1)
 
 
 _engines_lock = threading.Lock()
@@ -222,7 +236,16 @@ def start_engine(context: Context, request: op.StartEngine) -> None:
 
 
 def stop_engine(context: Context, _: op.StopEngine) -> None:
-    _engine(context).stop()
+    _engine(context).stop(STOP_SECONDS)
+
+
+def stop_engine_with_job(context: Context, _: op.StopEngineWithJob) -> None:
+    engine = _engine(context)
+    if not engine.is_service:
+        warning = context.job.services.add(engine.stop)
+        engine.is_service = True
+        if warning:
+            context.connection.send(protocol.Progress(f"warning: {warning}", is_warning=True))
 
 
 def plan_engine_gpus(context: Context, _: op.PlanEngineGpus) -> op.EngineGpus:
@@ -249,5 +272,6 @@ HANDLERS: dict[type, Callable[[Context, Any], object]] = {
     op.LocateEngine: locate_engine,
     op.StartEngine: start_engine,
     op.StopEngine: stop_engine,
+    op.StopEngineWithJob: stop_engine_with_job,
     op.PlanEngineGpus: plan_engine_gpus,
 }

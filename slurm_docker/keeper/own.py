@@ -74,8 +74,7 @@ def _adopt_leftovers(top: str, directory: str) -> None:
                 os.rename(f"{top}/{name}", f"{directory}/{name}")
     for path in (f"{addresses.own_directory()}/{name}" for name in os.listdir(addresses.own_directory())):
         with contextlib.suppress(FileNotFoundError):
-            # A link leads to an engine's directory, for as long as its keeper lives.
-            if not os.path.exists(path) or (stat.S_ISSOCK(os.lstat(path).st_mode) and not answers(path)):
+            if stat.S_ISSOCK(os.lstat(path).st_mode) and not answers(path):
                 os.unlink(path)
 
 

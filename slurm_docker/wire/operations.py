@@ -199,6 +199,11 @@ class StopEngine(Operation[None]):
 
 
 @dataclass(frozen=True)
+class StopEngineWithJob(Operation[None]):
+    """Has its containers stopped gently at the job's end. That may take a step, which a build can do without."""
+
+
+@dataclass(frozen=True)
 class EngineGpus:
     """The engine keeps this for its hook, as gpus.json."""
 

@@ -1,5 +1,6 @@
 """The job's own Docker."""
 
+import json
 import re
 
 import pytest
@@ -91,13 +92,14 @@ def test_every_way_to_ask_for_gpus_gives_only_the_jobs(user, other):
 def test_compose_and_two_users_at_once(user, docker):
     user.write("compose.yaml", COMPOSE)
     user.out("sdocker tag lab/busybox mine")
-    job = user.batch("exec sdocker compose up --abort-on-container-exit", f"{JOB} --gres=gpu:1")
+    line = "sdocker engine status --json > status || exec sdocker compose up --abort-on-container-exit"
+    job = user.batch(line, f"{JOB} --gres=gpu:1")
     assert UUIDS[0] in user.wait_for("| served")
     assert user.out("busybox wget -qO- localhost:18080") == "served"
     script = f"""
     sdocker engine put lab/busybox; docker ps -q
     docker run -p 18080:80 lab/busybox true 2>&1 | grep -c 'address already in use' || true
-    docker -H unix:///run/sdocker/engines/sdocker-{job}-{user.uid}/docker.sock ps 2>&1 |
+    docker -H {json.loads(user.read("status"))["host"]} ps 2>&1 |
         grep -c 'permission denied' || true
     docker run -v /dev:/node lab/busybox sh -c 'true < /node/nvidia2' 2>&1 | grep -c 'not permitted' || true
     """
@@ -162,8 +164,6 @@ def test_where_it_cannot_run_one_message_says_why(user, other, users):
         assert "modprobe tun" in user.run("sdocker doctor").stdout
     with overrides.replaced("/usr/bin/slirp4netns", None):
         user.refused("srun sdocker with-docker true", "install slirp4netns")
-    with overrides.policy('[engine]\ndirectory = "/var/lib/engines"'):
-        user.refused("srun sdocker with-docker true", "is on overlay", "local disk")
     with overrides.policy('[registries]\ndeny = ["example.org"]'):
         user.refused("srun sdocker with-docker true", 'engine.use = "allow"')
     with overrides.policy('[engine]\nsubnet = "10.77.0.0/18"'):

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from slurm_docker.common.errors import SdockerError
-from slurm_docker.jobengine import compose, gpus, images, settings, task
+from slurm_docker.jobengine import compose, gpus, images, limits, settings, strays, task
 from slurm_docker.plan import ids
 from slurm_docker.wire.values import Gpu, Identity
 
@@ -91,3 +91,17 @@ def test_a_build_gets_only_proxies_and_containers_skip_them_for_each_other():
 def test_the_nodes_hosts_hide_no_container():
     text = "127.0.0.1 localhost\n127.0.1.1 node1 # own\n\n::1 six\n10.0.0.5 db login\n"
     assert task.node_hosts(text, "198.18.0.2", {"db"}) == "198.18.0.2 node1\n10.0.0.5 login\n"
+
+
+def test_containers_with_cpu_limits_spread_out():
+    allowed = {2, 3, 4, 5}
+    assert limits.choose_cpus({"NanoCpus": 0, "CpuQuota": -1}, allowed, []) == []
+    assert limits.choose_cpus({"NanoCpus": 1_500_000_000}, allowed, [2, 4]) == [3, 5]
+    assert limits.choose_cpus({"CpuQuota": 50_000, "CpusetCpus": "0-3"}, allowed, [2]) == [3]
+    assert limits.choose_cpus({"CpusetCpus": "0,4-9"}, allowed, []) == [4, 5]
+    with pytest.raises(ValueError, match="none of this job's CPUs"):
+        limits.choose_cpus({"CpusetCpus": "0"}, allowed, [])
+
+
+def test_the_ids_that_a_map_lacks():
+    assert strays.gaps(["1 100000 9", "0 35 1", "500 100009 1"]) == [range(10, 500), range(501, 2**32 - 1)]

@@ -31,7 +31,7 @@ def _engine() -> "Engine":
 def _exchange() -> "Exchange":
     from ...jobengine.images import Exchange
 
-    return Exchange(_engine().start(), library())
+    return Exchange(_engine().start().stop_with_job(), library())
 
 
 def _put(exchange: "Exchange", name: str) -> None:
