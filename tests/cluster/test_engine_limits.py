@@ -65,7 +65,7 @@ def test_a_range_is_enough_without_sdockerd(user):
     """The work directory is too long for a socket's path, and the step that starts the engine has no GPU."""
     user.out("export SDOCKER_STORE=$PWD/store; for name in lab/busybox lab/debian; do sdocker tag $name $name; done")
     script = f"""
-    export SDOCKER_STORE=$PWD/store SDOCKER_WORK_DIR=/tmp/{"long" * 20}; mkdir -p $SDOCKER_WORK_DIR
+    export SDOCKER_STORE=$PWD/store SDOCKER_WORK_DIR=/dev/shm/{"long" * 20}; mkdir -p $SDOCKER_WORK_DIR
     srun --gres=none sdocker with-docker --image lab/debian true
     docker run --gpus all -u 999 lab/debian sh -c 'id -u; nvidia-smi -L | wc -l'
     """
