@@ -12,6 +12,7 @@ DEATH_SIGNAL, DUMPABLE, NO_NEW_PRIVILEGES = 1, 4, 38
 
 _OPEN_TREE, _MOVE_MOUNT, _FSOPEN, _FSCONFIG, _FSMOUNT, _MOUNT_SETATTR = 428, 429, 430, 431, 432, 442
 _PIDFD_SEND_SIGNAL, _PIDFD_OPEN = 424, 434
+_CLOSE_ON_EXEC = 1
 _EMPTY_PATH, _RECURSIVE = 0x1000, 0x8000
 _libc = ctypes.CDLL(None, use_errno=True)
 # Looked up now, while the loader still sees the host's files.
@@ -33,11 +34,17 @@ def complete_python() -> None:
     """Adds the calls that a Python lacks if it was built for old systems, as conda-forge's is."""
     import signal
 
-    close_on_exec = 1
-    memfd_create = _libc.memfd_create
-    vars(os).setdefault("memfd_create", lambda name: _checked(memfd_create(name.encode(), close_on_exec)))
-    vars(os).setdefault("pidfd_open", lambda pid: _call(_PIDFD_OPEN, pid, 0))
-    vars(signal).setdefault("pidfd_send_signal", lambda fd, number: _call(_PIDFD_SEND_SIGNAL, fd, number, None, 0))
+    def memfd_create(name: str, flags: int = _CLOSE_ON_EXEC) -> int:
+        return _checked(_libc.memfd_create(name.encode(), flags))
+
+    def pidfd_open(pid: int, flags: int = 0) -> int:
+        return _call(_PIDFD_OPEN, pid, flags)
+
+    def pidfd_send_signal(fd: int, number: int, info: None = None, flags: int = 0) -> None:
+        _call(_PIDFD_SEND_SIGNAL, fd, number, info, flags)
+
+    for module, function in ((os, memfd_create), (os, pidfd_open), (signal, pidfd_send_signal)):
+        vars(module).setdefault(function.__name__, function)
 
 
 def enter_namespace(fd: int, kind: int = MOUNT_NAMESPACE) -> None:
