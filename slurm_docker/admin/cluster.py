@@ -1,4 +1,4 @@
-"""`sdocker doctor --all-nodes`. Where a node lacks the plugin, Slurm ignores its options and runs the task."""
+"""`sdocker doctor --all-nodes`: starts a container with the plugin on each node."""
 
 import os
 import subprocess
@@ -34,8 +34,8 @@ def _try(node: str, partition: str, prefix: str) -> Finding:
     said = done.stderr.strip().partition("\n")[0]
     if done.returncode == 0:
         return Finding(node, "ok", f"--{prefix}-image starts a container")
-    if f"execve(): {PROGRAM}" in done.stderr:
-        detail = f"it lacks the plugin, so a task with --{prefix}-image runs on the host"
+    if "execve(): " in done.stderr:
+        detail = f"it lacks the plugin, so a batch script with --{prefix}-image runs on the host"
         return Finding(node, "fail", detail, f"drain it; then {slurm_checks.INSTALL} there")
     if "Unable to allocate" in done.stderr or "not available" in done.stderr:
         return Finding(node, "skip", f"no job started within {WAIT_SECONDS} s: {said}", "run `sdocker doctor` there")

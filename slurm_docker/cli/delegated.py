@@ -78,7 +78,7 @@ def _wanted(words: Sequence[str], host: Mapping[str, str]) -> tuple[client.Conta
     if program == "sdocker-spank":
         if parts.PARTS in host or spank.Settings(host).text("SAVE"):
             _decline()
-        return spank.build([*filter(None, [host.get(f"{parts.PASSED}COMMAND")]), *arguments], host), STARTED
+        return spank.build(spank.own_command(arguments, host), host), STARTED
     options, rest = parse(flags.RUN, arguments[1:], "run")
     if any(name in options for name in FOR_THE_TASK) or "".join(rest[:1]).startswith(("/dev/", "/proc/")):
         _decline()

@@ -289,8 +289,10 @@ def _for_later_steps(host: Mapping[str, str], here: str) -> dict[str, str]:
     return {**host, **{name: _absolute(host[name], here) for name in names}}
 
 
-def _unguarded(argv: list[str]) -> list[str]:
-    """With --multi-prog the guard is a word of its own."""
+def own_command(words: Sequence[str], host: Mapping[str, str]) -> list[str]:
+    """Returns the task's command without the guard, which with --multi-prog is a word of its own."""
+    # Before Slurm 23.11 the plugin can only replace the command's first word.
+    argv = [*filter(None, [host.get(f"{PASSED}COMMAND")]), *words]
     if argv[:1] == [GUARD]:
         return argv[1:]
     return [word.removeprefix(GUARD) for word in argv[:1]] + argv[1:]
@@ -299,8 +301,7 @@ def _unguarded(argv: list[str]) -> list[str]:
 def start(words: Sequence[str]) -> None:
     given = observe.environment()
     settings = Settings(host := parts.with_own_options(given))
-    # Before Slurm 23.11 the plugin can only replace the command's first word.
-    argv = _unguarded([*filter(None, [host.get(f"{PASSED}COMMAND")]), *words])
+    argv = own_command(words, host)
     if argv and parts.PARTS in given and not (settings.text("IMAGE") or settings.text("NAME")):
         _run_outside(settings, argv)
     wanted = build(argv, host)

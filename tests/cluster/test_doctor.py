@@ -109,3 +109,15 @@ def test_the_gpu_test_compares_and_says_what_it_could_not_run(user):
     assert found["nvml"][0] == found["others"][0] == "ok" and found["nvml"][1].count("GPU-") == 2
     assert found["kernel"][0] == "skip" and "cuInit" in found["kernel"][1]
     assert user.out("ls -A") == ""
+
+
+def test_the_doctor_finds_a_node_without_the_plugin(user):
+    try:
+        with overrides.replaced("/etc/slurm/plugstack.conf.d/sdocker.conf", None, "node2"):
+            driving.service("restart", "slurmd", node="node2")
+            done = user.run("sdocker doctor --all-nodes")
+    finally:
+        driving.cancel_jobs()
+        driving.service("restart", "slurmd", node="node2")
+    assert done.returncode == 1 and done.stdout.split()[:2] == ["ok", "node1"]
+    assert "fail  node2         it lacks the plugin" in done.stdout

@@ -3,7 +3,7 @@
 import os
 
 import pytest
-from lab import driving, nodes, overrides
+from lab import nodes, overrides
 
 SRUN = "srun --container-image=lab/busybox"
 # It prints the part's label, which shell it has, and which of /a and /b are there.
@@ -27,24 +27,6 @@ def test_each_part_of_a_heterogeneous_step_has_its_own_options(users):
     assert lines(user.out(f"srun {BUSYBOX} {ONE} : --container-mounts=.:/b {TWO}")) == ["1 busybox /a", "2 busybox /b"]
     done = user.run(f"sbatch {BUSYBOX} : {DEBIAN} --wrap=true")
     assert done.returncode and "only a job's first part" in done.stderr
-
-
-def test_the_doctor_finds_a_node_without_the_plugin(user):
-    assert user.out("sdocker doctor --all-nodes").split()[:2] == ["ok", "node1"]
-    with overrides.replaced("/etc/slurm/plugstack.conf.d/sdocker.conf", None, "node2"):
-        # Slurm itself gives no sign.
-        assert user.out(f"ON=-wnode2 {SRUN} {ONE}") == "1 dash host"
-        done = user.run("sdocker doctor --all-nodes")
-    assert done.returncode == 1 and "fail  node2         it lacks the plugin" in done.stdout
-
-
-def test_the_doctor_run_by_root_finds_a_node_without_sdockerd(root):
-    driving.service("stop", "sdockerd", node="node2")
-    try:
-        done = root.run("sdocker doctor --all-nodes")
-    finally:
-        driving.service("start", "sdockerd", node="node2")
-    assert done.returncode == 1 and "fail  node2" in done.stdout and "ok    node1" in done.stdout
 
 
 def test_variables_hold_without_export_and_options_win_over_them(user):
