@@ -2,13 +2,14 @@
 
 import contextlib
 import os
+import shutil
 import socket
 
 from ..cli import delegated
 from ..common import kernel
 from ..common.errors import SdockerError
 from ..keeper import server
-from ..slurm import cgroups
+from ..slurm import cgroups, slurmd
 from ..wire import protocol, site
 from ..wire.config import Config
 from . import callers, directories, namespaces, sweeping, users
@@ -40,11 +41,17 @@ def _bind(path: str, caller: Caller) -> socket.socket:
     return listener
 
 
+def _search_path() -> str:
+    """Where Slurm is under a prefix of its own, only root can learn that from the running slurmd."""
+    path = os.environ.get("PATH", SYSTEM_PATH)
+    return path if shutil.which("scontrol", path=path) else ":".join([path, *slurmd.programs()])
+
+
 def _environment(caller: Caller, account: Account, job: int) -> dict[str, str]:
     theirs = dict(entry.partition("=")[::2] for entry in caller.read("environ").split("\0"))
     environment = {name: theirs[name] for name in PASSED_VARIABLES if name in theirs}
     return environment | {
-        "PATH": os.environ.get("PATH", SYSTEM_PATH),
+        "PATH": _search_path(),
         "HOME": account.home or "/",
         "USER": account.name,
         "SLURM_JOB_ID": str(job),
