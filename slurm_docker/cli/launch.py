@@ -40,12 +40,14 @@ def _common(options: Options, arguments: Sequence[str], host: Mapping[str, str])
     ipc, pid = ("shared" if sharing == "auto" else sharing for sharing in (request.ipc, request.pid))
     if request.detach:
         raise SdockerError("`sdocker launch` can't detach", "run it in the background, with &")
+    # The ranks' PMIx server is the launcher's, inside.
+    variables = {name: value for name, value in request.task.variables.items() if name != "PMIX_NAMESPACE"}
     request = replace(
         request,
         metadata=replace(request.metadata, remove=True),
         ipc=ipc,
         pid=pid,
-        task=replace(request.task, launch="", rank=""),
+        task=replace(request.task, launch="", rank="", variables=variables),
     )
     zone = {name: value for name, value in wanted.command.defaults.items() if name.startswith("TZ")}
     return replace(wanted, request=request, command=replace(wanted.command, defaults=zone, hidden=launcher.HIDDEN))

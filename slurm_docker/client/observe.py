@@ -20,6 +20,7 @@ SENT = (
     "SLURM_STEP_NUM_NODES",
     "SLURM_JOB_GPUS",
     "SLURM_GPUS_ON_NODE",
+    "PMIX_NAMESPACE",
 )
 # Set where this process only speaks for the task.
 PARENT = "_SDOCKER_TASKS_PARENT"

@@ -173,7 +173,9 @@ def make(
         request = replace(request, mounts=(*request.mounts, Mount("bind", "/dev/shm", "/dev/shm", origin="launcher")))
     if account:
         identity = replace(identity, home=mounts.home_inside(account.name, account.home))
-        # PMIx knows a rank by its uid, and from inside only munge can tell it the real one.
+    if account and "PMIX_NAMESPACE" in request.task.variables:
+        # A PMIx server outside knows a rank by its uid, and only munge can tell it the real one.
+        # An mpirun inside would prefer munge too, and hang, as it expects the uid that shows inside.
         request = replace(request, mounts=(*request.mounts, Mount("bind", MUNGE, MUNGE, True, origin="launcher")))
     arranged, workdir, unmounted = mounts.arrange(request, image, identity.home, config)
     return Plan(
