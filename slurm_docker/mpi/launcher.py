@@ -39,7 +39,7 @@ class Host:
 
 def _check_one_part(env: Mapping[str, str]) -> None:
     """A job that was submitted from a heterogeneous one has that one's variables too."""
-    parts = [value for name, value in env.items() if re.fullmatch(r"SLURM_JOB_ID_(HET|PACK)_GROUP_\d+", name)]
+    parts = {value for name, value in env.items() if re.fullmatch(r"SLURM_JOB_ID_(HET|PACK)_GROUP_\d+", name)}
     if len(parts) > 1 and env.get("SLURM_JOB_ID") in parts:
         raise SdockerError(
             f"`sdocker launch` can't span the {len(parts)} parts of a heterogeneous job",

@@ -30,7 +30,8 @@ def job(user, script, options=TWO_BY_TWO):
     (user.files / "out").unlink(missing_ok=True)
     output = user.wait_job(user.batch(f"{script}\necho status $?", options))
     # A launcher's own srun isn't quiet, and says so if the last step has not quite ended.
-    return re.sub(r"srun: (Job \d+ step creation|Step created).*\n", "", output)
+    # Which test is the first to use an image on a node depends on their order.
+    return re.sub(r"(srun: (Job \d+ step creation|Step created)|sdocker: converting).*\n", "", output)
 
 
 @pytest.mark.parametrize("launcher", LAUNCHERS)
@@ -55,6 +56,7 @@ def test_every_launcher_with_no_admin(alone):
     assert job(alone, all_launchers("")) == f"{WORLD}\n" * len(LAUNCHERS) + "status 0\n"
 
 
+@pytest.mark.parametrize("either", ["site", pytest.param("alone", marks=pytest.mark.slow)], indirect=True)
 def test_every_launcher_with_root_inside(either):
     # Open MPI's mpirun wants these of root, as it does in Docker.
     flags = "-u 0 -e OMPI_ALLOW_RUN_AS_ROOT=1 -e OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1"
