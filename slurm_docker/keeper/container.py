@@ -65,7 +65,7 @@ class Task:
             with contextlib.suppress(OSError):
                 shim.say(self.line, shim.SIGNAL, number)
 
-    def listen(self) -> None:
+    def listen(self, on_sigterm: Callable[[], None]) -> None:
         """Returns when the monitor has ended, and the client has too or is waiting for its release."""
         assert self.line
         while True:
@@ -79,6 +79,8 @@ class Task:
             kind, value = shim.WORD.unpack(word)
             if kind == shim.HELD:
                 self.monitor = CREDENTIALS.unpack(stamps[0][2])[0]
+            elif kind == shim.SIGNAL:
+                on_sigterm()
             elif kind == shim.EXITED:
                 self.status = 128 + os.WTERMSIG(value) if os.WIFSIGNALED(value) else os.WEXITSTATUS(value)
 
@@ -108,6 +110,8 @@ class Container:
         self.started = now()
         # What its user has been told of the files that it left below their home.
         self.output_line = ""
+        # Held while those files are copied again and again, as it may be killed at any moment.
+        self.rescue_lock = threading.Lock()
         self.ended = ""
         self.status = 0
         self.is_oom_killed = False

@@ -7,12 +7,13 @@ import shutil
 import stat
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 from ..common import forks
 from ..common.errors import SdockerError
 from ..rootfs import changes
 from ..rootfs.namespaces import Namespaces
+from ..slurm import steps
 from ..wire.operations import CHANGED
 from .container import Container
 from .storage import Files
@@ -100,12 +101,15 @@ def save_running(containers: Sequence[Container], namespaces: Namespaces) -> Non
             container.tell(line)
 
 
-def start_rescue(containers: Callable[[], Sequence[Container]], namespaces: Namespaces) -> None:
-    """For a job's end. The SIGKILL that ends a slow command ends us too, so we copy while the command still runs."""
+def start_rescue(container: Container, namespaces: Namespaces) -> None:
+    """For a task's SIGTERM. The SIGKILL that ends a slow command ends us too, so we copy while the command runs."""
 
     def repeat() -> None:
-        while True:
+        deadline = time.monotonic() + steps.kill_wait()
+        while container.state == "running" and time.monotonic() < deadline:
+            save_running([container], namespaces)
             time.sleep(RESCUE_SECONDS)
-            save_running(containers(), namespaces)
+        container.rescue_lock.release()
 
-    threading.Thread(target=repeat, daemon=True).start()
+    if container.rescue_lock.acquire(blocking=False):
+        threading.Thread(target=repeat, daemon=True).start()

@@ -147,7 +147,6 @@ class Keeper:
         """For the job's end. Other steps get Slurm's signal themselves, and may still need us, as for a checkpoint."""
         if not self._winding_down.acquire(blocking=False):
             return
-        output.start_rescue(self.job.containers, self.job.storage.namespaces)
         self.job.services.stop()
         while self._others_run():
             time.sleep(0.02)

@@ -25,6 +25,7 @@ from ..wire import shim_protocol as shim
 from ..wire.helpers import Attachment
 from ..wire.run import Description, RunRequest, Source, Sources, Started
 from ..wire.values import Account, Mount
+from . import output
 from .container import Container, Task
 from .context import Context
 from .job import name_taken
@@ -246,6 +247,6 @@ def run(context: Context, request: RunRequest) -> None:
         connection.socket.close()
         # Only now that the new container runs, so that a step that can't start loses nothing.
         job.forget(decision.replaces if isinstance(decision, Start) else ())
-        task.listen()
+        task.listen(lambda: output.start_rescue(container, job.storage.namespaces))
     finally:
         _finish(context, container, task)

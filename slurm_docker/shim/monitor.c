@@ -185,6 +185,9 @@ static void read_client(void)
     if (message.kind == MSG_SIGNAL && fd < 0 && number < NSIG) {
         if (!(message.value & SIGNAL_UNLESS_SEEN) || !slurm_delivered(number))
             deliver(number, message.value & SIGNAL_GROUP);
+        /* Slurm tells only tasks that its SIGKILL is coming. */
+        if (number == SIGTERM && master == MASTER_KEEPER)
+            send_word(line, MSG_SIGNAL, number, -1);
     } else if (message.kind == MSG_PTY && fd < 0 && !command) {
         int master = open("/dev/ptmx", O_RDWR | O_NOCTTY | O_CLOEXEC);
         send_word(client, MSG_PTY, errno, master);

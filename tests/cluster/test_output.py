@@ -30,16 +30,25 @@ def test_output_reaches_the_real_home_and_overwrites_nothing(either):
     assert not (either.files.parent / "ckpt").exists()
 
 
-@pytest.mark.parametrize(
-    "ending", ["scancel {}", pytest.param("scontrol update job={} EndTime=now+1", marks=pytest.mark.slow)]
-)
-def test_output_outlasts_the_end_of_its_job(either, root, ending):
+def test_output_outlasts_scancel(either):
     """One command ends at Slurm's SIGTERM, and the other writes a checkpoint then and stays until the SIGKILL."""
     either.write("ends", "echo early > ~/a; touch up1; sleep 600")
     either.write("stays", "trap 'echo late > ~/b' TERM; touch up2; while :; do sleep 0.1; done")
-    job = either.batch("for s in ends stays; do srun -n1 sdocker run lab/busybox sh $s & done; wait", "-n2 -t5")
+    job = either.batch("sdocker run lab/busybox sh ends; true", "--mem=100")
+    step = either.start("srun --mem=100 sdocker run lab/busybox sh stays")
     driving.until(lambda: len([*either.files.glob("up?")]) == 2, "the commands")
-    root.out(ending.format(job))
-    out = either.wait_job(job)
+    either.out("scancel --me")
+    either.wait_job(job)
+    step.finish()
     assert [each[:2] for each in saved(either)] == [("a", "early\n"), ("b", "late\n")]
-    assert out.count("sdocker-output") == 2, out
+    assert step.seen.count("sdocker-output") == either.read("out").count("sdocker-output") == 1
+
+
+@pytest.mark.slow
+def test_output_outlasts_the_time_limit(either, root):
+    step = either.start("srun -t5 sdocker run lab/busybox sh -c 'echo w > ~/a; echo job $SLURM_JOB_ID.; sleep 600'")
+    job = step.expect(r"job (\d+)\.")[1]
+    root.out(f"scontrol update job={job} EndTime=now+1")
+    step.finish()
+    assert "TIME LIMIT" in step.seen and "sdocker-output" in step.seen
+    assert saved(either) == [("a", "w\n", either.uid)]
