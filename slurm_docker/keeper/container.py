@@ -108,10 +108,10 @@ class Container:
         # Tasks with an equal key may share it, if their ranks differ.
         self.key: object = None
         self.started = now()
-        # What its user has been told of the files that it left below their home.
+        # For output.py: each copy in the user's home by its source, and what they have been told of those.
+        self.copies: dict[str, str] = {}
         self.output_line = ""
-        # Held while those files are copied again and again, as it may be killed at any moment.
-        self.rescue_lock = threading.Lock()
+        self.followed_until = 0.0
         self.ended = ""
         self.status = 0
         self.is_oom_killed = False
@@ -205,12 +205,14 @@ class Container:
     def monitors(self) -> set[int]:
         return {task.monitor for task in self.tasks if task.monitor and task.status is None}
 
-    def tell(self, line: str) -> None:
-        """Shows a line on the stderr of one of its tasks, whose command still runs."""
-        task = next((each for each in self.tasks if each.line and each.status is None), None)
-        if task and task.line:
-            with contextlib.suppress(OSError), open(shim.as_file(os.fsencode(f"sdocker: {line}\n")), "rb") as file:
-                shim.say(task.line, shim.NOTICE, fd=file.fileno())
+    def tell(self, line: str) -> bool:
+        """Shows a line on the stderr of a task whose command still runs. Returns whether there is one."""
+        for task in self.tasks:
+            if task.line and task.status is None and not task.request.detach:
+                with contextlib.suppress(OSError), open(shim.as_file(os.fsencode(f"sdocker: {line}\n")), "rb") as file:
+                    shim.say(task.line, shim.NOTICE, fd=file.fileno())
+                    return True
+        return False
 
     def kill(self, notice: str = "", only: Sequence[Task] = ()) -> None:
         for task in only or self.tasks:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import os
 import shutil
 import stat
@@ -19,7 +20,7 @@ from .container import Container
 from .storage import Files
 
 DIRECTORY = "sdocker-output"
-RESCUE_SECONDS = 0.2
+PAUSE_SECONDS = 0.1
 _real = functools.cache(os.path.realpath)
 
 
@@ -53,20 +54,41 @@ def _copy_one(path: str, target: str) -> None:
         os.rename(partial, target)
 
 
-def _copy(files: Files, insides: Sequence[str], destination: str, namespaces: Namespaces) -> forks.Answer:
-    """For a child. Answers with the versions that it has copied."""
-    namespaces.enter_stage()
-    versions = {}
+def _gone(container: Container) -> Iterator[str]:
+    """Yields the paths of the files that were copied while the command ran, and that it has removed since."""
+    for path in container.copies:
+        try:
+            os.lstat(path)
+        except (FileNotFoundError, NotADirectoryError):
+            yield path
+
+
+def _copy(container: Container, files: Files, insides: Sequence[str], destination: str) -> forks.Answer:
+    """For a child on the stage. Answers with what has gone, and with each copied file's version and copy."""
+    copied = {}
     with forks.doing(f"copy them to {destination}", ""):
+        for path in (gone := [*_gone(container)]):
+            with contextlib.suppress(OSError):
+                os.unlink(container.copies[path])
+                os.rmdir(os.path.dirname(container.copies[path]))
         for path, name, version in _unsaved(files, insides):
             os.makedirs(destination, 0o700, exist_ok=True)
-            _copy_one(path, f"{_real(destination)}/{name}")
-            versions[path] = version
-    return forks.Answer(versions)
+            _copy_one(path, target := f"{_real(destination)}/{name}")
+            copied[path] = version, target
+    return forks.Answer([gone, copied])
 
 
-def save(container: Container, files: Files, namespaces: Namespaces) -> str:
-    """Copies what has not been copied yet. Returns the line to tell the user, unless they have had it."""
+def _note(container: Container, files: Files, gone: Sequence[str], copied: dict[str, tuple[str, str]]) -> None:
+    for path in gone:
+        del container.copies[path]
+        files.saved.pop(path, None)
+    for path, (version, target) in copied.items():
+        files.saved[path] = version
+        container.copies[path] = target
+
+
+def _update(container: Container, files: Files, namespaces: Namespaces) -> str:
+    """With the lock held, brings the copies up to date. Returns the line for the user, if there is anything to say."""
     home = namespaces.user.home
     if not home.strip("/"):
         return ""
@@ -74,42 +96,62 @@ def save(container: Container, files: Files, namespaces: Namespaces) -> str:
     insides = [*dict.fromkeys(filter(None, (shown, os.path.normpath(home), _real(home))))]
     # No other container has this name, so nothing is overwritten.
     destination = f"{home}/{DIRECTORY}/{container.plan.allocation.job}-{container.id[:12]}"
-    line = f"{home} was not mounted, so the files that the command wrote there are in {destination}"
-    with files.output_lock:
+    try:
+        has_changed = any(_unsaved(files, insides)) or any(_gone(container))
+    except PermissionError:
         # Only the child can look into a directory of the range's.
-        with contextlib.suppress(PermissionError):
-            if not any(_unsaved(files, insides)):
-                return ""
-        work = functools.partial(_copy, files, insides, destination, namespaces)
-        try:
-            copied = forks.call(work, namespaces.users, namespaces.stage, seconds=None).result
-        except SdockerError as error:
-            line = f"error: the command wrote files below {home}, which was not mounted, and we {error.message}"
-        else:
-            files.saved |= copied
-            if not copied:
-                return ""
-        is_news = line != container.output_line
-        container.output_line = line
-    return line if is_news else ""
+        has_changed = True
+
+    def copy() -> forks.Answer:
+        namespaces.enter_stage()
+        return _copy(container, files, insides, destination)
+
+    try:
+        if has_changed:
+            _note(container, files, *forks.call(copy, namespaces.users, namespaces.stage, seconds=None).result)
+    except SdockerError as error:
+        return f"error: the command wrote files below {home}, which was not mounted, and we {error.message}"
+    if not container.copies:
+        return ""
+    return f"{home} was not mounted, so the files that the command wrote there are in {destination}"
+
+
+def save(container: Container, files: Files, namespaces: Namespaces) -> str:
+    """For a container's end. Returns the line to tell the user, unless they have had it."""
+    with files.output_lock:
+        line = _update(container, files, namespaces)
+    return "" if line == container.output_line else line
 
 
 def save_running(containers: Sequence[Container], namespaces: Namespaces) -> None:
     for container in containers:
-        files = container.files
-        if container.state == "running" and files and (line := save(container, files, namespaces)):
-            container.tell(line)
+        if files := container.files:
+            with files.output_lock:
+                line = _update(container, files, namespaces) if container.state == "running" else ""
+                if line and line != container.output_line and container.tell(line):
+                    container.output_line = line
 
 
-def start_rescue(container: Container, namespaces: Namespaces) -> None:
-    """For a task's SIGTERM. The SIGKILL that ends a slow command ends us too, so we copy while the command runs."""
+def follow(container: Container, namespaces: Namespaces, is_ending: bool) -> None:
+    """Copies again and again while the command runs, since the SIGKILL that ends it may end us too.
+
+    A task gets SIGTERM first, and `is_ending` from then on. A batch script's child gets no such warning.
+    """
+
+    deadline = time.monotonic() + (steps.kill_wait() if is_ending else math.inf)
 
     def repeat() -> None:
-        deadline = time.monotonic() + steps.kill_wait()
-        while container.state == "running" and time.monotonic() < deadline:
+        pause = PAUSE_SECONDS
+        while time.monotonic() < deadline:
+            time.sleep(pause)
+            if container.state != "running":
+                return
+            began = time.monotonic()
             save_running([container], namespaces)
-            time.sleep(RESCUE_SECONDS)
-        container.rescue_lock.release()
+            # A file that keeps growing must not take much of the job's time.
+            pause = PAUSE_SECONDS if is_ending else max(PAUSE_SECONDS, 5 * (time.monotonic() - began))
 
-    if container.rescue_lock.acquire(blocking=False):
+    # Each of its ranks asks.
+    if deadline > container.followed_until + 1:
+        container.followed_until = deadline
         threading.Thread(target=repeat, daemon=True).start()

@@ -247,6 +247,8 @@ def run(context: Context, request: RunRequest) -> None:
         connection.socket.close()
         # Only now that the new container runs, so that a step that can't start loses nothing.
         job.forget(decision.replaces if isinstance(decision, Start) else ())
-        task.listen(lambda: output.start_rescue(container, job.storage.namespaces))
+        if task.place.step == "batch" and task.role == "main" and not request.detach:
+            output.follow(container, job.storage.namespaces, is_ending=False)
+        task.listen(lambda: output.follow(container, job.storage.namespaces, is_ending=True))
     finally:
         _finish(context, container, task)

@@ -31,12 +31,17 @@ def test_output_reaches_the_real_home_and_overwrites_nothing(either):
 
 
 def test_output_outlasts_scancel(either):
-    """One command ends at Slurm's SIGTERM, and the other writes a checkpoint then and stays until the SIGKILL."""
-    either.write("ends", "echo early > ~/a; touch up1; sleep 600")
-    either.write("stays", "trap 'echo late > ~/b' TERM; touch up2; while :; do sleep 0.1; done")
+    """A script's child gets only SIGKILL. The task writes a checkpoint at its SIGTERM, and stays until the SIGKILL."""
+    either.write("ends", "touch ~/t; echo early > ~/a; until [ -e go ]; do sleep 0.1; done; rm ~/t; sleep 600")
+    either.write("stays", "trap 'echo late > ~/b' TERM; touch up; while :; do sleep 0.1; done")
     job = either.batch("sdocker run lab/busybox sh ends; true", "--mem=100")
     step = either.start("srun --mem=100 sdocker run lab/busybox sh stays")
-    driving.until(lambda: len([*either.files.glob("up?")]) == 2, "the commands")
+    either.wait_for("sdocker-output")
+    driving.until(
+        lambda: (either.files / "up").exists() and any(either.files.parent.glob("sdocker-output/*/a")), "the commands"
+    )
+    either.write("go", "")
+    driving.until(lambda: len([*either.files.parent.glob("sdocker-output/*/*")]) == 1, "the temporary file to go")
     either.out("scancel --me")
     either.wait_job(job)
     step.finish()

@@ -33,7 +33,7 @@ def test_closed_files_are_yours_and_keep_their_modes_in_images(either):
     sdocker load -qi image.tar > id
     sdocker run --name c a sh change
     sdocker commit c b > id; sdocker save -o b.tar b; sdocker export -o flat.tar c
-    mkdir -p tree/ro/deep; tar -xf <(sdocker export c) -C tree bin; touch tree/ro/deep/shadow; chmod 555 tree/ro
+    mkdir -p tree/ro/deep; tar -xf flat.tar -C tree bin; touch tree/ro/deep/shadow; chmod 555 tree/ro
     mksquashfs tree other.sqsh -quiet -no-progress -all-root -p 'ro/deep/shadow m 0 0 0' > id
     sdocker run ./other.sqsh sh change
     """)
