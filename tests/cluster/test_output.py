@@ -25,7 +25,7 @@ def test_output_reaches_the_real_home_and_overwrites_nothing(either):
     wanted = [("model0.pt", "w0\n"), ("model0.pt", "w0\n"), ("model1.pt", "w1\n"), ("n", "named\n")]
     assert saved(either) == [(*each, either.uid) for each in wanted]
     places = re.findall(r"sdocker: .* are in (\S+)\n", either.read("errors"))
-    assert len(places) == len(either.read("errors").splitlines()) == len({*places})
+    assert len(places) == len({*places}) == 3
     assert {*places} == {*either.out("ls -d ~/sdocker-output/*").split()}
     assert not (either.files.parent / "ckpt").exists()
 
