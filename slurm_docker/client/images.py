@@ -10,6 +10,7 @@ from ..plan import references
 from ..plan.model import EMPTY_IMAGE
 from ..plan.references import Reference
 from ..store import places
+from ..store.index import Stores
 from ..wire import config as policy
 from ..wire.run import FILE_IMAGE, RunRequest
 from ..wire.store import AgreeOnVersion, FindImage, FoundImage, Version
@@ -40,10 +41,21 @@ class Finder:
         stored = node_images.find(text, self.user.progress, self.config)
         return stored.found(text) if stored else None
 
+    def _has_only_refused_names(self, image_id: str) -> bool:
+        """An image in a store is not allowed by its ID if the policy refuses it by all of its names."""
+        stored = Stores(self.places).find(image_id)
+        names = [name.name for name in stored.store.names() if name.id == stored.entry.id] if stored else []
+        return bool(names) and all(
+            not name.startswith(f"{FILE_IMAGE}/") and references.refusal(references.parse(name), self.config)
+            for name in names
+        )
+
     def _by_name(self, text: str, pull: Fetch) -> FoundImage:
         is_id = references.is_id(text)
         if not is_id and (refusal := references.refusal(references.parse(text), self.config)):
             raise refusal
+        if is_id and self._has_only_refused_names(text):
+            raise SdockerError(f"this site's policy does not allow the image {text}", "ask the admins, or use another")
         if (is_id or pull != "always" or self.request.dry_run) and (found := self._present(text)):
             return found
         if is_id:
