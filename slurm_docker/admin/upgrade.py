@@ -8,6 +8,7 @@ from collections.abc import Iterator
 
 from ..client import site
 from ..common.errors import SdockerError
+from ..common.units import is_within
 from ..direct.api import Docker, Unreachable
 from ..helper import directories
 from ..wire import config
@@ -78,7 +79,7 @@ def _clear_docker(docker: Docker) -> None:
 
 def remove_leftovers(dry_run: bool) -> Iterator[str]:
     """Yields the lines of its report."""
-    if not os.path.isdir(STATE):
+    if not os.path.isdir(RECORDS):
         return
     what = "the old release's sandboxes, holds, records and work directories"
     if dry_run:
@@ -96,7 +97,11 @@ def remove_leftovers(dry_run: bool) -> Iterator[str]:
         return
     work = policy.images.work_directory or f"{docker.info['DockerRootDir']}/sdocker"
     paths = [f"{work}/{name}" for name in IN_WORK_DIRECTORY] if policy.images.work_directory else [work]
-    # STATE goes last, so that a run that was interrupted is repeated.
-    for path in (*paths, *IN_RUN, STATE):
+    # The site may have put directories of its own beside the records.
+    stores = policy.stores
+    named = (policy.images.work_directory, stores.cache_directory, stores.user, policy.audit.file, *stores.site)
+    state = RECORDS if any(is_within(path, STATE) for path in named if path) else STATE
+    # That goes last, so that a run that was interrupted is repeated.
+    for path in (*paths, *IN_RUN, state):
         directories.remove(path)
     yield f"removed     {what}"

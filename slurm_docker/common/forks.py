@@ -4,7 +4,6 @@ import contextlib
 import gc
 import json
 import os
-import resource
 import select
 import signal
 import socket
@@ -14,6 +13,7 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, NoReturn
 
+from . import syscalls
 from .errors import SdockerError
 
 MAX_FDS = 32
@@ -43,11 +43,7 @@ def forbid_imports() -> None:
 def close_all_but(kept: Iterable[int | None]) -> None:
     """For a new child. Its parent's objects must never be collected, or they would close numbers that are reused."""
     gc.disable()
-    first = 3
-    for fd in sorted(fd for fd in kept if fd is not None):
-        os.closerange(first, fd)
-        first = max(first, fd + 1)
-    os.closerange(first, resource.getrlimit(resource.RLIMIT_NOFILE)[1])
+    syscalls.close_all_but(fd for fd in kept if fd is not None)
 
 
 def send(channel: socket.socket, answer: Answer, failure: SdockerError | None = None) -> None:

@@ -3,6 +3,7 @@
 import ctypes
 import os
 import struct
+from collections.abc import Iterable
 
 READ_ONLY, NO_SUID, NO_DEV, NO_EXEC = 1, 2, 4, 8
 PRIVATE, SLAVE = 1 << 18, 1 << 19
@@ -12,6 +13,7 @@ DEATH_SIGNAL, DUMPABLE, NO_NEW_PRIVILEGES = 1, 4, 38
 
 _OPEN_TREE, _MOVE_MOUNT, _FSOPEN, _FSCONFIG, _FSMOUNT, _MOUNT_SETATTR = 428, 429, 430, 431, 432, 442
 _PIDFD_SEND_SIGNAL, _PIDFD_OPEN = 424, 434
+_CLOSE_RANGE = 436
 _CLOSE_ON_EXEC = 1
 _EMPTY_PATH, _RECURSIVE = 0x1000, 0x8000
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -45,6 +47,15 @@ def complete_python() -> None:
 
     for module, function in ((os, memfd_create), (os, pidfd_open), (signal, pidfd_send_signal)):
         vars(module).setdefault(function.__name__, function)
+
+
+def close_all_but(kept: Iterable[int]) -> None:
+    """Leaves the first three too. Some Pythons' own `closerange` would try a billion numbers one by one."""
+    first = 3
+    for fd in (*sorted(kept), 2**31):
+        if first < fd:
+            _call(_CLOSE_RANGE, first, fd - 1, 0)
+        first = max(first, fd + 1)
 
 
 def enter_namespace(fd: int, kind: int = MOUNT_NAMESPACE) -> None:

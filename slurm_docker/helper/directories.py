@@ -34,9 +34,23 @@ def lock(key: str) -> int:
     return fd
 
 
+def _is_beyond_users(path: str) -> bool:
+    """Whether no user can change where this path leads. In a sticky directory, only root can replace what is root's."""
+    while path != "/":
+        with contextlib.suppress(FileNotFoundError):
+            status = os.lstat(path)
+            is_link = stat.S_ISLNK(status.st_mode)
+            is_open = not is_link and status.st_mode & 0o022 and not status.st_mode & stat.S_ISVTX
+            if status.st_uid != 0 or is_open:
+                return False
+            if is_link and not _is_beyond_users(os.path.normpath(os.path.join(path, "..", os.readlink(path)))):
+                return False
+        path = os.path.dirname(path)
+    return True
+
+
 def is_roots_alone(directory: str) -> bool:
-    status = os.stat(directory)
-    return status.st_uid == 0 and not status.st_mode & 0o022
+    return _is_beyond_users(os.path.abspath(directory)) and not os.stat(directory).st_mode & 0o022
 
 
 def _users_can_reach(path: str) -> bool:
@@ -51,8 +65,8 @@ def _users_can_reach(path: str) -> bool:
 
 def work(config: Config) -> str:
     """Earlier releases kept users out of the policy's directory, so it may lie where they can't get."""
-    path = os.path.realpath(config.images.work_directory or DEFAULT_WORK)
-    if config.images.work_directory and not _users_can_reach(path):
+    path = os.path.abspath(config.images.work_directory or DEFAULT_WORK)
+    if config.images.work_directory and not _users_can_reach(os.path.realpath(path)):
         log.warning("users can't reach images.work_directory, %s, so %s is used", path, DEFAULT_WORK)
         return DEFAULT_WORK
     return path
@@ -66,9 +80,10 @@ def provide(path: str, uid: int, mode: int = 0o700) -> None:
     """Makes a user's directory in one of root's, where nobody else could put a link in its place."""
     parent = os.path.dirname(path)
     try:
-        os.makedirs(parent, 0o755, exist_ok=True)
+        if _is_beyond_users(parent):
+            os.makedirs(parent, 0o755, exist_ok=True)
         if not is_roots_alone(parent):
-            raise PermissionError(0, f"only root may own or write {parent}")
+            raise PermissionError(0, f"only root may own or write {parent} and the directories above it")
         parents_mode = stat.S_IMODE(os.stat(parent).st_mode)
         if not parents_mode & stat.S_IXOTH:
             os.chmod(parent, parents_mode | stat.S_IXGRP | stat.S_IXOTH)

@@ -6,7 +6,7 @@ import shutil
 import socket
 
 from ..cli import delegated
-from ..common import kernel
+from ..common import kernel, syscalls
 from ..common.errors import SdockerError
 from ..keeper import server
 from ..slurm import cgroups, slurmd
@@ -142,7 +142,8 @@ def start(client: socket.socket, caller: Caller, config: Config) -> None:
     with contextlib.suppress(protocol.Hangup):
         protocol.send(client, protocol.Done(True))
     client.close()
-    users.close_all_but(listener.fileno(), namespace)
+    # Not by a listing of /proc, which in the job's mount namespace could be a user's files.
+    syscalls.close_all_but([listener.fileno(), namespace])
     users.open_to_owner()
     with users.until_exit():
         server.serve(listener, directory, namespace, maps, "job", delegated.act)

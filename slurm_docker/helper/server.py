@@ -18,6 +18,7 @@ from collections.abc import Callable, Hashable
 import click
 
 from .. import __version__
+from ..common import syscalls
 from ..common.errors import SdockerError, report
 from ..wire import protocol
 from ..wire.config import Limits
@@ -74,7 +75,7 @@ class Server:
                 with users.until_exit():
                     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGALRM, signal.SIGCHLD):
                         signal.signal(number, signal.SIG_DFL)
-                    users.close_all_but(theirs, *kept)
+                    syscalls.close_all_but([theirs, *kept])
                     work()
         finally:
             os.close(theirs)

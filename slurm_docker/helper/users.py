@@ -9,7 +9,7 @@ import pwd
 import resource
 from collections.abc import Callable, Iterator, Sequence
 
-from ..common import kernel
+from ..common import kernel, syscalls
 from ..common.errors import SdockerError
 
 # It converts images and asks NVML. A node without this account uses nobody.
@@ -36,21 +36,13 @@ def until_exit() -> Iterator[None]:
         os._exit(0)
 
 
-def close_all_but(*kept: int) -> None:
-    for fd in map(int, os.listdir("/proc/self/fd")):
-        if fd > 2 and fd not in kept:
-            # The listing's own descriptor is closed already.
-            with contextlib.suppress(OSError):
-                os.close(fd)
-
-
 def start_fork(work: Callable[[], bytes], *kept: int) -> Callable[[], bytes]:
     """Returns a function that waits for the work's result, or raises its error. The fork has only these descriptors."""
     reading, writing = os.pipe()
     pid = os.fork()
     if pid == 0:
         with until_exit(), open(writing, "wb") as pipe:
-            close_all_but(writing, *kept)
+            syscalls.close_all_but([writing, *kept])
             try:
                 pipe.write(b"+" + work())
             except SdockerError as error:

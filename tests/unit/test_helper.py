@@ -1,6 +1,7 @@
 """sdockerd's decisions that need no root: rates, id maps, ranges, which images a user sees, and the audit line."""
 
 import json
+import os
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -126,6 +127,22 @@ def test_an_audit_line_is_as_release_0_1_wrote_it_and_stays_one_line(tmp_path):
     (new,) = map(json.loads, (tmp_path / "log").read_text().splitlines())
     assert len(new["time"]) == len(old["time"])
     assert [*(new | {"time": old["time"]}).items()] == [*old.items()]
+
+
+@pytest.mark.skipif(os.getuid() != 0, reason="it needs files of two owners")
+def test_root_makes_nothing_where_a_users_link_leads(tmp_path):
+    (target := tmp_path / "target").mkdir(0o700)
+    (scratch := tmp_path / "scratch").mkdir()
+    scratch.chmod(0o1777)
+    (link := scratch / "work").symlink_to(target)
+    os.lchown(link, 2001, 2001)
+    with pytest.raises(SdockerError, match="only root may own"):
+        directories.provide(f"{link}/job", 2001)
+    assert not os.listdir(target) and target.stat().st_mode & 0o777 == 0o700
+    # The control: root's own link is followed.
+    os.lchown(link, 0, 0)
+    directories.provide(f"{link}/job", 2001)
+    assert os.listdir(target) == ["job"]
 
 
 def test_a_work_directory_that_users_cannot_reach_gives_way_to_the_default(tmp_path):
