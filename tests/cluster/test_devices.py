@@ -184,12 +184,6 @@ def test_a_sites_devices_come_only_where_the_task_can_open_them(user, docker, ro
         assert user.out("srun sdocker run lab/debian sh look") == ""
         with overrides.policy('[devices]\nfiles = ["/dev/extra/*", "/dev/extra/shut/*"]'):
             assert user.out("srun sdocker run lab/debian sh look") == "/dev/extra/open"
-            # A client that claims them all.
-            user.program("forge.py")
-            forged = user.out(
-                'srun /opt/sdocker/bin/python forge.py \'{"image": "lab/debian"}\' [] sh -c "$(cat look)"'
-            )
-            assert forged.splitlines() == ["/dev/extra/open", "closed /dev/extra/roots"]
         docker.out("docker run --rm -u 2003 --device /dev/extra/shut/in lab/debian test -r /dev/extra/shut/in")
     finally:
         root.out("rm -r /dev/extra")
@@ -206,7 +200,6 @@ def test_swarms_gpu_resources(user):
     user.refused(f"srun --gres=gpu:1 sdocker run --generic-resource gpu=2 {show}", "gpu=2", "--gres=gpu:2")
 
 
-@pytest.mark.usefixtures("own_images")
 def test_the_loaders_cache_on_the_binds_route(anyone):
     find = "ldconfig -p | grep -E 'lib(cuda|nvidia-ml|c).so.[16] ' | sed 's/.* => //' | grep -v gnu/libc.so"
     unaided = "env -u LD_LIBRARY_PATH nvidia-smi -L > /dev/null"

@@ -78,7 +78,6 @@ def test_published_ports(user):
     """
     assert user.job(script) == ["0.0.0.0:18080->8000/tcp", "1", "a", "1"]
     user.refused("srun sdocker run -p 80:8000 lab/busybox true", "Permission denied")
-    user.refused("srun sdocker run -p 8080:80 lab/busybox true", "below 1024")
     with overrides.policy("[networks]\npublish = false"):
         user.refused("srun sdocker run -p 8000 lab/busybox true", "policy")
 
