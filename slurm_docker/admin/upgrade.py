@@ -1,17 +1,20 @@
 """Clears a node of what releases 0.1 and 0.2 kept there. They had Docker make every container."""
 
+import contextlib
 import os
 import re
+import select
 import shutil
+import signal
+import socket
 import subprocess
 from collections.abc import Iterator
 
-from ..client import site
 from ..common.errors import SdockerError
 from ..common.units import is_within
 from ..direct.api import Docker, Unreachable
-from ..helper import directories
-from ..wire import config
+from ..helper import callers, directories
+from ..wire import config, protocol
 
 STATE = "/var/lib/sdocker"
 RECORDS = f"{STATE}/containers"
@@ -23,6 +26,7 @@ IDLE = re.compile(r"sdocker-(0|hold)-[0-9a-f]{12}")
 TAGS = re.compile(r"sdocker\.invalid/(hold:|[0-9]+/(job/|base:)).*")
 # A record's name and its container's end with the same digits.
 DIGITS = 12
+STOP_SECONDS = 30
 
 
 def _recorded() -> set[str]:
@@ -77,6 +81,19 @@ def _clear_docker(docker: Docker) -> None:
         _remove_views()
 
 
+def _stop_daemon() -> None:
+    """The old sdockerd would replace each sandbox that we remove."""
+    if os.path.isdir("/run/systemd/system"):
+        subprocess.run(["systemctl", "stop", "sdockerd"], capture_output=True, check=False)
+    with socket.socket(socket.AF_UNIX) as connection:
+        if connection.connect_ex(protocol.SOCKET) != 0:
+            return
+        pid = callers.credentials(connection).pid
+    with contextlib.suppress(ProcessLookupError), open(os.pidfd_open(pid), "rb") as process:
+        signal.pidfd_send_signal(process.fileno(), signal.SIGTERM)
+        select.select([process], [], [], STOP_SECONDS)
+
+
 def remove_leftovers(dry_run: bool) -> Iterator[str]:
     """Yields the lines of its report."""
     if not os.path.isdir(RECORDS):
@@ -85,9 +102,7 @@ def remove_leftovers(dry_run: bool) -> Iterator[str]:
     if dry_run:
         yield f"would remove {what}"
         return
-    if os.path.isdir("/run/systemd/system") and not site.is_installed():
-        # The old daemon would make new sandboxes.
-        subprocess.run(["systemctl", "stop", "sdockerd"], capture_output=True, check=False)
+    _stop_daemon()
     policy = config.read()
     docker = Docker(policy.docker)
     try:

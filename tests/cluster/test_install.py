@@ -1,6 +1,6 @@
 """`sdocker admin install` and `uninstall`. The lab itself was set up with `install`."""
 
-from lab import cleanup, nodes, overrides
+from lab import cleanup, driving, nodes, overrides
 
 FILES = {
     "etc/sdocker/config.toml",
@@ -88,6 +88,8 @@ def test_an_upgrade_waits_for_the_old_releases_containers_and_removes_their_rema
         assert "removed " in root.out(f"docker kill {used}; sh /lab/source/packaging/check && sdocker admin install")
         assert cleanup.containers() == [direct]
         assert root.out("docker images --format={{.Repository}}:{{.Tag}} | grep -E 'hold|mine'") == private
+        assert "sdocker/socket" not in root.out("ss --unix --listening")
         root.out("test ! -e /var/lib/sdocker && test ! -e /var/lib/docker/sdocker")
     finally:
         root.run(f"docker rm -f {used} {idle} {hold} {direct}; docker rmi {private}; rm -rf /var/lib/sdocker")
+        driving.service("start", "sdockerd")

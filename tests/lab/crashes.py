@@ -2,7 +2,6 @@
 
 import collections
 import contextlib
-import itertools
 import random
 import subprocess
 import time
@@ -10,7 +9,8 @@ import time
 from . import driving, nodes
 from .settings import NODES
 
-CRASH_SECONDS = (3, 20)
+CRASH_SECONDS = (10, 30)
+RETRY_SECONDS = 0.3
 PROCESSES = ("sdocker-keeper", "squashfuse_ll")
 DAEMONS = ("sdockerd", "slurmd")
 
@@ -60,26 +60,32 @@ class Crashes:
         self.counts = collections.Counter()
         self.spans = []
         self._dice = random.Random(0)
-        self._victims = itertools.cycle([*PROCESSES, *DAEMONS])
+        self._victims = collections.deque([*PROCESSES, *DAEMONS])
 
     def _one(self, job):
-        victim = next(self._victims)
+        """Kills the victim whose turn it is. Returns whether it was there."""
+        victim = self._victims[0]
         node = self._dice.choice([*NODES])
         span = [time.monotonic(), float("inf")]
         self.spans.append(span)
-        if victim in PROCESSES:
-            self.counts[victim] += _kill_one(node, victim, self._dice)
-        else:
+        if victim in DAEMONS:
             with _no_job_starting(node, job) if victim == "slurmd" else contextlib.nullcontext():
                 driving.service("kill", victim, node=node)
                 driving.service("start", victim, node=node)
-            self.counts[victim] += 1
+        elif not _kill_one(node, victim, self._dice):
+            self.spans.remove(span)
+            return False
         span[1] = time.monotonic() + 1
+        self.counts[victim] += 1
+        self._victims.rotate(-1)
+        return True
 
     def until(self, done):
+        """The first comes early, so that a short soak has crashes too."""
         with _allocation() as job:
-            while not done.wait(self._dice.uniform(*CRASH_SECONDS)):
-                self._one(job)
+            seconds = RETRY_SECONDS
+            while not done.wait(seconds):
+                seconds = self._dice.uniform(*CRASH_SECONDS) if self._one(job) else RETRY_SECONDS
 
     def were_since(self, start):
         return any(end > start for _, end in self.spans)
