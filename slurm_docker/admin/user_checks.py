@@ -15,13 +15,13 @@ from ..common import programs
 from ..common.errors import SdockerError
 from ..common.units import parse_size
 from ..helper import directories, ranges
-from ..keeper import callers, own
+from ..keeper import callers, engines, own
 from ..plan import ids
 from ..rootfs import namespaces
 from ..slurm import cgroups
 from ..store import squashfs
 from ..wire.config import Config
-from ..wire.values import Finding
+from ..wire.values import Finding, Status
 from . import layout
 
 # For each sysctl that forbids a container's namespaces when it is 0, a value that allows them.
@@ -31,7 +31,6 @@ SYSCTLS = {
     "user.max_pid_namespaces": 65536,
     "kernel.unprivileged_userns_clone": 1,
 }
-ENGINE_PACKAGES = {"dockerd": "docker.io", "docker": "docker-cli", "rootlesskit": "rootlesskit", "newuidmap": "uidmap"}
 
 
 def _sysctl(name: str) -> str:
@@ -147,11 +146,12 @@ def _ranges(config: Config) -> Finding:
     return Finding("ranges", "warn", detail, _line_for_a_range(callers.own_identity().name, config))
 
 
-def _engine() -> Finding:
-    if missing := [name for name in ENGINE_PACKAGES if not programs.find(name)]:
-        detail = f"build, compose and with-docker can't run without {', '.join(missing)}"
-        return Finding("engine", "warn", detail, f"install {' '.join(ENGINE_PACKAGES[name] for name in missing)}")
-    return Finding("engine", "ok", "the programs for build, compose and with-docker are installed")
+def _engine(config: Config) -> Finding:
+    if lacking := engines.lacking(config):
+        cause, fix = lacking
+        status: Status = "warn" if engines.is_allowed(config) else "skip"
+        return Finding("engine", status, f"build, compose and with-docker can't run: {cause}", fix)
+    return Finding("engine", "ok", "with a range of ids, you can use build, compose and with-docker")
 
 
 def examine(config: Config) -> Iterator[Finding]:
@@ -163,4 +163,4 @@ def examine(config: Config) -> Iterator[Finding]:
             yield check(config)
         except SdockerError as error:
             yield Finding(name, "fail", error.message, error.hint)
-    yield _engine()
+    yield _engine(config)

@@ -18,17 +18,6 @@ def docker_version():
     return tuple(map(int, text.split(".")[:2]))
 
 
-def has_unprunable_pulls():
-    return has_containerd_store() and docker_version() < (27, 4)
-
-
-def require_prunable_pulls():
-    import pytest
-
-    if has_unprunable_pulls():
-        pytest.skip("with the containerd store, Docker can prune a cancelled pull from 27.4 on")
-
-
 def routes():
     """The ways for a driver to get in that this lab's Docker has."""
     return ["cdi"] * (docker_version() >= (25, 0)) + ["hook", "binds"]
