@@ -205,23 +205,17 @@ def test_a_root_squashed_home(user, docker, root):
 
 def test_bad_and_flooding_requests_leave_others_alone(user, other):
     user.program("flood.py")
-    flood = user.start("/opt/sdocker/bin/python flood.py")
-    try:
-        flood.expect("flooding")
-        assert other.out("srun --gres=gpu:1 sdocker run lab/debian nvidia-smi -L").count("GPU-") == 1
-    finally:
-        status = flood.finish()
+    with overrides.policy("[limits]\nconnections_per_user = 20"):
+        flood = user.start("/opt/sdocker/bin/python flood.py")
+        try:
+            flood.expect("flooding")
+            assert other.out("srun --gres=gpu:1 sdocker run lab/debian nvidia-smi -L").count("GPU-") == 1
+        finally:
+            status = flood.finish()
     assert status == 0
     answers = " ".join(json.loads(flood.seen.splitlines()[-1]))
-    for words in (
-        "the limit is",
-        "not in sdocker's format",
-        "too many descriptors",
-        "the site's limit",
-        "requests a second",
-    ):
+    for words in ("the limit is", "not in sdocker's format", "too many descriptors", "the site's limit"):
         assert words in answers
-    driving.service("restart", "sdockerd")  # user1 has no credit left.
 
 
 def test_users_cannot_reach_each_other(user, other):

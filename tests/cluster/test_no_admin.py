@@ -99,6 +99,8 @@ def test_direct_mode_is_chosen_only_without_user_namespaces(docker, other):
     for user in (docker, other):
         user.program("no_userns.c")
     with overrides.no_admin():
-        done = docker.run("srun ./no_userns sdocker run lab/busybox ls /.dockerenv")
+        done = docker.run("srun setpriv --no-new-privs ./no_userns sdocker run lab/busybox ls /.dockerenv")
         assert done.stdout == "/.dockerenv\n" and "using direct mode" in done.stderr, done.stderr
-        other.refused("srun ./no_userns sdocker run lab/busybox true", "user namespace", "doctor")
+        other.refused(
+            "srun setpriv --no-new-privs ./no_userns sdocker run lab/busybox true", "user namespace", "doctor"
+        )

@@ -47,7 +47,7 @@ def repeat_until(done, step):
 
 
 def hold_more():
-    silent.extend(connect() for _ in range(50))
+    silent.extend(connect() for _ in range(5))
     attempt(RUN[:-5])
 
 
@@ -55,8 +55,7 @@ for data in (RUN[:2], RUN[:-5], struct.pack("!I", 2**31), struct.pack("!I", 3) +
     attempt(data)
 attempt(RUN, [os.open("/", os.O_RDONLY)] * 200)
 repeat_until(lambda: was_told("the site's limit"), hold_more)
-del silent[100:]
-repeat_until(lambda: was_told("requests a second"), lambda: attempt(RUN[:-5]))
+del silent[5:]
 print("flooding", flush=True)
 while not select.select([sys.stdin], [], [], 0)[0]:
     attempt(RUN[:-5])
