@@ -116,8 +116,8 @@ def test_a_commit_runs_on_another_node_and_in_plain_docker(users, docker, caller
         sdocker run --name c -u 0 test/base sh -ec '{change}'
         sdocker commit -m 'a note' -c 'CMD ["echo", "default"]' -c 'WORKDIR /srv' c {name}
         """)
-    small, base = layers(user)
-    assert small <= 8192 < base
+    *small, base = layers(user)
+    assert small and max(small) <= 8192 < base
     wanted = ["new", "/emptied/new", "/moved/f", "70", "9" if caller == "user1" else "0", "kept"]
     assert user.out(f"{NODE2} sdocker run {name}") == "default"
     seen = user.out(f"{NODE2} sdocker run -u 0 {name} {show}").split()

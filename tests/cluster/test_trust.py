@@ -70,7 +70,8 @@ def test_no_target_is_created_where_the_user_cannot_write(user, docker, root):
 def test_targets_resolve_inside_the_container(user):
     with overrides.image("test/links", "ln -s ../../../../../escaped /up; ln -s /proc/1/root /magic; ln -s /dev /d"):
         assert user.out(f"{RUN} -v /etc/hostname:/up/f test/links cat /escaped/f") == "node1"
-        user.refused(f"{RUN} -v /etc/hostname:/magic/f test/links true", "/proc")
+        assert user.out(f"{RUN} -v /etc/hostname:/magic/escaped test/links cat /escaped") == "node1"
+        user.refused(f"{RUN} --pid host -v /etc/hostname:/magic/escaped test/links true", "/magic")
         user.refused(f"{RUN} -v .:/d test/links true", "/dev")
     assert not nodes.path("node1", "/escaped").exists()
 
