@@ -14,6 +14,7 @@ import traceback
 from collections.abc import Callable, Sequence
 from typing import NoReturn
 
+from ..client import observe
 from ..common import forks
 from ..common.errors import SdockerError
 from ..plan import references
@@ -63,6 +64,7 @@ class Keeper:
         self._is_ending = scope not in (addresses.JOB, addresses.BATCH)
         self._is_sites = self._address.startswith(addresses.SITES_KEEPERS)
         self._winding_down = threading.Lock()
+        self._awaits_first_step = self._is_sites
 
     def _hand_to_delegate(self, connection: Connection, cleanup: contextlib.ExitStack) -> None:
         """The task stays the caller, and from here on a child of ours speaks for it."""
@@ -87,6 +89,9 @@ class Keeper:
             if connection.uid != os.getuid():
                 raise SdockerError("this keeper is another user's")
             connection.place  # noqa: B018, as it refuses a caller outside the job
+            if self._awaits_first_step:
+                self._awaits_first_step = False
+                self._end_with_lone_step(connection)
         if frame.holds(protocol.Delegate):
             self._hand_to_delegate(connection, cleanup)
             frame = protocol.receive(connection.socket, protocol.MAX_REQUEST)
@@ -133,10 +138,35 @@ class Keeper:
             with contextlib.suppress(OSError):
                 os.unlink(self._address)
             output.save_running(self.job.containers(), self.job.storage.namespaces)
-            self.job.storage.empty()
-            os.rmdir(self.job.storage.directory)
+            self.job.storage.unmount_all()
+            # Slurm is about to look for us, and sdockerd removes the directories that it has made.
+            if not self._is_sites:
+                self.job.storage.empty()
+                os.rmdir(self.job.storage.directory)
         finally:
             os._exit(0)
+
+    def _end_with_lone_step(self, connection: Connection) -> None:
+        """A job that srun has made for itself ends with its step, too soon after it for us to leave in time.
+
+        The first step under salloc looks the same. Unless the job's name tells, we leave only if nothing is lost.
+        """
+        entries = cgroups.read(f"/proc/{connection.pid}/environ").split("\0")
+        env = dict(entry.partition("=")[::2] for entry in entries)
+        if connection.place.step != "0" or env.get("ENVIRONMENT") == "BATCH":
+            return
+
+        def leave() -> None:
+            # The last client's thread may still be tidying.
+            deadline = time.monotonic() + 0.2
+            while self._clients and time.monotonic() < deadline:
+                time.sleep(0.001)
+            with self._lock:
+                holds_nothing = observe.is_whole_job(env) or not self.job.containers()
+                if holds_nothing and not self._clients and self.job.services.is_empty() and not self._others_run():
+                    self.end()
+
+        _after_tasks(connection.place.step_cgroup, leave)
 
     def _others_run(self) -> bool:
         if not self._is_lasting or not self._place.step_cgroup:
@@ -214,10 +244,16 @@ def serve(
     # Slurm sleeps for a second if it finds us at the extern step's end, so we look for earlier signs of that.
     if is_extern:
         for step in ("batch", "extern"):
-            with contextlib.suppress(ProcessLookupError):
-                tasks = steps.tasks(f"{os.path.dirname(place.step_cgroup)}/step_{step}")
-                _after([*map(os.pidfd_open, tasks)], keeper.wind_down)
+            _after_tasks(f"{os.path.dirname(place.step_cgroup)}/step_{step}", keeper.wind_down)
     keeper.look_after()
+
+
+def _after_tasks(step_cgroup: str, action: Callable[[], None]) -> None:
+    pidfds = []
+    for pid in steps.tasks(step_cgroup):
+        with contextlib.suppress(ProcessLookupError):
+            pidfds.append(os.pidfd_open(pid))
+    _after(pidfds, action)
 
 
 def _after(pidfds: Sequence[int], action: Callable[[], None]) -> None:

@@ -55,6 +55,9 @@ class Services:
                 return f"at the job's end this gets SIGKILL with no stop signal first: {error.message}"
         return ""
 
+    def is_empty(self) -> bool:
+        return not self._stops
+
     def discard(self, stop: Stop) -> None:
         """Forgets a service that has ended."""
         self._stops.remove(stop)

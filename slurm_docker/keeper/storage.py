@@ -95,10 +95,13 @@ class Storage:
         if os.path.lexists(path):
             self.namespaces.run_as_root(["rm", "-rf", "--one-file-system", "--", path], "/")
 
-    def empty(self) -> None:
-        """For the keeper's start and end."""
+    def unmount_all(self) -> None:
         for each in self._lowers.values():
             each.unmount()
+
+    def empty(self) -> None:
+        """For the keeper's start and end."""
+        self.unmount_all()
         for name in os.listdir(self.directory):
             path = f"{self.directory}/{name}"
             if os.path.isdir(path) and not os.path.islink(path):

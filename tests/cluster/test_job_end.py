@@ -68,6 +68,15 @@ def test_a_killed_keeper_ends_its_containers_and_the_next_run_works(either):
     assert "keeper on the node has died" in either.read("said")
 
 
+def test_sdockerd_passes_on_that_the_node_allows_no_user_namespace(docker, user):
+    user.program("no_userns.c")
+    unit, wrapped = "/etc/systemd/system/sdockerd.service", f"ExecStart={user.directory}/no_userns "
+    with overrides.reconfigured(unit, lambda text: text.replace("ExecStart=", wrapped), "sdockerd"):
+        done = docker.run("srun sdocker run lab/busybox ls /.dockerenv")
+        assert done.stdout == "/.dockerenv\n" and "using direct mode" in done.stderr, done.stderr
+        user.refused("srun sdocker run lab/busybox true", "user namespace", "doctor")
+
+
 def test_a_restarting_sdockerd_never_leads_to_direct_mode(docker):
     docker.out("sdocker tag lab/busybox stored")
     driving.service("stop", "sdockerd")
