@@ -1,7 +1,7 @@
 """Lets the engine and its containers meet ids that its user namespace lacks. Root stands in for those.
 
-A seccomp filter makes a `chown` to such an id succeed and do nothing. So dockerd can unpack an image that it has pulled,
-and `tar` in a build can unpack an archive, whoever owned the files.
+A seccomp filter makes a `chown` to such an id succeed and do nothing. So dockerd can unpack an image that it has
+pulled, and `tar` in a build can unpack an archive, whoever owned the files.
 """
 
 import os

@@ -136,11 +136,20 @@ class Engine:
                 pids = _inside(shim)
                 used = processes.memory(pids, is_exact=False)
                 if used > limit and (used := processes.memory(pids, is_exact=True)) > limit:
-                    # Docker must hear of it before the container ends, and they must not grow meanwhile.
-                    processes.send(pids, signal.SIGSTOP)
-                    self._report_oom(name)
-                    processes.send(_inside(shim), signal.SIGKILL)
+                    self._kill_largest(name, pids)
                 pause = min(max((limit - used) / BYTES_PER_SECOND, 0.003, 4 * (time.thread_time() - began)), 1)
+
+    def _kill_largest(self, name: str, pids: set[int]) -> None:
+        """Ends the main command or one `exec`, with all that it has started."""
+        tops = pids - processes.descendants(pids)
+        trees = [{top} | processes.descendants([top]) for top in tops]
+        largest = max(trees, key=lambda tree: processes.memory(tree, is_exact=False), default=pids)
+        # Docker must hear of it before the container ends, and they must not grow meanwhile.
+        processes.send(largest, signal.SIGSTOP)
+        self._report_oom(name)
+        processes.send(largest | processes.descendants(largest), signal.SIGKILL)
+        while processes.memory(largest, is_exact=False):
+            time.sleep(0.01)
 
     def _report_oom(self, name: str) -> None:
         """Sends the event that containerd would send if the container had a cgroup, so that OOMKilled is true."""

@@ -19,16 +19,18 @@ with tarfile.open("root.tar", "w", format=tarfile.PAX_FORMAT) as archive:
 
 def test_a_limit_covers_all_of_a_containers_processes(user):
     script = """
-    hold='dd if=/dev/zero bs=70M count=1 2> /dev/null | { head -c 1 > /dev/null; touch /held; sleep 600; }'
-    docker run -d --name box --memory 100m --cpus 1 lab/busybox sh -c "$hold" > id
-    docker exec box sh -c 'until [ -e /held ]; do sleep 0.1; done; grep -c ^Cpus_allowed_list:.[0-9]*$ /proc/1/status; nproc'
-    docker exec -u 999 box sh -c "$hold" || echo $?
-    docker wait box; docker inspect -f '{{.State.OOMKilled}}' box
+    hold='dd if=/dev/zero bs=$0 count=1 2> /dev/null | { head -c 1 > /dev/null; touch /tmp/$0; sleep 600; }'
+    docker run -d --name box --memory 100m --cpus 1 lab/busybox sh -c "nproc; $hold" 45M > id
+    docker exec box sh -c 'until [ -e /tmp/45M ]; do sleep 0.1; done; nproc'; docker logs box
+    docker exec -u 999 box sh -c "$hold" 75M || echo $?
     docker run --name free lab/busybox sh -c 'dd if=/dev/zero of=/dev/null bs=200M count=1 2> /dev/null; nproc'
-    docker inspect -f '{{.State.OOMKilled}}' free
-    docker run --memory 50m lab/busybox tail /dev/zero || echo $?
+    docker run --name runaway --memory 50m lab/busybox tail /dev/zero || echo $?
+    docker inspect -f '{{.State.Running}} {{.State.OOMKilled}}' box free runaway
+    docker update --memory 60m --memory-swap 60m box > id || echo refused
+    docker kill box > id
     """
-    assert user.job(DOCKER + script, JOB) == ["1", "1", "137", "137", "true", "2", "false", "137"]
+    states = ["true true", "false false", "false true"]
+    assert user.job(DOCKER + script, JOB) == ["1", "1", "137", "2", "137", *states, "refused"]
 
 
 def test_an_image_with_an_id_beyond_the_range_is_pulled_built_on_and_run(user):
