@@ -7,7 +7,7 @@ import tarfile
 
 import pytest
 from lab import build, nodes, overrides, stacks
-from lab.driving import PROGRAMS
+from lab.driving import PROGRAMS, until
 
 STORE = "export SDOCKER_STORE=$PWD/store"
 KINDS = {stat.S_IFDIR: "directory", stat.S_IFLNK: "symbolic", stat.S_IFIFO: "fifo", stat.S_IFREG: "file"}
@@ -153,6 +153,7 @@ def test_a_digest_is_a_name_like_any_other(owner, docker):
     assert (
         owner.out(f"sdocker rmi {name} >&2; sdocker inspect -f '{{{{json .RepoDigests}}}}' {digest}") == f'["{digest}"]'
     )
+    until(lambda: not owner.out("squeue --noheader"), "the job that has pinned it to end")
     assert "Deleted" in owner.out(f"sdocker rmi {digest}") and name not in owner.out("sdocker images")
 
 
