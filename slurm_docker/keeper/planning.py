@@ -5,6 +5,7 @@ import functools
 from collections.abc import Sequence
 from typing import Protocol
 
+from ..common import mountinfo
 from ..common.errors import SdockerError
 from ..common.frozen import replace
 from ..devices import cdi, driver
@@ -21,6 +22,13 @@ from ..wire.values import Account, Gpu, IdMaps, Image, Selection
 from . import devices, network
 
 PROLOG_RECORDS = "/run/sdocker/jobs"
+# These are there to be mounted on, so a mount on one hides nothing.
+EMPTY_IN_PROC = ("/proc/sys/fs/binfmt_misc", "/proc/fs/nfsd", "/proc/openprom", "/proc/xen")
+
+
+def _is_proc_covered() -> bool:
+    """If the node covers a part of /proc, as lxcfs does, the kernel lets no user mount another."""
+    return any(entry.point.startswith("/proc/") and entry.point not in EMPTY_IN_PROC for entry in mountinfo.read())
 
 
 def _recorded_indices(job: int) -> tuple[int, ...] | None:
@@ -112,6 +120,8 @@ class Planner:
         container.check(request, self.caller, self.config)
         if request.network == "bridge" and not self.direct:
             network.require()
+        if request.pid == "auto" and not self.direct and _is_proc_covered():
+            request = replace(request, pid="shared")
         selection = functools.reduce(gpus.narrow, request.gpus, self.task_gpus(request.task))
         # In direct mode the specs cost a question to Docker.
         specs = self.node.specs if self.config.devices.cdi_kinds else cdi.Specs(())
