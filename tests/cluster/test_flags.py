@@ -6,8 +6,11 @@ import pytest
 from lab import driving, overrides
 
 RUN = "srun sdocker run"
+# For tests that use images of the node's Docker, or the group `project`.
+WITH_AN_ADMIN = pytest.mark.parametrize("anyone", ["site", "direct"], indirect=True)
 
 
+@WITH_AN_ADMIN
 def test_identity_and_home(anyone):
     with overrides.image(
         "test/user", "echo app:x:1000:1000::/app:/bin/sh >> /etc/passwd", ["USER 1000", "ENV HOME=/root"]
@@ -20,6 +23,7 @@ def test_identity_and_home(anyone):
     assert not (anyone.files.parent / ".new").exists()
 
 
+@WITH_AN_ADMIN
 def test_user_is_oneself_on_the_node(anyone):
     assert anyone.out(f"{RUN} -u $(id -u):$(id -g) lab/busybox id -u") == str(anyone.uid)
     assert anyone.out(f"{RUN} --user $USER:project lab/busybox id -g") == "3001"
@@ -48,6 +52,7 @@ def test_mount_spellings(anyone):
     assert (anyone.files / "new/dir/w").exists()
 
 
+@WITH_AN_ADMIN
 def test_environment(anyone):
     anyone.write("vars", b"\xef\xbb\xbf# comment\r\n\r\nA=from file \r\nB=from file\r\nPASSED\r\n")
     with overrides.image("test/env", changes=["ENV X=image Y=image"]):
@@ -77,6 +82,7 @@ def test_text_survives_an_ascii_locale(user):
         )
 
 
+@WITH_AN_ADMIN
 def test_working_directory(anyone):
     with overrides.image("test/workdir", changes=["WORKDIR /app"]):
         script = "sdocker run lab/busybox pwd; sdocker run test/workdir pwd; sdocker run -w /new/one test/workdir pwd;"
@@ -86,6 +92,7 @@ def test_working_directory(anyone):
     assert (anyone.files / "made").stat().st_uid == anyone.uid
 
 
+@WITH_AN_ADMIN
 def test_entrypoint_and_command(anyone):
     with overrides.image("test/entry", changes=['ENTRYPOINT ["echo", "entry"]', 'CMD ["default"]']):
         cases = [
@@ -151,6 +158,7 @@ def test_dry_run_starts_and_creates_nothing(anyone):
         (f"{RUN} -v /etc/hostname:/etc lab/busybox true", ["/etc"]),
     ],
 )
+@WITH_AN_ADMIN
 def test_refusals(anyone, script, words):
     anyone.refused(script, *words)
     assert not list(anyone.files.glob("[!.]*"))

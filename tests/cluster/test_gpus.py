@@ -94,6 +94,7 @@ def test_no_gpu_allocated_means_none(anyone):
     assert holds(anyone.out(f"srun env CUDA_VISIBLE_DEVICES=0 SLURM_JOB_GPUS=0 sdocker run lab/debian {LOOK}"))
 
 
+@pytest.mark.parametrize("anyone", ["site", "direct"], indirect=True)
 def test_every_gpus_form_means_of_my_allocation(anyone, first_gpu_taken):
     forms = {
         "all": (1, 2),
