@@ -12,7 +12,6 @@ from collections.abc import Callable, Sequence
 from ..common import forks, programs, syscalls
 from ..common.errors import SdockerError
 from ..common.forks import Answer, doing
-from ..plan import ids
 from ..store import squashfs
 from ..store.attributes import MOUNTING_USER
 from ..store.survey import Survey
@@ -99,7 +98,8 @@ class Lower:
 
     def mount(self, waiting: Callable[[], None]) -> None:
         self.unmount()
-        maps = self.view or ids.maps(MOUNTING_USER, MOUNTING_USER, self._namespaces.user)
+        # With a range, root has an id there too. The kernel needs that to read the capabilities in others' files.
+        maps = self.view or self._namespaces.maps(MOUNTING_USER, MOUNTING_USER)
         users = self._namespaces.inner(maps)
         options = [] if self.view else ["-o", f"uid={MOUNTING_USER},gid={MOUNTING_USER}"]
         with contextlib.ExitStack() as stack:

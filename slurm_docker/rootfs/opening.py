@@ -9,13 +9,9 @@ import shutil
 import stat
 from collections.abc import Iterable
 
-from ..store.survey import needed_bits
+from ..store.survey import needed_bits, opened
 
 MAX_COPIED = 256 * 2**20
-
-
-def opened(mode: int, is_directory: bool) -> int:
-    return mode | (stat.S_IRWXU if is_directory else stat.S_IRUSR | stat.S_IWUSR)
 
 
 def _closed_modes(paths: Iterable[str]) -> dict[str, int]:

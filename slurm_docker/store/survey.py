@@ -37,6 +37,11 @@ def needed_bits(is_directory: bool) -> int:
     return stat.S_IRWXU if is_directory else stat.S_IRUSR
 
 
+def opened(mode: int, is_directory: bool) -> int:
+    """Returns the mode that a closed path has inside a container."""
+    return mode | (stat.S_IRWXU if is_directory else stat.S_IRUSR | stat.S_IWUSR)
+
+
 def _nearest_the_top(paths: Iterable[str]) -> list[str]:
     return sorted(paths, key=lambda path: (path.count("/"), path))[:MAX_CLOSED]
 

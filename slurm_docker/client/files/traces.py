@@ -7,8 +7,8 @@ import stat
 import tarfile
 from collections.abc import Iterable, Iterator, Mapping
 
-from ...rootfs.opening import opened
 from ...store.layering import Member
+from ...store.survey import opened
 from ...wire.operations import Trace
 
 MAX_SIZE = 16 * 2**20
