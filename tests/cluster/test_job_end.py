@@ -85,3 +85,10 @@ def test_a_restarting_sdockerd_never_leads_to_direct_mode(docker):
     finally:
         driving.service("start", "sdockerd")
     assert int(done.stdout) and "direct" not in done.stderr
+
+
+def test_a_sites_keeper_leaves_with_the_first_step_only_if_nothing_is_lost(user):
+    gone = 'while pgrep -f "^sdocker-keeper $SLURM_JOB_ID" > /dev/null; do sleep 0.1; done'
+    user.write("removed", f"srun sdocker run --rm lab/busybox true; {gone}; srun sdocker run lab/busybox echo again")
+    user.write("kept", "srun sdocker run lab/busybox true; sleep 0.5; srun sdocker ps -aq | wc -l")
+    assert user.out("salloc --quiet bash removed; salloc --quiet bash kept") == "again\n1"

@@ -43,7 +43,7 @@ static int fuzz_spec(void)
 
 static int fuzz_message(int pair[2])
 {
-    char data[sizeof(struct message) + 16] = {rand() % (MSG_LINGER + 2)}, control[CMSG_SPACE(3 * sizeof(int))] = {0};
+    char data[sizeof(struct message) + 16] = {rand() % (MSG_NOTICE + 2)}, control[CMSG_SPACE(3 * sizeof(int))] = {0};
     size_t sizes[] = {8, 8 + sizeof(uint64_t[LIMITS]), sizeof(struct message)};
     struct iovec part = {data, mutate(data, sizes[rand() % 3], sizeof data)};
     int fds[] = {0, 1, 2}, count = rand() % 4, fd, lowest = dup(0);
