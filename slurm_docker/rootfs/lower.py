@@ -96,11 +96,17 @@ class Lower:
             self.layers = []
             self._on_death(self)
 
+    def _own_maps(self) -> IdMaps:
+        """FUSE reads no page for a process whose group it can't map, and `--user NAME:GROUP` may take any of these."""
+        # With a range, root has an id there too. The kernel needs that to read the capabilities in others' files.
+        maps = self._namespaces.maps(MOUNTING_USER, MOUNTING_USER)
+        others = sorted(self._namespaces.groups - {outside for _, outside, _ in maps.groups})
+        first_free = max(inside + count for inside, _, count in maps.groups)
+        return IdMaps(maps.users, (*maps.groups, *((inside, gid, 1) for inside, gid in enumerate(others, first_free))))
+
     def mount(self, waiting: Callable[[], None]) -> None:
         self.unmount()
-        # With a range, root has an id there too. The kernel needs that to read the capabilities in others' files.
-        maps = self.view or self._namespaces.maps(MOUNTING_USER, MOUNTING_USER)
-        users = self._namespaces.inner(maps)
+        users = self._namespaces.inner(self.view or self._own_maps())
         options = [] if self.view else ["-o", f"uid={MOUNTING_USER},gid={MOUNTING_USER}"]
         with contextlib.ExitStack() as stack:
             trees: list[int] = []
