@@ -6,7 +6,8 @@ import re
 import pytest
 from lab import driving, nodes, overrides, versions
 
-OPENABLE = """for f in $(find /dev -type b -o -type c |
+# A block device is listed with the type of its mount point, so `-type b` would miss it.
+OPENABLE = """for f in $(find /dev -type c -print -o -exec test -b {} \\; -print |
     grep -E 'nvidia[0-9]|cap[0-9]|kfd|dri|infin|fpga|ssd|extra' | sort); do
     if [ -r $f ]; then echo $f; else echo closed $f; fi
 done
