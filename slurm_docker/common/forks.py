@@ -8,6 +8,7 @@ import select
 import signal
 import socket
 import sys
+import threading
 import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -92,12 +93,14 @@ class Child:
             except SdockerError:
                 # It may be stuck in a hung file system, so nothing waits for its end.
                 os.kill(self.pid, signal.SIGKILL)
+                threading.Thread(target=os.waitpid, args=(self.pid, 0), daemon=True).start()
                 raise
             fds = socket.recv_fds(self._channel, 1, MAX_FDS)[1]
             for fd in fds:
                 os.set_inheritable(fd, False)
             text = rest.read()
         if not text:
+            os.waitpid(self.pid, 0)
             raise SdockerError("a child of sdocker's was killed", "the job may be out of memory; try again")
         result, error = json.loads(text)
         if error:

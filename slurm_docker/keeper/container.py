@@ -115,6 +115,7 @@ class Container:
         self.ended = ""
         self.status = 0
         self.is_oom_killed = False
+        self.has_unsaved_output = False
         # Whether a process may run in it that no monitor watches.
         self.may_have_strays = False
         self.log: Log | None = None

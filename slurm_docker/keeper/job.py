@@ -15,7 +15,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 
-from ..common.errors import NotFound, SdockerError
+from ..common.errors import EXIT_FAILED, NotFound, SdockerError
 from ..common.frozen import replace
 from ..common.units import parse_signal, parse_size
 from ..plan.model import Plan
@@ -190,7 +190,9 @@ class Job:
                 container.ended = now()
                 container.state = "exited"
                 is_removed = container.first.request.metadata.remove and not container.is_kept
-                if is_removed or container.failure or not container.built.kinds:
+                if container.has_unsaved_output:
+                    container.status = container.status or EXIT_FAILED
+                elif is_removed or container.failure or not container.built.kinds:
                     self._containers.remove(container)
                 self._changed.notify_all()
 
@@ -213,7 +215,11 @@ class Job:
         """Frees what nobody can ask for any more. Ended containers' files also go when the disk is nearly full."""
         if just_ended and just_ended not in self._containers:
             self._free(just_ended, log_too=True)
-        ended = [each for each in self.containers() if each.state == "exited" and not each.is_kept]
+        ended = [
+            each
+            for each in self.containers()
+            if each.state == "exited" and not (each.is_kept or each.has_unsaved_output)
+        ]
         self.forget(ended[MAX_ENDED:])
         unnamed = [each for each in ended if each.files and not each.plan.name]
         for container in unnamed[UNNAMED_WITH_FILES:]:
@@ -251,8 +257,10 @@ class Job:
         if number in (signal.SIGSTOP, signal.SIGCHLD) or not 0 < number < signal.NSIG:
             raise SdockerError(f"signal {number} can't be sent to a container", "to pause it, send TSTP")
         if number == signal.SIGKILL:
+            # A rank that is just starting has no line yet.
             container.kill()
-            self.ends_within(container, math.inf, waiting)
+            while not self.ends_within(container, 0.5, waiting):
+                container.kill()
         for task in container.tasks:
             if task.role == "main":
                 task.signal(number)

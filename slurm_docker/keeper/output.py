@@ -49,9 +49,13 @@ def _copy_one(path: str, target: str) -> None:
     # An earlier copy of a link may be on the way by now.
     if os.path.realpath(directory) != directory:
         raise OSError(0, f"{directory} is a link")
-    with contextlib.suppress(FileNotFoundError):
-        shutil.copy2(path, partial := f"{directory}/partial-{os.urandom(6).hex()}", follow_symlinks=False)
+    partial = f"{directory}/partial-{os.urandom(6).hex()}"
+    try:
+        shutil.copy2(path, partial, follow_symlinks=False)
         os.rename(partial, target)
+    finally:
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(partial)
 
 
 def _gone(container: Container) -> Iterator[str]:
@@ -64,18 +68,23 @@ def _gone(container: Container) -> Iterator[str]:
 
 
 def _copy(container: Container, files: Files, insides: Sequence[str], destination: str) -> forks.Answer:
-    """For a child on the stage. Answers with what has gone, and with each copied file's version and copy."""
+    """For a child on the stage. Answers with what has gone, each copied file's version and copy, and any failure."""
     copied = {}
-    with forks.doing(f"copy them to {destination}", ""):
-        for path in (gone := [*_gone(container)]):
-            with contextlib.suppress(OSError):
-                os.unlink(container.copies[path])
-                os.rmdir(os.path.dirname(container.copies[path]))
-        for path, name, version in _unsaved(files, insides):
+    failure = ""
+    for path in (gone := [*_gone(container)]):
+        with contextlib.suppress(OSError):
+            os.unlink(container.copies[path])
+            os.rmdir(os.path.dirname(container.copies[path]))
+    for path, name, version in _unsaved(files, insides):
+        try:
             os.makedirs(destination, 0o700, exist_ok=True)
             _copy_one(path, target := f"{_real(destination)}/{name}")
             copied[path] = version, target
-    return forks.Answer([gone, copied])
+        except OSError as error:
+            # A smaller file may still fit, and one that the command has just removed is no loss.
+            if os.path.lexists(path):
+                failure = f"can't copy {name} to {destination}: {error.strerror}"
+    return forks.Answer([gone, copied, failure])
 
 
 def _note(container: Container, files: Files, gone: Sequence[str], copied: dict[str, tuple[str, str]]) -> None:
@@ -98,7 +107,7 @@ def _update(container: Container, files: Files, namespaces: Namespaces) -> str:
     destination = f"{home}/{DIRECTORY}/{container.plan.allocation.job}-{container.id[:12]}"
     try:
         has_changed = any(_unsaved(files, insides)) or any(_gone(container))
-    except PermissionError:
+    except OSError:
         # Only the child can look into a directory of the range's.
         has_changed = True
 
@@ -106,11 +115,17 @@ def _update(container: Container, files: Files, namespaces: Namespaces) -> str:
         namespaces.enter_stage()
         return _copy(container, files, insides, destination)
 
+    failure = ""
     try:
         if has_changed:
-            _note(container, files, *forks.call(copy, namespaces.users, namespaces.stage, seconds=None).result)
-    except SdockerError as error:
-        return f"error: the command wrote files below {home}, which was not mounted, and we {error.message}"
+            gone, copied, failure = forks.call(copy, namespaces.users, namespaces.stage, seconds=None).result
+            _note(container, files, gone, copied)
+    except (SdockerError, OSError) as error:
+        failure = f"can't copy them to {destination}: {error}"
+    container.has_unsaved_output = bool(failure)
+    if failure:
+        hint = f"until the job ends, `sdocker cp {container.id[:12]}:{insides[0]} DIRECTORY` can get them"
+        return f"error: the command wrote files below {home}, which was not mounted, and we {failure}\nhint: {hint}"
     if not container.copies:
         return ""
     return f"{home} was not mounted, so the files that the command wrote there are in {destination}"
@@ -130,6 +145,16 @@ def save_running(containers: Sequence[Container], namespaces: Namespaces) -> Non
                 line = _update(container, files, namespaces) if container.state == "running" else ""
                 if line and line != container.output_line and container.tell(line):
                     container.output_line = line
+
+
+def save_for_good(containers: Sequence[Container], namespaces: Namespaces) -> None:
+    """For the keeper's end. It keeps the locks, or a later look would take the files' removal for the command's."""
+    save_running(containers, namespaces)
+    for files in {container.files for container in containers if container.files}:
+        files.output_lock.acquire()
+    for container in containers:
+        if container.files and container.state == "ending":
+            _update(container, container.files, namespaces)
 
 
 def follow(container: Container, namespaces: Namespaces, is_ending: bool) -> None:

@@ -137,7 +137,7 @@ class Keeper:
         try:
             with contextlib.suppress(OSError):
                 os.unlink(self._address)
-            output.save_running(self.job.containers(), self.job.storage.namespaces)
+            output.save_for_good(self.job.containers(), self.job.storage.namespaces)
             self.job.storage.unmount_all()
             # Slurm is about to look for us, and sdockerd removes the directories that it has made.
             if not self._is_sites:
@@ -208,7 +208,12 @@ class Keeper:
                 continue
             with self._lock:
                 self._clients += 1
-            threading.Thread(target=self._attend, args=(peer,), daemon=True).start()
+            try:
+                threading.Thread(target=self._attend, args=(peer,), daemon=True).start()
+            except RuntimeError:
+                with peer, self._lock:
+                    _refuse(peer, SdockerError("the keeper can't start another thread", "raise `ulimit -u` and `-v`"))
+                    self._clients -= 1
 
 
 def serve(

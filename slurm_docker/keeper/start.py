@@ -80,7 +80,8 @@ def _missing(context: Context, request: RunRequest, what: str) -> SdockerError:
 
 def _start_again(context: Context, planner: Planner, request: RunRequest, named: Sequence[Container]) -> Start:
     ended = [each for each in named if each.state == "exited"]
-    for container in named:
+    # Another rank may have taken their place meanwhile.
+    for container in (*named, *(each for each in context.job.containers() if each.name == request.name)):
         if container.files and container.is_kept:
             joining.check_image(request, container.files.image)
             context.facts.use_parts(container.files.lower.parts)
@@ -202,17 +203,20 @@ def _release(container: Container, task: Task) -> None:
         container.log.append(2, os.fsencode(text).splitlines(keepends=True))
     with contextlib.suppress(OSError), open(shim.as_file(os.fsencode(text)), "rb") as file:
         if task.line:
-            shim.say(task.line, shim.RELEASED, fd=file.fileno())
+            shim.say(task.line, shim.RELEASED, container.has_unsaved_output, file.fileno())
 
 
 def _finish(context: Context, container: Container, task: Task) -> None:
     job = context.job
-    has_ended = job.leave(container, task)
-    if task.request.saves and task.request.reuse == "never" and task.request.task.rank in ("", "0"):
-        job.forget([each for each in job.containers() if each.files is container.files and each.state == "exited"])
-    _release(container, task)
-    if task.line:
-        context.close_when_done(task.line)
+    try:
+        has_ended = job.leave(container, task)
+        if task.request.saves and task.request.reuse == "never" and task.request.task.rank in ("", "0"):
+            job.forget([each for each in job.containers() if each.files is container.files and each.state == "exited"])
+    finally:
+        # The client waits for this with all signals blocked.
+        _release(container, task)
+        if task.line:
+            context.close_when_done(task.line)
     if has_ended:
         job.audit.send()
         job.tidy(context.config, container)

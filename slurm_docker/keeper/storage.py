@@ -25,6 +25,7 @@ from ..rootfs.lower import Lower
 from ..rootfs.namespaces import Namespaces
 from ..rootfs.targets import digest
 from ..store import survey
+from ..wire import protocol
 from ..wire.config import Config
 from ..wire.operations import Trace
 from ..wire.values import IdMaps, Image
@@ -206,3 +207,16 @@ class Storage:
         for rank, each in enumerate(idle):
             # One that was asked for a moment ago is about to be used.
             each.unmount_if_idle(LINGER_SECONDS if rank < MAX_IDLE_IMAGES else 2)
+        self._close_unused_images()
+
+    def _close_unused_images(self) -> None:
+        """While its files are open or unpacked, an image takes space even if it has been removed."""
+        with self._lock:
+            needed = {files.lower for files in self._files}
+            long_ago = time.monotonic() - 5 * LINGER_SECONDS
+            unused = [key for key, each in self._lowers.items() if each not in needed and each.last_use < long_ago]
+            closed = [self._lowers.pop(key) for key in unused]
+        for each in closed:
+            each.unmount()
+            protocol.close_all(each.parts)
+            self.remove(each.directory)

@@ -108,7 +108,8 @@ def _assemble(order: Order, root: int) -> Answer:
     forks.forbid_imports()
     targets.attach(root, order.changes)
     os.fchdir(root)
-    syscalls.pivot_here()
+    with doing("change to the container's root", "a node whose / is its initramfs can't; tell the admins"):
+        syscalls.pivot_here()
     # From here on, whatever the image's links and files say, they lead only to what the command could reach too.
     fitted = fitting.Fitting(plan, targets.Targets(trees))
     fitted.system(system_trees)

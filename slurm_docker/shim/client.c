@@ -85,8 +85,8 @@ static _Noreturn void end_as(int wait_status)
         wait_status = own_status;
     if (afterwards && !run_afterwards() && !wait_status)
         wait_status = W_EXITCODE(EXIT_SDOCKER, 0);
-    if (child)
-        enter_release(line, wait_status);
+    if (child && !enter_release(line, wait_status) && !wait_status)
+        wait_status = W_EXITCODE(EXIT_SDOCKER, 0);
     if (WIFSIGNALED(wait_status)) {
         /* Our core would overwrite the command's. */
         prctl(PR_SET_DUMPABLE, 0);

@@ -136,19 +136,22 @@ void enter_show(int file)
 }
 
 /* Waits for the keeper, so that the next command finds the container ended. A keeper that lives in this step closes
- * the line only by ending, and must have gone before we do: Slurm sleeps for a second if it finds a process left. */
-void enter_release(int line, bool has_failed)
+ * the line only by ending, and must have gone before we do: Slurm sleeps for a second if it finds a process left.
+ * Returns false if the keeper could not save the command's output. */
+bool enter_release(int line, bool has_failed)
 {
     struct message message;
-    bool is_released = false;
+    bool is_released = false, has_lost_output = false;
     shutdown(line, SHUT_WR);
     for (int fd; receive_message(line, &message, &fd);) {
         if (message.kind == MSG_RELEASED || message.kind == MSG_NOTICE)
             enter_show(fd);
         is_released |= message.kind == MSG_RELEASED;
+        has_lost_output |= message.kind == MSG_RELEASED && message.value;
     }
     if (has_failed && !is_released)
         dprintf(STDERR_FILENO, KEEPER_LOST);
+    return !has_lost_output;
 }
 
 /* The first process of a container with pids of its own. The kernel ends all the others when the keeper lets it go. */

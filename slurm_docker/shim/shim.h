@@ -146,7 +146,7 @@ bool detach_relay(void);
 /* enter.c */
 pid_t enter_start(int line);
 void enter_show(int file);
-void enter_release(int line, bool has_failed);
+bool enter_release(int line, bool has_failed);
 
 /* filter.c */
 void filter_install(void);

@@ -67,10 +67,17 @@ def _put_back(paths: list[str]) -> None:
 
 
 def _spared(store: Store, only: str, grace: int) -> set[str]:
-    present = {f"sha256:{os.path.basename(path)}" for path in _files_in(f"{store.path}/images")}
+    present = {f"sha256:{os.path.basename(path).removesuffix(TRASH)}" for path in _files_in(f"{store.path}/images")}
     if only and not grace:
         return present - {only}
-    return {each for each in present if grace and os.stat(store.entry_path(each)).st_mtime > time.time() - grace}
+    return {each for each in present if grace and _is_newer(store.entry_path(each), time.time() - grace)}
+
+
+def _is_newer(path: str, moment: float) -> bool:
+    with contextlib.suppress(FileNotFoundError):
+        return os.stat(path).st_mtime > moment
+    # Another cleaner has set it aside, and decides.
+    return True
 
 
 def collect(store: Store, only: str = "", grace: int = 0) -> int | None:
