@@ -30,6 +30,17 @@ def test_output_reaches_the_real_home_and_overwrites_nothing(either):
     assert not (either.files.parent / "ckpt").exists()
 
 
+def test_output_that_cannot_be_copied_fails_the_command_and_is_kept(user):
+    user.job("""
+    touch ~/sdocker-output
+    sdocker run --rm --name kept lab/busybox sh -c 'echo w > ~/model' || echo $? > status
+    rm ~/sdocker-output
+    sdocker cp kept:/root/model .
+    """)
+    assert (user.read("status"), user.read("model")) == ("125\n", "w\n")
+    assert "can't copy model" in user.read("errors")
+
+
 def test_output_outlasts_scancel(either):
     """A script's child gets only SIGKILL. The task writes a checkpoint at its SIGTERM, and stays until the SIGKILL."""
     either.write("ends", "touch ~/t; echo early > ~/a; until [ -e go ]; do sleep 0.1; done; rm ~/t; sleep 600")
