@@ -12,7 +12,7 @@ from setuptools.command.build_py import build_py
 from setuptools.command.sdist import sdist
 from setuptools.errors import CompileError
 
-SHIM = Path("slurm_docker/shim")
+SHIM = Path("slurm_docker/launcher")
 SHIPPED = ("spank", "conf")
 PROGRAMS = ("sdocker", "sdocker-spank")
 

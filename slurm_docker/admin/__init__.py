@@ -1,4 +1,4 @@
 """Installing sdocker on a node, and checking it.
 
-May import: client, devices, direct, helper, keeper, mpi, plan, rootfs, shim, slurm, store, wire, common.
+May import: helper, task, direct, keeper, rootfs, images, devices, mpi, slurm, plan, launcher, wire, common.
 """

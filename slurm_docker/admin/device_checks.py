@@ -8,13 +8,13 @@ import shutil
 import subprocess
 from collections.abc import Iterator
 
-from ..client import observe, site
 from ..common.errors import SdockerError
 from ..common.frozen import replace
-from ..devices import cdi, driver, inventory
+from ..devices import cdi, driver, inventory, observe, published
 from ..devices.cdi import Unusable
 from ..plan.gpus import describe_lost
 from ..slurm import conf, gres
+from ..wire import sdockerd
 from ..wire.config import Config
 from ..wire.helpers import Inventory
 from ..wire.values import Finding
@@ -86,8 +86,8 @@ def _site_devices(config: Config, specs: cdi.Specs) -> Iterator[Finding]:
 
 def _inventory(config: Config) -> tuple[Inventory, bool]:
     """Returns the GPUs, and whether they are all of the node's."""
-    with contextlib.suppress(site.Down):
-        if found := site.inventory():
+    with contextlib.suppress(sdockerd.Down):
+        if found := published.of_site():
             return found, True
     return inventory.query(config.gpus.nvml_timeout_seconds), not observe.task({}).filtered
 
@@ -99,7 +99,7 @@ def examine(config: Config, is_direct: bool) -> Iterator[Finding]:
         yield Finding("driver", "ok", "this node has no NVIDIA or AMD GPUs")
         return
     task = observe.task({})
-    if task.filtered and not task.usable_devices and not site.is_installed():
+    if task.filtered and not task.usable_devices and not sdockerd.is_installed():
         yield Finding("driver", "skip", "this job has no GPU", "srun --gres=gpu:1 sdocker doctor")
         return
     try:

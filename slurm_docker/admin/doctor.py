@@ -6,12 +6,12 @@ import os
 import pwd
 from collections.abc import Iterator
 
-from ..client import site
 from ..common.errors import SdockerError
 from ..common.frozen import replace
 from ..direct.api import QUICK_SECONDS, Docker
 from ..plan import references
 from ..wire import config as configuration
+from ..wire import sdockerd
 from ..wire.config import Config
 from ..wire.site import MakeCache
 from ..wire.values import Finding
@@ -38,9 +38,9 @@ def _mode(is_direct: bool) -> Finding:
     if is_direct:
         detail = "direct mode: Docker runs the image, so Slurm can't count, suspend or OOM-report a container"
         return Finding("mode", "warn", detail, "unset SDOCKER_MODE, and allow user namespaces")
-    if site.is_installed():
+    if sdockerd.is_installed():
         try:
-            site.ask(MakeCache())
+            sdockerd.ask(MakeCache())
         except SdockerError as error:
             return Finding("mode", "fail", error.message, error.hint)
         return Finding("mode", "ok", "site mode: sdockerd answers")
@@ -106,5 +106,5 @@ def examine() -> Iterator[Finding]:
     else:
         yield _config(config)
         yield from _node(config)
-    yield from slurm_checks.examine(with_hooks=site.is_installed())
+    yield from slurm_checks.examine(with_hooks=sdockerd.is_installed())
     yield isolation.check()

@@ -15,7 +15,7 @@ import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from .. import shim
+from .. import launcher
 from ..common.errors import SdockerError
 from ..common.files import write_file
 from ..slurm import conf
@@ -86,7 +86,7 @@ def _digest(content: bytes) -> str:
 
 
 def _template(name: str, programs: str) -> bytes:
-    with open(f"{shim.DATA}/conf/{name}", "rb") as file:
+    with open(f"{launcher.DATA}/conf/{name}", "rb") as file:
         return file.read().replace(b"@BIN@", programs.encode())
 
 
@@ -94,7 +94,7 @@ def _compile_plugin(headers: str | None) -> bytes:
     with tempfile.TemporaryDirectory() as scratch:
         command = [*shlex.split(os.environ.get("CC", "cc")), "-std=gnu11", "-D_GNU_SOURCE", "-O2", "-Wall", "-Wextra"]
         command += [*shlex.split(os.environ.get("CFLAGS", "")), *([f"-I{headers}"] if headers else [])]
-        command += ["-shared", "-fPIC", "-o", f"{scratch}/plugin", f"{shim.DATA}/spank/sdocker.c"]
+        command += ["-shared", "-fPIC", "-o", f"{scratch}/plugin", f"{launcher.DATA}/spank/sdocker.c"]
         try:
             subprocess.run(command, capture_output=True, text=True, check=True)
         except (OSError, subprocess.CalledProcessError) as error:
@@ -122,7 +122,7 @@ def _build_plugin(headers: str | None, is_for_here: bool) -> bytes:
 
 def _check_programs(programs: str) -> None:
     """Root will run this code, and every user has to."""
-    for path in (f"{programs}/sdockerd", shim.PROGRAM, sys.executable):
+    for path in (f"{programs}/sdockerd", launcher.PROGRAM, sys.executable):
         hint = "install sdocker as root with the system's Python: python3 -m venv /opt/sdocker"
         if not os.path.exists(path):
             raise SdockerError(f"{path} is missing", hint)
@@ -260,7 +260,7 @@ def _profile(target: Target) -> Files:
     """The shim makes every user namespace, so AppArmor has to allow that to no other program."""
     if target.text(layout.APPARMOR_SWITCH).strip() != "1":
         return {}
-    text = layout.apparmor_profile("sdocker-shim", os.path.realpath(shim.PROGRAM))
+    text = layout.apparmor_profile("sdocker-shim", os.path.realpath(launcher.PROGRAM))
     return {layout.PROFILE: (f"{text}\n".encode(), 0o644)}
 
 

@@ -3,12 +3,12 @@
 import os
 import subprocess
 
-from .. import shim
-from ..client import observe
-from ..client.run import backend
+from .. import launcher
 from ..common.errors import SdockerError
-from ..mpi import launcher
+from ..devices import observe
+from ..mpi.launcher import SELF
 from ..plan.model import EMPTY_IMAGE, INSIDE
+from ..task.run import backend
 from ..wire.values import Finding, Gpu
 
 
@@ -48,10 +48,10 @@ def check() -> Finding:
         devices = sorted({gpu.device for gpu in own if gpu.vendor == "nvidia"})
     except SdockerError as error:
         return Finding("isolation", "fail", error.message, error.hint)
-    run = [*launcher.SELF, "run", "--gpus=all", EMPTY_IMAGE, f"{INSIDE}/shim", "report"]
+    run = [*SELF, "run", "--gpus=all", EMPTY_IMAGE, f"{INSIDE}/shim", "report"]
     native, inside = (
         subprocess.run(argv, stdin=subprocess.DEVNULL, capture_output=True, text=True, cwd="/", check=False)
-        for argv in ([shim.PROGRAM, "report"], run)
+        for argv in ([launcher.PROGRAM, "report"], run)
     )
     if inside.returncode:
         said = _facts(inside.stderr.replace("sdocker: ", ""))

@@ -9,17 +9,17 @@ import shutil
 import subprocess
 from collections.abc import Iterator
 
-from .. import shim
-from ..client import site
+from .. import launcher
 from ..common import programs
 from ..common.errors import SdockerError
 from ..common.units import parse_size
 from ..helper import directories, ranges
+from ..images import squashfs
 from ..keeper import callers, engines, own
 from ..plan import ids
 from ..rootfs import namespaces
 from ..slurm import cgroups
-from ..store import squashfs
+from ..wire import sdockerd
 from ..wire.config import Config
 from ..wire.values import Finding, Status
 from . import layout
@@ -42,7 +42,7 @@ def _obstacle() -> tuple[str, str] | None:
     for name, value in SYSCTLS.items():
         if _sysctl(name) == "0":
             return f"the sysctl {name} is 0", f"echo {name}={value} >> /etc/sysctl.d/90-sdocker.conf; sysctl --system"
-    program = os.path.realpath(shim.PROGRAM)
+    program = os.path.realpath(launcher.PROGRAM)
     if cgroups.read(layout.APPARMOR_SWITCH) == "1" and program not in cgroups.read(layout.PROFILE):
         path = layout.PROFILE if os.getuid() == 0 else f"{layout.PROFILE}-{os.getuid()}"
         text = shlex.quote(layout.apparmor_profile(os.path.basename(path), program))
@@ -105,7 +105,7 @@ def _network() -> Finding:
 
 
 def _changes(config: Config) -> Finding:
-    if site.is_installed():
+    if sdockerd.is_installed():
         path, fix = directories.work(config), "set images.work_directory in the policy to a directory on a local disk"
     else:
         fix = "set SDOCKER_WORK_DIR to a directory on a local disk"

@@ -1,6 +1,6 @@
 """The `sdocker` command: parsing and printing only.
 
-May import: admin, client, jobengine, containers, mpi, store, plan, privileged, runtime, slurm, wire, shim, common.
+May import: admin, engine, task, keeper, rootfs, images, devices, mpi, slurm, plan, launcher, wire, common.
 """
 
 import importlib

@@ -8,9 +8,9 @@ from typing import Any
 import click
 
 from .. import __version__
-from ..client import observe
-from ..client.run import backend
 from ..common.errors import SdockerError, suggest, tell
+from ..devices import observe
+from ..task.run import backend
 from ..wire import addresses
 from . import admin, flags, is_docker, shell, submit
 from .dry_run import describe_gpu
@@ -135,9 +135,8 @@ def unshare(command: tuple[str, ...]) -> None:
 def keeper(job: int) -> None:
     """Be the job's keeper on this node. sdocker runs this in a step of its own."""
     from ..keeper import own
-    from . import delegated
 
-    own.start_here(job, addresses.JOB, delegated.act, is_whole_step=True)
+    own.start_here(job, addresses.JOB, is_whole_step=True)
 
 
 def main(words: Sequence[str]) -> None:

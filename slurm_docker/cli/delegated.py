@@ -13,12 +13,15 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
-from .. import shim
-from ..client import images, keepers, observe, sources  # noqa: F401
-from ..client import run as client
-from ..client.callbacks import User
+from .. import launcher
 from ..common.errors import SdockerError, report
+from ..devices import observe
+from ..images import finder  # noqa: F401
+from ..images.callbacks import User
+from ..keeper.client import Keeper, need_of
 from ..mpi import wiring
+from ..rootfs import sources
+from ..task import run as client
 from ..wire import addresses, protocol, shim_protocol
 from . import flags, parts, run, spank
 from .options import parse
@@ -61,7 +64,7 @@ def _take_tasks_place(task: socket.socket) -> tuple[list[str], dict[str, str], i
         _decline()
     mask, parent, programs, count, *words = os.fsdecode(os.pread(data, size, 0)).split("\0")
     # Another installation's program may be of another release.
-    if programs != os.path.realpath(os.path.dirname(sys.executable)) and programs != shim.scripts_directory():
+    if programs != os.path.realpath(os.path.dirname(sys.executable)) and programs != launcher.scripts_directory():
         _decline()
     host = dict(entry.split("=", 1) for entry in words[int(count) :] if "=" in entry[1:])
     os.fchdir(directory)
@@ -95,7 +98,7 @@ def act(task: socket.socket, keeper: socket.socket, pid: int) -> None:
     # Until it is clear that the task won't do all this again.
     os.dup2(os.memfd_create("warnings"), 2)
     wanted, answer = _wanted(words, host)
-    is_misplaced = keepers.need_of(wanted.request) != "step" and not is_lasting
+    is_misplaced = need_of(wanted.request) != "step" and not is_lasting
     # A keeper in a task's own cpuset can't take another task's CPUs.
     lacks_cpus = wanted.request.cpus and os.sched_getaffinity(0) != affinity
     if client.needs_the_task(wanted) or wiring.has_own_order(host) or is_misplaced or lacks_cpus:
@@ -105,7 +108,7 @@ def act(task: socket.socket, keeper: socket.socket, pid: int) -> None:
     os.dup2(errors, 2)
     os.write(2, warnings)
     try:
-        node = keepers.Keeper(DelegatedUser(quiet=wanted.request.quiet), connection=keeper)
+        node = Keeper(DelegatedUser(quiet=wanted.request.quiet), connection=keeper)
         fds, spec, options = client.start_for(pid, wanted, host, node)
     except protocol.Hangup:
         _decline()
@@ -113,4 +116,4 @@ def act(task: socket.socket, keeper: socket.socket, pid: int) -> None:
         report(error)
         task.send(FAILED)
     else:
-        socket.send_fds(task, [answer + f"{options}\0{shim.PROGRAM}".encode()], [*fds, shim_protocol.as_file(spec)])
+        socket.send_fds(task, [answer + f"{options}\0{launcher.PROGRAM}".encode()], [*fds, shim_protocol.as_file(spec)])

@@ -7,10 +7,10 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
-from ..client import sources
-from ..client.run import ContainerSpec, backend, with_rank_zero
 from ..common.units import show_size
 from ..plan import command
+from ..rootfs import sources
+from ..task.run import ContainerSpec, backend, with_rank_zero
 from ..wire.run import Description
 from ..wire.values import Gpu
 from .values import LIMITS

@@ -2,7 +2,7 @@
 
 import sys
 
-from ..client import signals
+from ..common import signals
 from ..common.errors import SdockerError
 from . import dispatch, guarded
 

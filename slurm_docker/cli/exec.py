@@ -3,11 +3,11 @@
 import sys
 from collections.abc import Sequence
 
-from ..client import observe
-from ..client import run as client
 from ..common.errors import NotFound, SdockerError, report
+from ..devices import observe
 from ..mpi import wiring
 from ..plan.command import Command
+from ..task import run as client
 from ..wire.run import RunRequest
 from . import flags, run
 from .options import parse

@@ -7,12 +7,13 @@ import shlex
 from collections.abc import Mapping, Sequence
 from typing import NoReturn
 
-from ..client import observe, signals
-from ..client.run import ContainerSpec
+from ..common import signals
 from ..common.errors import SdockerError
 from ..common.frozen import replace
+from ..devices import observe
 from ..mpi import launcher, wiring
 from ..plan.model import SLURM_COMMANDS
+from ..task.run import ContainerSpec
 from ..wire.values import Mount
 from . import flags, run
 from .options import Flag, Options, parse

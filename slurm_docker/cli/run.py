@@ -5,12 +5,15 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any, get_args
 
-from ..client import files, observe, run, services, sources, surroundings
 from ..common.errors import SdockerError, tell
 from ..common.units import parse_signal, parse_size
+from ..devices import observe
+from ..images import files
 from ..mpi import wiring
 from ..plan.command import Command
 from ..plan.model import SLURM_COMMANDS
+from ..rootfs import sources
+from ..task import run, services, surroundings
 from ..wire.run import GpuChoice, RunRequest
 from ..wire.values import LogDriver, Metadata, Mount
 from . import flags, is_docker, mount_syntax, narrowing, values

@@ -6,15 +6,19 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import NoReturn
 
-from ..client import files, observe, run, services, signals, sources, surroundings
-from ..client.keepers import needs_keeper
+from ..common import signals
 from ..common.errors import SdockerError, tell
 from ..common.frozen import replace
 from ..common.units import clean_path, is_within
+from ..devices import observe
+from ..images import files
+from ..keeper.client import needs_keeper
 from ..mpi import wiring
 from ..plan.command import Command
 from ..plan.gpus import split_names
 from ..plan.model import SLURM_COMMANDS
+from ..rootfs import sources
+from ..task import run, services, surroundings
 from ..wire.run import Description, GpuChoice, Reuse, RunRequest, Started
 from ..wire.values import Metadata, Mount
 from . import mount_syntax, parts, values
@@ -134,10 +138,10 @@ def _node_saves(host: Mapping[str, str]) -> bool:
 
 def _saving(path: str, host: Mapping[str, str]) -> Callable[[Description, Started], Sequence[str]] | None:
     """The node's first task saves, once the others there have ended."""
-    from ..client.files import squashfs
+    from ..images import enroot_files
     from ..mpi import launcher
 
-    squashfs.check_destination(path)
+    enroot_files.check_destination(path)
     if host.get("SDOCKER_MODE") == "direct":
         raise needs_keeper("saving a container")
     if not _node_saves(host) or host.get("SLURM_LOCALID", "0") != "0":

@@ -4,8 +4,7 @@ import os
 from collections.abc import Sequence
 from typing import NoReturn
 
-from ..client import signals
-from ..common import syscalls
+from ..common import signals, syscalls
 from ..common.errors import SdockerError
 from ..keeper import callers, own
 from ..rootfs.namespaces import Namespaces

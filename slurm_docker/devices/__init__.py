@@ -1,4 +1,4 @@
 """The node's GPUs and their driver.
 
-May import: plan, wire, common.
+May import: mpi, plan, wire, common.
 """

@@ -4,9 +4,9 @@ import json
 import time
 
 from ..common.errors import SdockerError
-from ..wire import schema
+from ..wire import schema, sdockerd
 from ..wire.helpers import Inventory
-from ..wire.site import INVENTORY
+from ..wire.site import INVENTORY, PublishInventory
 from . import inventory
 
 
@@ -42,3 +42,13 @@ def current() -> Inventory | None:
 def latest() -> Inventory:
     """Returns what was just published. NVML may itself have changed the fingerprint, by making device files."""
     return _read()[0]
+
+
+def of_site() -> Inventory | None:
+    """Returns the node's GPUs as NVML sees them outside any device filter, or None without sdockerd."""
+    if not sdockerd.is_installed():
+        return None
+    if known := current():
+        return known
+    sdockerd.ask(PublishInventory())
+    return latest()

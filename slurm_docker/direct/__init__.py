@@ -1,6 +1,6 @@
 """Direct mode: Docker runs the image itself, for a user who may use its socket.
 
-May import: client, common, devices, keeper, plan, shim, slurm, store, wire.
+May import: keeper, rootfs, images, devices, slurm, plan, launcher, wire, common.
 """
 
 import contextlib
@@ -11,19 +11,19 @@ import secrets
 import socket
 from collections.abc import Mapping, Sequence
 
-from ..client.callbacks import User
-from ..client.sources import Source, make_directories
 from ..common import mountinfo
 from ..common.errors import SdockerError, tell
 from ..common.frozen import replace
 from ..common.units import clean_path, is_within
 from ..devices import cdi
 from ..devices.inventory import Cache
+from ..images.callbacks import User
 from ..keeper import callers, planning
 from ..plan import accounts, ids, references
 from ..plan.container import Caller
 from ..plan.model import OUTSIDE_COMMANDS, Plan
 from ..plan.mounts import is_reserved, source_refusal
+from ..rootfs.sources import Source, make_directories
 from ..slurm import controller
 from ..wire import config, schema
 from ..wire.helpers import Inventory

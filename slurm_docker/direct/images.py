@@ -6,15 +6,15 @@ import os
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from ..client import files
-from ..client.callbacks import User
 from ..common import streams
 from ..common.errors import SdockerError
 from ..common.frozen import replace
+from ..images import files
+from ..images.callbacks import User
+from ..images.packed import Packed
 from ..plan import references, settings
 from ..plan.model import EMPTY_IMAGE
 from ..plan.references import PRIVATE
-from ..store.packed import Packed
 from ..wire.config import Config
 from ..wire.run import FILE_IMAGE, RunRequest
 from ..wire.values import Identity, Image

@@ -8,7 +8,7 @@ import stat
 import time
 from collections.abc import Callable
 
-from .. import shim
+from .. import launcher
 from ..common.errors import SdockerError
 from ..common.files import write_file
 
@@ -32,7 +32,7 @@ class StateDirectory:
                 raise PermissionError(0, "it must be a directory of yours with mode 700")
             for name in ("cache", "calls", "locks"):
                 os.makedirs(f"{directory}/{name}", 0o700, exist_ok=True)
-            with open(shim.PROGRAM, "rb") as file:
+            with open(launcher.PROGRAM, "rb") as file:
                 self._shim = file.read()
         except OSError as error:
             hint = "SDOCKER_CACHE_DIR can name another on a local disk"

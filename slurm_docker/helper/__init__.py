@@ -7,5 +7,5 @@ Docker converted (images.py, docker.py), or appends to the audit log (audit.py).
 From other folders root runs only code that reads messages, the policy, image names, cgroups and /proc. The keeper's
 modules are loaded, but are called only after users.py has given up root.
 
-May import: cli, keeper, store, devices, plan, slurm, wire, shim, common.
+May import: keeper, images, devices, slurm, plan, launcher, wire, common.
 """

@@ -141,7 +141,7 @@ def update_store(text: str, config: Config) -> None:
 
         def convert() -> bytes:
             users.become_worker()
-            from ..store import node_store
+            from ..images import node_store
 
             node_store.update(config, names, image, theirs)
             return b""

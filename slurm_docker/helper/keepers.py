@@ -5,7 +5,6 @@ import os
 import shutil
 import socket
 
-from ..cli import delegated
 from ..common import kernel, syscalls
 from ..common.errors import SdockerError
 from ..keeper import server
@@ -146,4 +145,4 @@ def start(client: socket.socket, caller: Caller, config: Config) -> None:
     syscalls.close_all_but([listener.fileno(), namespace])
     users.open_to_owner()
     with users.until_exit():
-        server.serve(listener, directory, namespace, maps, "job", delegated.act)
+        server.serve(listener, directory, namespace, maps, "job")

@@ -4,7 +4,7 @@ import os
 import subprocess
 from collections.abc import Sequence
 
-from .. import shim
+from .. import launcher
 from ..common import kernel
 from ..common.errors import NoNamespaces, SdockerError
 from ..plan.ids import IdRange
@@ -53,7 +53,7 @@ def make(caller: Caller, account: Account, config: Config) -> tuple[int, IdMaps]
     if caller.user_namespace is not None:
         users.enter(caller.user_namespace)
     with subprocess.Popen(
-        [shim.PROGRAM, "namespace"],
+        [launcher.PROGRAM, "namespace"],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.DEVNULL,

@@ -2,5 +2,5 @@
 
 It holds nothing that its user lacks.
 
-May import: client, rootfs, store, devices, slurm, plan, wire, shim, common.
+May import: rootfs, images, devices, mpi, slurm, plan, launcher, wire, common.
 """

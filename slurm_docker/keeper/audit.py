@@ -4,8 +4,8 @@ import collections
 import contextlib
 import threading
 
-from ..client import site
 from ..common.errors import SdockerError
+from ..wire import sdockerd
 from ..wire.site import AppendAudit
 from .container import KILLED, Container
 
@@ -16,7 +16,7 @@ class Audit:
         self._lock = threading.Lock()
 
     def note(self, container: Container) -> None:
-        if site.is_installed():
+        if sdockerd.is_installed():
             plan = container.plan
             usual = "killed" if container.status == KILLED else f"exit {container.status}"
             result = f"failed: {container.failure.message}" if container.failure else usual
@@ -30,5 +30,5 @@ class Audit:
         """What sdockerd doesn't take now is sent the next time."""
         with self._lock, contextlib.suppress(SdockerError):
             while self._unsent:
-                site.audit(self._unsent[0])
+                sdockerd.audit(self._unsent[0])
                 self._unsent.popleft()

@@ -15,9 +15,9 @@ from typing import Literal
 from ..common import forks, syscalls
 from ..common.errors import SdockerError
 from ..common.units import show_size
+from ..launcher import PROGRAM
 from ..plan.model import OUTSIDE_COMMANDS, Edits, Plan
 from ..rootfs import builder, driver
-from ..shim import PROGRAM
 from ..slurm.cgroups import Place
 from ..wire import protocol, schema
 from ..wire import shim_protocol as shim

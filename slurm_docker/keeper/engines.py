@@ -1,6 +1,6 @@
 """The keeper's part in the job's own Docker: its directory, its process, and its containers' memory limits.
 
-What the engine is told comes from the client, in jobengine/.
+What the engine is told comes from the client, in engine/.
 """
 
 import contextlib
@@ -16,11 +16,10 @@ import time
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from ..client import observe
 from ..common import files, forks, programs, syscalls
 from ..common.errors import SdockerError
 from ..common.frozen import replace
-from ..devices import inventory
+from ..devices import inventory, observe
 from ..plan import ids
 from ..rootfs import driver
 from ..wire import addresses, protocol
@@ -123,7 +122,7 @@ class Engine:
             threading.Thread(target=self._take_limits, args=(limits,), daemon=True).start()
 
     def _take_limits(self, limits: int) -> None:
-        """jobengine/limits.py writes a line before each container with --memory starts."""
+        """engine/limits.py writes a line before each container with --memory starts."""
         with open(limits) as lines:
             for name, shim, limit in map(str.split, lines):
                 threading.Thread(target=self._watch_memory, args=(name, int(shim), int(limit)), daemon=True).start()

@@ -6,13 +6,12 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from ..client import site
 from ..common.frozen import replace
-from ..devices import cdi
+from ..devices import cdi, published
 from ..plan import accounts
 from ..rootfs import lower
 from ..rootfs.lower import Lower
-from ..wire import protocol
+from ..wire import protocol, sdockerd
 from ..wire.helpers import Inventory
 from ..wire.run import RunRequest, TaskView
 from ..wire.values import Account, IdMaps, Image
@@ -56,8 +55,8 @@ class TaskFacts:
 
     def inventory(self) -> Inventory:
         if self._inventory is None:
-            with contextlib.suppress(site.Down):
-                self._inventory = site.inventory()
+            with contextlib.suppress(sdockerd.Down):
+                self._inventory = published.of_site()
             self.sees_all_gpus = self._inventory is not None
         if self._inventory is None:
             # NVML shows only what a process may open, and we may be under another task's filter.

@@ -10,7 +10,6 @@ import stat
 import tempfile
 from collections.abc import Iterator
 
-from ..client import site
 from ..common import forks, mountinfo
 from ..common.errors import SdockerError
 from ..common.files import private_directory
@@ -18,7 +17,7 @@ from ..common.units import is_within
 from ..mpi import launcher
 from ..rootfs import namespaces
 from ..slurm import cgroups, steps
-from ..wire import addresses
+from ..wire import addresses, sdockerd
 from ..wire.values import IdMaps
 from . import callers, processes, server
 
@@ -28,9 +27,9 @@ UNFIT = ("overlay", "nfs", "nfs4", "lustre", "gpfs", "beegfs", "ceph", "cifs", "
 
 def make_namespace() -> tuple[int, IdMaps]:
     """sdockerd can map the user's other groups too."""
-    with contextlib.suppress(site.Down):
-        if site.is_installed():
-            return site.make_namespace()
+    with contextlib.suppress(sdockerd.Down):
+        if sdockerd.is_installed():
+            return sdockerd.make_namespace()
     return namespaces.make_own(callers.own_identity())
 
 
@@ -122,7 +121,7 @@ def _prepare(job: int, address: str) -> tuple[socket.socket, str, int]:
     return listener, directory, lock
 
 
-def start_here(job: int, scope: str, delegate: server.Delegate, is_whole_step: bool = False) -> None:
+def start_here(job: int, scope: str, is_whole_step: bool = False) -> None:
     """Returns once it takes connections. With `is_whole_step` we become the keeper, and say so on stdout."""
     address = addresses.of_own_keeper(job, scope)
     with _alone():
@@ -150,7 +149,7 @@ def start_here(job: int, scope: str, delegate: server.Delegate, is_whole_step: b
         forks.close_all_but([listener.fileno(), namespace, lock, script])
         # Slurm gives a step of its own none of its variables.
         os.environ["SLURM_JOB_ID"] = str(job)
-        server.serve(listener, directory, namespace, ids, scope, delegate, script, lock)
+        server.serve(listener, directory, namespace, ids, scope, script, lock)
     finally:
         os._exit(0)
 

@@ -3,6 +3,7 @@
 import contextlib
 import fcntl
 import gc
+import importlib
 import os
 import resource
 import select
@@ -14,9 +15,9 @@ import traceback
 from collections.abc import Callable, Sequence
 from typing import NoReturn
 
-from ..client import observe
 from ..common import forks
 from ..common.errors import SdockerError
+from ..devices import observe
 from ..plan import references
 from ..rootfs.namespaces import Namespaces
 from ..slurm import cgroups, steps
@@ -35,7 +36,8 @@ from .services import Services
 
 HOUSEKEEPING_SECONDS = 10
 # Reads a task's command line in a child, given the task's socket, a socket to us, and the task's pid.
-Delegate = Callable[[socket.socket, socket.socket, int], object]
+# This is the one import that points up. It is loaded now, so that every child has it.
+delegated = importlib.import_module("..cli.delegated", __package__)
 
 
 def _refuse(peer: socket.socket, error: SdockerError) -> None:
@@ -50,13 +52,12 @@ def _has_our_mounts(pid: int) -> bool:
 
 
 class Keeper:
-    def __init__(self, listener: socket.socket, job: Job, place: cgroups.Place, scope: str, delegate: Delegate) -> None:
+    def __init__(self, listener: socket.socket, job: Job, place: cgroups.Place, scope: str) -> None:
         self.job = job
         self._listener = listener
         self._address: str = listener.getsockname()
         self._place = place
         self._is_lasting = scope == addresses.JOB
-        self._delegate = delegate
         self._memory = Memory()
         self._lock = threading.Lock()
         self._clients = 0
@@ -78,7 +79,7 @@ class Keeper:
                 try:
                     forks.close_all_but([task.fileno(), theirs.fileno()])
                     os.environ[addresses.SCOPE] = addresses.JOB if self._is_lasting else self._place.step
-                    self._delegate(task, theirs, connection.pid)
+                    delegated.act(task, theirs, connection.pid)
                 finally:
                     os._exit(0)
         threading.Thread(target=os.waitpid, args=(child, 0), daemon=True).start()
@@ -222,7 +223,6 @@ def serve(
     namespace: int,
     ids: IdMaps,
     scope: str,
-    delegate: Delegate,
     script: int | None = None,
     lock: int | None = None,
 ) -> NoReturn:
@@ -242,7 +242,7 @@ def serve(
     job = Job(place.job, directory, Namespaces(namespace, ids, callers.own_identity()), Services(place.job, is_extern))
     job.storage.empty()
     os.dup2(os.open(f"{directory}/log", os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600), 2)
-    keeper = Keeper(listener, job, place, scope, delegate)
+    keeper = Keeper(listener, job, place, scope)
     threading.Thread(target=keeper.accept, daemon=True).start()
     if script is not None:
         _after([script], keeper.end)

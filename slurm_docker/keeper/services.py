@@ -12,7 +12,7 @@ import threading
 from collections.abc import Callable
 
 from ..common.errors import SdockerError
-from ..shim import PROGRAM
+from ..launcher import PROGRAM
 from ..slurm import steps
 
 # It gets the seconds that it may take, and returns when its service has ended.

@@ -12,6 +12,7 @@ from ..common import forks, mountinfo
 from ..common.errors import SdockerError
 from ..common.frozen import replace
 from ..common.units import clean_path, is_within
+from ..launcher import PROGRAM
 from ..plan import joining
 from ..plan.container import Caller
 from ..plan.model import Plan
@@ -19,7 +20,6 @@ from ..plan.mounts import HARMLESS_DEVICES, is_reserved
 from ..rootfs import fitting
 from ..rootfs.fitting import ImageFacts
 from ..rootfs.lower import Lower
-from ..shim import PROGRAM
 from ..wire import protocol, schema
 from ..wire import shim_protocol as shim
 from ..wire.helpers import Attachment

@@ -19,12 +19,12 @@ from ..common.errors import SdockerError
 from ..common.files import write_file
 from ..common.forks import Answer
 from ..common.units import parse_size, show_size
+from ..images import survey
 from ..plan import ids
 from ..rootfs import builder, lower
 from ..rootfs.lower import Lower
 from ..rootfs.namespaces import Namespaces
 from ..rootfs.targets import digest
-from ..store import survey
 from ..wire import protocol
 from ..wire.config import Config
 from ..wire.operations import Trace

@@ -8,7 +8,7 @@ import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from .. import shim
+from .. import launcher
 from ..common import forks, kernel, syscalls
 from ..common.errors import SdockerError
 from ..common.forks import Answer, doing
@@ -145,7 +145,7 @@ def build(order: Order, spaces: Namespaces, channel: socket.socket) -> Answer:  
         return _assemble(order, root)
     if os.fork():
         os._exit(0)
-    program = os.open(shim.PROGRAM, os.O_PATH)
+    program = os.open(launcher.PROGRAM, os.O_PATH)
     forks.send(channel, _assemble(order, root))
     os.dup2(order.lifeline, 0)
     os.closerange(1, 3)

@@ -12,9 +12,9 @@ from collections.abc import Callable, Sequence
 from ..common import forks, programs, syscalls
 from ..common.errors import SdockerError
 from ..common.forks import Answer, doing
-from ..store import squashfs
-from ..store.attributes import MOUNTING_USER
-from ..store.survey import Survey
+from ..images import squashfs
+from ..images.attributes import MOUNTING_USER
+from ..images.survey import Survey
 from ..wire import protocol, schema
 from ..wire.values import IdMaps
 from . import fitting, opening

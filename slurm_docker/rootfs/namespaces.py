@@ -6,7 +6,7 @@ import subprocess
 import threading
 from collections.abc import Callable, Iterator
 
-from .. import shim
+from .. import launcher
 from ..common import forks, kernel, syscalls
 from ..common.errors import NoNamespaces
 from ..common.forks import Answer
@@ -25,7 +25,7 @@ def refused(cause: str) -> NoNamespaces:
 def _unshared(parent: int | None) -> Iterator[int]:
     """Yields the pid of a process that is in a new user namespace, which has no maps yet."""
     parents = [] if parent is None else [parent]
-    argv = [shim.PROGRAM, "namespace", *map(str, parents)]
+    argv = [launcher.PROGRAM, "namespace", *map(str, parents)]
     with subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=subprocess.PIPE, pass_fds=parents) as process:
         assert process.stdout
         if not process.stdout.read(1):

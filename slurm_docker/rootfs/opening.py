@@ -9,7 +9,7 @@ import shutil
 import stat
 from collections.abc import Iterable
 
-from ..store.survey import needed_bits, opened
+from ..images.survey import needed_bits, opened
 
 MAX_COPIED = 256 * 2**20
 

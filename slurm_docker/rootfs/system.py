@@ -6,7 +6,7 @@ import posixpath
 import stat
 from collections.abc import Sequence
 
-from .. import shim
+from .. import launcher
 from ..common import syscalls
 from ..common.forks import doing
 from ..common.units import is_within
@@ -122,7 +122,7 @@ def _fill_dev(top: str, plan: Plan, links: Sequence[tuple[str, str]]) -> None:
         if is_within(path, "/dev") and leads_to in plan.device_files:
             os.makedirs(top + posixpath.dirname(path), exist_ok=True)
             os.symlink(text, top + path)
-    _put(_bind(shim.PROGRAM, read_only=True), f"{top}{INSIDE}/shim")
+    _put(_bind(launcher.PROGRAM, read_only=True), f"{top}{INSIDE}/shim")
     os.mkdir(top + GENERATED)
     for name, text in _network_files(plan).items():
         with open(f"{top}{GENERATED}/{name}", "w", errors="surrogateescape") as file:

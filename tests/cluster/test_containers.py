@@ -23,7 +23,8 @@ def test_the_commands_give_dockers_output_and_statuses(user, docker):
     docker run -dit --name two lab/debian > /dev/null
     docker ps --format '{{.Names}} {{.Image}} {{.State}} {{.Command}}'
     docker container ls --filter label=a=1 --format 'table {{.Names}}\\t{{.Image}}\\t{{.State}}'
-    docker ps --filter name=one --format '{{.Label "a"}}'; docker --version | grep -o '^Docker version [0-9]' | cut -d' ' -f1,2
+    docker ps --filter name=one --format '{{.Label "a"}}'
+    docker --version | grep -o '^Docker version [0-9]' | cut -d' ' -f1,2
     docker inspect -f '{{slice .Name 1}} {{.State.OOMKilled}} {{if .State.Health}}x{{end}} {{.Config.Cmd}}' two
     docker ps | sed -n 1p | tr -s ' '
     test "$(docker ps -q --filter name=^/one$)" = "${id:0:12}"

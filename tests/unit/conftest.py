@@ -5,7 +5,7 @@ import pytest
 from hypothesis import settings
 from lab.settings import CACHE
 
-from slurm_docker.store import squashfs
+from slurm_docker.images import squashfs
 
 # The same examples on every run, and no time limits.
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=200)

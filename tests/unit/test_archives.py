@@ -7,11 +7,10 @@ import lzma
 
 import pytest
 
-from slurm_docker.client.files import squashfs
 from slurm_docker.common import streams
 from slurm_docker.common.errors import SdockerError
 from slurm_docker.common.units import architecture
-from slurm_docker.store import archives
+from slurm_docker.images import archives, enroot_files
 from slurm_docker.wire.values import Image
 
 NAME, TAG = archives.NAME_KEYS
@@ -90,5 +89,5 @@ def test_damage_is_reported(data, reason, read):
 
 def test_a_sqsh_keeps_the_containers_files_and_gets_its_settings():
     own = {"usr/bin/nvidia-smi": b"", "etc/environment": b"A=1\nB=2\n"}
-    saved = untar(streams.archive(squashfs._for_saving([tar(own)], Image("", "", {"A": "1", "C": "3"}))))
+    saved = untar(streams.archive(enroot_files._for_saving([tar(own)], Image("", "", {"A": "1", "C": "3"}))))
     assert {*saved} == {*own, "etc/rc"} and saved["etc/environment"] == b"A=1\nC=3\nB=2\n"

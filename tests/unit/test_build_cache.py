@@ -5,8 +5,8 @@ import hashlib
 import pytest
 
 from slurm_docker.common.errors import SdockerError
-from slurm_docker.store import build_cache
-from slurm_docker.store.index import Store
+from slurm_docker.images import build_cache
+from slurm_docker.images.index import Store
 from slurm_docker.wire import schema
 from slurm_docker.wire.store import Entry
 

@@ -145,7 +145,7 @@ def test_the_docs_table_matches_the_code():
 def test_a_tasks_start_imports_nothing_slow():
     script = "import sys, slurm_docker.cli.run, slurm_docker.cli.spank; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", script], cwd=Path(__file__).parents[2], text=True).split()
-    assert "slurm_docker.client.site" in loaded and not {
+    assert "slurm_docker.wire.sdockerd" in loaded and not {
         "click",
         "docker",
         "pynvml",

@@ -4,7 +4,7 @@ import shlex
 
 import pytest
 
-from slurm_docker import shim
+from slurm_docker import launcher
 from slurm_docker.admin import layout, user_checks
 from slurm_docker.rootfs import namespaces
 
@@ -33,4 +33,4 @@ def test_a_sysctl_that_is_off_is_named(refusing, name):
 def test_apparmors_limit_gets_a_profile_for_this_installations_shim(refusing):
     assert "apparmor" not in refusing({layout.APPARMOR_SWITCH: "0"}).fix
     words = shlex.split(refusing({layout.APPARMOR_SWITCH: "1"}).fix)
-    assert shim.PROGRAM in words[1] and "{ userns, }" in words[1] and words[-3:-1] == ["apparmor_parser", "-r"]
+    assert launcher.PROGRAM in words[1] and "{ userns, }" in words[1] and words[-3:-1] == ["apparmor_parser", "-r"]

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from slurm_docker.common.errors import SdockerError
-from slurm_docker.jobengine import compose, gpus, images, limits, settings, strays, task
+from slurm_docker.engine import compose, gpus, images, limits, settings, strays, task
 from slurm_docker.plan import ids
 from slurm_docker.wire.values import Gpu, Identity
 

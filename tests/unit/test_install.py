@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from slurm_docker import shim
+from slurm_docker import launcher
 from slurm_docker.admin import install, layout
 from slurm_docker.common.errors import SdockerError
 from slurm_docker.wire import config
@@ -41,7 +41,7 @@ class Node:
 @pytest.fixture
 def node(tmp_path, monkeypatch):
     # Only a build copies conf/ into the package.
-    monkeypatch.setattr(shim, "DATA", str(Path(__file__).parents[2]))
+    monkeypatch.setattr(launcher, "DATA", str(Path(__file__).parents[2]))
     monkeypatch.setattr(install, "_build_plugin", lambda *_: b"plugin")
     return Node(tmp_path)
 
@@ -62,7 +62,9 @@ def test_the_shim_alone_gets_a_profile_where_apparmor_restricts_user_namespaces(
     assert "apparmor" not in node.install() and not node[layout.PROFILE].exists()
     node[layout.APPARMOR_SWITCH] = "1\n"
     assert f"apparmor_parser -r {layout.PROFILE}" in node.install()
-    assert f'"{os.path.realpath(shim.PROGRAM)}" flags=(unconfined) {{ userns, }}' in node[layout.PROFILE].read_text()
+    assert (
+        f'"{os.path.realpath(launcher.PROGRAM)}" flags=(unconfined) {{ userns, }}' in node[layout.PROFILE].read_text()
+    )
     node.uninstall()
     assert not node[layout.PROFILE].exists()
 

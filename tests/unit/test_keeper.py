@@ -60,7 +60,7 @@ class Node:
 
 @pytest.fixture
 def node(tmp_path, monkeypatch):
-    monkeypatch.setattr("slurm_docker.client.site.is_installed", lambda: False)
+    monkeypatch.setattr("slurm_docker.wire.sdockerd.is_installed", lambda: False)
     return Node(tmp_path)
 
 
@@ -150,7 +150,7 @@ def test_cpus_spread_over_containers(node):
 
 
 def test_no_order_of_starts_and_ends_loses_or_leaves_files(tmp_path_factory, monkeypatch):
-    monkeypatch.setattr("slurm_docker.client.site.is_installed", lambda: False)
+    monkeypatch.setattr("slurm_docker.wire.sdockerd.is_installed", lambda: False)
 
     class Machine(RuleBasedStateMachine):
         def __init__(self):

@@ -8,9 +8,9 @@ import sys
 import pytest
 from lab import releases, stacks
 
-from slurm_docker.client.callbacks import User
-from slurm_docker.store import archives, cleaning, pins, places, writing
-from slurm_docker.store.index import Store
+from slurm_docker.images import archives, cleaning, pins, places, writing
+from slurm_docker.images.callbacks import User
+from slurm_docker.images.index import Store
 from slurm_docker.wire.config import Config
 from slurm_docker.wire.store import LAYER, FindImage
 

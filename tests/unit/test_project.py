@@ -95,5 +95,5 @@ def test_a_package_imports_what_its_docstring_says(package):
     names = {name for path in (TOP / "slurm_docker" / package).rglob("*.py") for name in imported(path)}
     assert {name[1:] for name in names if name[1:] in PACKAGES} - {package} == allowed_imports(package)
     # admin's GPU test calls the driver, as the user.
-    only_in = {"docker": ["direct", "store"], "pynvml": ["devices"], "ctypes": ["privileged", "admin", "helper"]}
+    only_in = {"docker": ["direct", "images"], "pynvml": ["devices"], "ctypes": ["common", "admin", "helper"]}
     assert [name for name in names if package not in only_in.get(name, [package])] == []

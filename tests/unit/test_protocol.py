@@ -110,7 +110,7 @@ def test_the_c_entry_speaks_this_protocol():
 
 
 def test_python_has_the_shims_numbers_for_messages():
-    header = (Path(protocol.__file__).parents[1] / "shim/shim.h").read_text()
+    header = (Path(protocol.__file__).parents[1] / "launcher/shim.h").read_text()
     numbers = {name: number for number, name in enumerate(re.findall(r"(?m)^    MSG_(\w+)", header), 1)}
     known = {name: value for name, value in vars(shim_protocol).items() if name in numbers}
     assert len(known) > 10 and known == {name: numbers[name] for name in known}

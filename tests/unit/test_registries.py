@@ -7,9 +7,9 @@ import pytest
 
 from slurm_docker.common.frozen import replace
 from slurm_docker.common.units import architecture
+from slurm_docker.images import places, registry, signatures, skopeo, uploads
+from slurm_docker.images.index import Store, Stored
 from slurm_docker.plan import references
-from slurm_docker.store import places, registry, signatures, skopeo, uploads
-from slurm_docker.store.index import Store, Stored
 from slurm_docker.wire.config import Config
 from slurm_docker.wire.store import Entry, LayerFile
 

@@ -13,8 +13,8 @@ from lab import stacks
 
 from slurm_docker.common import streams
 from slurm_docker.common.errors import SdockerError
-from slurm_docker.store import archives, cuts, exporting, layering, places, squashfs, writing
-from slurm_docker.store.index import Store
+from slurm_docker.images import archives, cuts, exporting, layering, places, squashfs, writing
+from slurm_docker.images.index import Store
 from slurm_docker.wire.config import Config
 from slurm_docker.wire.store import MAX_FILES
 

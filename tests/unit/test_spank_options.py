@@ -6,9 +6,9 @@ import pwd
 import pytest
 
 from slurm_docker.cli import flags, options, parts, run, spank
-from slurm_docker.client import services
 from slurm_docker.common.errors import SdockerError
 from slurm_docker.plan.model import SLURM_COMMANDS
+from slurm_docker.task import services
 from slurm_docker.wire.run import RunRequest
 from slurm_docker.wire.values import Mount, Port
 

@@ -11,7 +11,7 @@ from lab import stacks
 
 from slurm_docker.common import programs, streams
 from slurm_docker.common.errors import SdockerError
-from slurm_docker.store import squashfs, squashfs_ng, squashfs_tools
+from slurm_docker.images import squashfs, squashfs_ng, squashfs_tools
 
 FIELDS = ("name", "type", "mode", "uid", "gid", "mtime", "size", "linkname", "devmajor", "devminor", "pax_headers")
 

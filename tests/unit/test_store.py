@@ -13,9 +13,9 @@ from lab import stacks
 
 from slurm_docker.common import streams
 from slurm_docker.common.errors import SdockerError
-from slurm_docker.store import changing, cleaning, configs, cuts, index, places, writing
-from slurm_docker.store.index import Store
-from slurm_docker.store.packed import Layer, Packed
+from slurm_docker.images import changing, cleaning, configs, cuts, index, places, writing
+from slurm_docker.images.index import Store
+from slurm_docker.images.packed import Layer, Packed
 from slurm_docker.wire.config import Config
 
 NAME = "docker.io/library/image:latest"

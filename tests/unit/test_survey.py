@@ -5,8 +5,8 @@ import subprocess
 from types import SimpleNamespace
 
 from slurm_docker.common import mountinfo, streams
+from slurm_docker.images import index, squashfs, survey
 from slurm_docker.keeper import start
-from slurm_docker.store import index, squashfs, survey
 from slurm_docker.wire.run import Source
 from slurm_docker.wire.values import Image, Mount
 

@@ -9,9 +9,9 @@ from typing import IO, TYPE_CHECKING, Any
 
 import click
 
-from ...client import observe
 from ...common.errors import SdockerError
 from ...common.units import clean_path
+from ...devices import observe
 from ...plan import references
 from .. import values
 from . import push
@@ -19,7 +19,7 @@ from .images import platform_option
 from .requests import Command, library
 
 if TYPE_CHECKING:
-    from ...jobengine.building import Input
+    from ...engine.building import Input
 
 MAX_DOCKERFILE = 16 * 1024 * 1024
 # These go to BuildKit as they are.
@@ -49,7 +49,7 @@ def _dockerfile(path: str) -> tuple[str, bool]:
 
 
 def _in_directory(context: str, path: str, text: str, is_in_place: bool, scratch: str) -> "Input":
-    from ...jobengine.building import Input
+    from ...engine.building import Input
 
     if not is_in_place:
         path = f"{scratch}/Dockerfile"
@@ -62,7 +62,7 @@ def _archived_dockerfile(file: IO[bytes], path: str | None) -> tuple[str, str]:
     """Returns the path and the text of the Dockerfile in a context that came as an archive."""
     import tarfile
 
-    from ...store.archives import DAMAGE
+    from ...images.archives import DAMAGE
 
     try:
         with tarfile.open(fileobj=file) as archive:
@@ -78,8 +78,8 @@ def _archived_dockerfile(file: IO[bytes], path: str | None) -> tuple[str, str]:
 
 def _on_stdin(path: str | None, copy: IO[bytes], scratch: str) -> "Input":
     """Reads a context's archive from stdin, or else a Dockerfile, which gets an empty context."""
-    from ...jobengine.building import Input
-    from ...store.archives import UNPACKERS
+    from ...engine.building import Input
+    from ...images.archives import UNPACKERS
 
     if path == "-":
         raise SdockerError("stdin can't hold both the context and the Dockerfile", "leave out `-f -`")
@@ -108,8 +108,8 @@ def _buildkits_words(given: dict[str, Any]) -> list[str]:
 
 
 def _build(context: str, given: dict[str, Any]) -> str:
-    from ...jobengine import building, images
-    from ...jobengine.engine import Engine
+    from ...engine import building, images
+    from ...engine.engine import Engine
 
     known = library(given["quiet"])
     path = given["file"] or f"{context}/Dockerfile"

@@ -11,10 +11,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import click
 
-from ...client.keepers import Keeper
 from ...common import streams
 from ...common.errors import NotFound, SdockerError
 from ...common.units import parse_signal
+from ...keeper.client import Keeper
 from ...wire import operations as op
 from . import output, views
 from .requests import Command, container_keeper, container_names
@@ -238,12 +238,12 @@ def inspect(containers: tuple[str, ...], form: str | None) -> None:
 @click.argument("path")
 def save_container(container: str, path: str) -> None:
     """Write a container's files to a .sqsh. --container-save calls this."""
-    from ...client.files import squashfs
-    from ...client.files.container import ContainerFiles
+    from ...images import enroot_files
+    from ..files.container import ContainerFiles
 
     try:
         plan = Keeper(need="step").ask(op.InspectContainer(container)).plan
         files = ContainerFiles(container, "save")
-        squashfs.write(path, streams.archive(files.members()), plan, lambda: files.opened.environment)
+        enroot_files.write(path, streams.archive(files.members()), plan, lambda: files.opened.environment)
     except (SdockerError, OSError, EOFError) as error:
         raise SdockerError(f"can't save {path}: {error}", getattr(error, "hint", "") or "nothing was saved") from None

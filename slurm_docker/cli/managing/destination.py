@@ -12,7 +12,7 @@ from ...common.errors import SdockerError
 
 def replacing(path: str) -> contextlib.AbstractContextManager[str]:
     """Gives a file to write, which then takes the path's place: whole or not at all."""
-    from ...store import replacing
+    from ...images import replacing
 
     return replacing.file(path)
 

@@ -10,26 +10,26 @@ from typing import TYPE_CHECKING
 
 import click
 
-from ...client import observe
 from ...common.errors import SdockerError, tell
+from ...devices import observe
 from ...plan import references
 from . import output
 from .images import several
 from .requests import Command, library
 
 if TYPE_CHECKING:
-    from ...jobengine.engine import Engine
-    from ...jobengine.images import Exchange
+    from ...engine.engine import Engine
+    from ...engine.images import Exchange
 
 
 def _engine() -> "Engine":
-    from ...jobengine.engine import Engine
+    from ...engine.engine import Engine
 
     return Engine()
 
 
 def _exchange() -> "Exchange":
-    from ...jobengine.images import Exchange
+    from ...engine.images import Exchange
 
     return Exchange(_engine().start().stop_with_job(), library())
 
@@ -76,7 +76,7 @@ def compose(words: tuple[str, ...]) -> None:
 
     It takes all of Compose's commands and options. `sdocker compose help` lists them.
     """
-    from ...jobengine.compose import Compose, Line
+    from ...engine.compose import Compose, Line
 
     if words in (("--help",), ("-h",)):
         click.echo(click.get_current_context().get_help())

@@ -15,7 +15,7 @@ from . import output
 from .requests import Command, image_names, library
 
 if TYPE_CHECKING:
-    from ...client.library import ImageInfo
+    from ...images.library import ImageInfo
 
 several = click.argument("images", nargs=-1, required=True, metavar="IMAGE...", shell_complete=image_names)
 platform_option = click.option(
@@ -110,7 +110,7 @@ def inspect(images: tuple[str, ...], form: str | None) -> None:
 @several
 def rmi(images: tuple[str, ...], force: bool) -> None:
     """Remove your own names for images."""
-    from ...store import build_cache
+    from ...images import build_cache
 
     known = library()
 
@@ -141,7 +141,7 @@ def tag(source: str, target: str) -> None:
 @click.argument("image", shell_complete=image_names)
 def history(image: str, quiet: bool, no_trunc: bool, form: str | None) -> None:
     """Show the steps by which an image was made."""
-    from ...store.configs import created
+    from ...images.configs import created
 
     known = library()
     rows: list[dict[str, object]] = []
@@ -168,7 +168,7 @@ def history(image: str, quiet: bool, no_trunc: bool, form: str | None) -> None:
 @click.option("--force", "-f", is_flag=True, expose_value=False, help="It never asks.")
 def prune(cached_too: bool) -> None:
     """Remove your images that have no name, and free what no image needs."""
-    from ...store import build_cache, cleaning, downloads
+    from ...images import build_cache, cleaning, downloads
 
     known = library()
     stores = [store for store in known.stores.writable if os.path.isdir(store.path)]
@@ -192,7 +192,7 @@ def prune(cached_too: bool) -> None:
 @output.format_option
 def df(form: str | None) -> None:
     """Show the space that your images take."""
-    from ...store import build_cache, cleaning
+    from ...images import build_cache, cleaning
 
     stores, rows = library().stores, []
     for store, kind in zip(stores.writable, ("Images", "Node cache"), strict=False):

@@ -28,7 +28,7 @@ def _asked_for(registry: str, username: str | None, password: str | None) -> Log
 
 
 def _check(given: Login) -> None:
-    from ...store import places, skopeo
+    from ...images import places, skopeo
 
     policy = config.read()
     references.check_registry(given.registry, policy)
@@ -44,7 +44,7 @@ def _check(given: Login) -> None:
 @server
 def login(server: str, username: str | None, password: str | None, password_stdin: bool) -> None:
     """Log in to a registry. The login goes into your own Docker config, or its credential helper."""
-    from ...store import logins
+    from ...images import logins
 
     registry = _registry(server)
     if password_stdin:
@@ -61,7 +61,7 @@ def login(server: str, username: str | None, password: str | None, password_stdi
 @server
 def logout(server: str) -> None:
     """Forget your login to a registry."""
-    from ...store import logins
+    from ...images import logins
 
     logins.forget(_registry(server))
     click.echo(f"Removing login credentials for {_registry(server)}")

@@ -13,13 +13,13 @@ from .images import platform_option
 from .requests import Command, image_names, library
 
 if TYPE_CHECKING:
-    from ...client.library import Library
-    from ...store.index import Stored
+    from ...images.index import Stored
+    from ...images.library import Library
 
 
 def _record_digest(known: "Library", image: "Stored", name: Reference, digest: str) -> None:
     """Makes the digest a name of the image, in the store that has it."""
-    from ...store import writing
+    from ...images import writing
 
     if image.store not in known.stores.writable:
         return
@@ -34,7 +34,7 @@ def _record_digest(known: "Library", image: "Stored", name: Reference, digest: s
 
 def push_image(known: "Library", name: Reference) -> str:
     """Sends the image of this name to its registry, and returns its digest there."""
-    from ...store import skopeo, uploads
+    from ...images import skopeo, uploads
 
     image = known.readable(str(name))
     session = skopeo.Session(name.registry, known.places, known.user.login(name.registry), known.user.progress)

@@ -9,15 +9,15 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from ...client import signals
-from ...client.keepers import Keeper, needs_keeper
-from ...client.run import backend
+from ...common import signals
 from ...common.errors import NoNamespaces, SdockerError, report
+from ...keeper.client import Keeper, needs_keeper
+from ...task.run import backend
 from ...wire import config
 from ...wire.operations import ListContainers
 
 if TYPE_CHECKING:
-    from ...client.library import Library
+    from ...images.library import Library
 
 
 class Command(click.Command):
@@ -65,7 +65,7 @@ def leave_to_docker_in_direct_mode() -> None:
 
 def library(quiet: bool = False) -> "Library":
     """In direct mode, someone who has named no store means Docker's images."""
-    from ...client.library import Library
+    from ...images.library import Library
 
     if not os.environ.get("SDOCKER_STORE"):
         leave_to_docker_in_direct_mode()

@@ -7,8 +7,8 @@ from typing import Any
 
 import click
 
-from ...client import files
 from ...common.errors import SdockerError
+from ...images import files
 from ...plan import references
 from . import containers
 from .destination import replacing, write_archive
@@ -30,7 +30,7 @@ def _noting(command: Callable[..., Any]) -> Callable[..., Any]:
 @click.option("--quiet", "-q", is_flag=True, expose_value=False, help="It shows no progress anyway.")
 def load(path: str) -> None:
     """Load a `docker save` or OCI archive, or a .sqsh."""
-    from ...store import archives
+    from ...images import archives
 
     known = library()
     references.check_files_allowed(known.config)
@@ -55,7 +55,7 @@ def load(path: str) -> None:
 @several
 def save(images: tuple[str, ...], path: str | None, form: str | None) -> None:
     """Write images to an archive, or one image to a .sqsh."""
-    from ...store import exporting
+    from ...images import exporting
 
     known = library()
     if form == "sqsh" or (form is None and path and path.endswith((".sqsh", ".squashfs", ".sqfs"))):
@@ -76,10 +76,10 @@ def save(images: tuple[str, ...], path: str | None, form: str | None) -> None:
 @click.argument("name", required=False)
 def import_files(source: str, name: str | None, changes: tuple[str, ...], message: str) -> None:
     """Make an image of a tar archive of files."""
-    from ...client.files import commit as committing
     from ...common import streams
-    from ...store import archives, configs, layering
+    from ...images import archives, configs, layering
     from ...wire.values import Image
+    from ..files import commit as committing
 
     known = library()
     references.check_files_allowed(known.config)
@@ -101,9 +101,9 @@ def import_files(source: str, name: str | None, changes: tuple[str, ...], messag
 @containers.one
 def export(container: str, path: str | None) -> None:
     """Write a container's own files to a tar archive."""
-    from ...client.files.container import ContainerFiles
     from ...common import streams
-    from ...store import layering
+    from ...images import layering
+    from ..files.container import ContainerFiles
 
     own = ContainerFiles(containers.find(container).id, "read", pauses=True)
     write_archive(path, streams.archive(layering.for_docker(own.members())))
@@ -124,7 +124,7 @@ class Commit(Command):
 @click.argument("name", required=False)
 def commit(container: str, name: str | None, changes: tuple[str, ...], message: str, author: str, pause: bool) -> None:
     """Make an image in your store of a container's changes."""
-    from ...client.files import commit as committing
+    from ..files import commit as committing
 
     known, found = library(), containers.find(container)
     references.check_files_allowed(known.config)
@@ -151,7 +151,7 @@ def cp(source: str, target: str, keeps_owners: bool, follows: bool) -> None:
 
     In place of the node's path, - is a tar archive on stdin or stdout.
     """
-    from ...client.files import copying
+    from ..files import copying
 
     (reading, source), (writing, target) = _container_path(source), _container_path(target)
     if bool(reading) == bool(writing):

@@ -5,15 +5,15 @@ import os
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from ...common.errors import SdockerError
-from ...common.files import refresh
-from ...wire.run import FILE_IMAGE
-from ...wire.store import LAYER
+from ..common.errors import SdockerError
+from ..common.files import refresh
+from ..wire.run import FILE_IMAGE
+from ..wire.store import LAYER
 
 if TYPE_CHECKING:
-    from ...store.index import Stored
-    from ...store.packed import Packed
-    from ...store.writing import Writer
+    from .index import Stored
+    from .packed import Packed
+    from .writing import Writer
 
 PREFIXES = ("docker-archive:", "oci-archive:")
 ENDINGS = (".sqsh", ".squashfs", ".sqfs", ".tar", ".tar.gz", ".tgz", ".tar.xz", ".tar.bz2", ".tar.zst", ".sif")
@@ -35,12 +35,13 @@ def path_of(text: str) -> str:
 
 @contextlib.contextmanager
 def only_image(text: str) -> "Iterator[Packed]":
-    from ...store import archives
-    from . import squashfs
+    from . import archives, enroot_files
 
     path = path_of(text)
     with (
-        contextlib.nullcontext([squashfs.read(path)]) if resolve(text).is_squashfs else archives.opened(path) as images
+        contextlib.nullcontext([enroot_files.read(path)])
+        if resolve(text).is_squashfs
+        else archives.opened(path) as images
     ):
         if len(images) > 1:
             raise SdockerError(f"{path} holds {len(images)} images", "`sdocker load` it, and run one by its name")
@@ -48,10 +49,10 @@ def only_image(text: str) -> "Iterator[Packed]":
 
 
 def add_to(writer: "Writer", text: str) -> "Stored":
-    from . import squashfs
+    from . import enroot_files
 
     if resolve(text).is_squashfs:
-        return writer.add_squashfs(path_of(text), squashfs.settings(path_of(text)))
+        return writer.add_squashfs(path_of(text), enroot_files.settings(path_of(text)))
     with only_image(text) as image:
         return writer.add_packed(image)
 
@@ -60,14 +61,13 @@ def describe(text: str) -> tuple[str, dict[str, Any], int]:
     """Its ID, its config and its size."""
     import hashlib
 
-    from ...store import configs
-    from . import squashfs
+    from . import configs, enroot_files
 
     source, path = resolve(text), path_of(text)
     if source.is_squashfs:
         known_by, config = (
             os.fsencode(source.name),
-            configs.new_config(squashfs.settings(path), (), os.path.getmtime(path)),
+            configs.new_config(enroot_files.settings(path), (), os.path.getmtime(path)),
         )
     else:
         with only_image(text) as image:

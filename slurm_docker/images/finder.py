@@ -9,13 +9,12 @@ from ..common.frozen import replace
 from ..plan import references
 from ..plan.model import EMPTY_IMAGE
 from ..plan.references import Reference
-from ..store import places
-from ..store.index import Stores
 from ..wire import config as policy
 from ..wire.run import FILE_IMAGE, RunRequest
 from ..wire.store import AgreeOnVersion, FindImage, FoundImage, Version
 from ..wire.values import Image
-from . import node_images
+from . import node_images, places
+from .index import Stores
 
 if TYPE_CHECKING:
     from .callbacks import User

@@ -8,18 +8,21 @@ import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, NoReturn, Protocol
 
-from .. import shim
+from .. import launcher
+from ..common import signals
 from ..common.errors import EXIT_FAILED, NoNamespaces, SdockerError, tell
 from ..common.frozen import dataclass, field, replace
 from ..common.units import is_within
+from ..devices import observe
+from ..images.callbacks import User
+from ..keeper import client
 from ..mpi import wiring
 from ..plan import command as commands
+from ..rootfs import sources
 from ..slurm import conf
 from ..wire import config, shim_protocol
 from ..wire.run import Description, RunRequest, Started, TaskView
 from ..wire.values import Mount, Port, Selection
-from . import keepers, observe, signals, sources
-from .callbacks import User
 
 if TYPE_CHECKING:
     from .agent import RemoteShell
@@ -62,7 +65,7 @@ def _direct(user: User | None) -> Backend:
     return Direct(user or User())
 
 
-def backend(user: User | None = None, need: keepers.Need = "any") -> Backend:
+def backend(user: User | None = None, need: client.Need = "any") -> Backend:
     """Returns the job's keeper. Docker runs the image itself only if the user asks, or can have no user namespace."""
     mode = os.environ.get("SDOCKER_MODE") or "auto"
     if mode not in ("auto", "site", "direct"):
@@ -73,7 +76,7 @@ def backend(user: User | None = None, need: keepers.Need = "any") -> Backend:
             raise SdockerError(f"direct mode needs access to {docker}, which you don't have", "unset SDOCKER_MODE")
         return _direct(user)
     try:
-        return keepers.Keeper(user, need)
+        return client.Keeper(user, need)
     except NoNamespaces as error:
         if mode != "auto" or not os.access(config.read().docker.socket, os.W_OK):
             raise
@@ -93,7 +96,9 @@ def become_client(
         os.set_inheritable(fd, True)
     monitor, line, *_ = *fds, -1
     signals.restore()
-    os.execve(shim.PROGRAM, ["sdocker", "client", *map(str, (monitor, line, spec_fd)), options, *afterwards], env or {})
+    os.execve(
+        launcher.PROGRAM, ["sdocker", "client", *map(str, (monitor, line, spec_fd)), options, *afterwards], env or {}
+    )
 
 
 def _for_exec(command: commands.Command, plan: Description) -> dict[str, str]:
@@ -102,7 +107,7 @@ def _for_exec(command: commands.Command, plan: Description) -> dict[str, str]:
 
 
 def _ask_node(run: ContainerSpec, node: Backend | None = None) -> tuple[list[int], Started, Description]:
-    node = node or backend(User(run.request.quiet), keepers.need_of(run.request))
+    node = node or backend(User(run.request.quiet), client.need_of(run.request))
     plan = node.plan(run.request)
     for warning in plan.warnings:
         tell(f"warning: {warning}")

@@ -8,9 +8,9 @@ from collections.abc import Mapping, Sequence
 from typing import IO, NamedTuple
 
 from ..common.errors import SdockerError, tell
+from ..images import archives, build_cache
+from ..images.packed import Packed
 from ..plan import references
-from ..store import archives, build_cache
-from ..store.packed import Packed
 from . import images
 from .layouts import Layout
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from .settings import HOOK
 
 PACKAGES = str(Path(__file__).parents[2])
-PYTHON = "import sys; sys.path.append(sys.argv.pop(1)); from slurm_docker.jobengine.{0} import main; main()"
+PYTHON = "import sys; sys.path.append(sys.argv.pop(1)); from slurm_docker.engine.{0} import main; main()"
 # rootlesskit runs in a user namespace from the keeper, which has the user's range already. Its child gets the same ids.
 SAME_IDS = """awk '{{ print $1, $1, $3 }}' /proc/self/{0}_map > "/proc/$1/{0}_map\""""
 # runc is called several times for each container, so only one that asks for GPUs waits for Python.

@@ -10,13 +10,13 @@ import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Literal, NamedTuple
 
-from ..client.library import Library
 from ..common import programs
 from ..common.errors import NotFound, SdockerError
+from ..images import archives, configs, exporting, writing
+from ..images.index import Stored, listed
+from ..images.library import Library
+from ..images.packed import Layer, Packed
 from ..plan import references
-from ..store import archives, configs, exporting, writing
-from ..store.index import Stored, listed
-from ..store.packed import Layer, Packed
 from .engine import Engine
 from .layouts import Layout
 

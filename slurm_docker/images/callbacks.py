@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from ..common.errors import SdockerError, tell
-from ..store import pins
-from ..store.index import Stored, Stores
+from ..devices import observe
 from ..wire.run import FILE_IMAGE, RunRequest
 from ..wire.store import AgreeOnVersion, FindImage, FoundImage, Version
 from ..wire.values import Image, Login
-from . import observe
+from . import pins
+from .index import Stored, Stores
 
 if TYPE_CHECKING:
     from ..wire.helpers import Inventory
@@ -101,7 +101,7 @@ class User:
     def login(self, registry: str) -> Login | None:
         if not os.path.exists(os.environ.get("DOCKER_CONFIG") or os.path.expanduser("~/.docker")):
             return None
-        from ..store import logins
+        from . import logins
 
         try:
             return logins.find(registry)
@@ -121,9 +121,9 @@ class User:
 
     def image(self, request: RunRequest) -> tuple[Image, list[int]]:
         """Returns the request's image, with a descriptor of each of its parts."""
-        from . import files, images
+        from . import files, finder
 
-        image = images.Finder(self, request).image()
+        image = finder.Finder(self, request).image()
         handles = []
         for part in image.parts:
             name, handle = files.handle(part)

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 
 from ..common.errors import SdockerError
-from ..store import claims, writing
-from ..store.index import Stored
 from ..wire.store import Places
+from . import claims, writing
+from .index import Stored
 
 
 def migrated(stored: Stored, places: Places, progress: Callable[[str], None]) -> Stored:

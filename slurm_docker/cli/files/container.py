@@ -10,10 +10,10 @@ from typing import Any, Literal
 
 from ...common import programs, streams, syscalls
 from ...common.errors import NotFound, SdockerError
-from ...store import attributes, layering, squashfs, tree
-from ...store.layering import Member
+from ...images import attributes, layering, squashfs, tree
+from ...images.layering import Member
+from ...keeper.client import Keeper
 from ...wire import operations as op
-from ..keepers import Keeper
 from . import traces
 
 MAX_LINKS = 40

@@ -6,15 +6,11 @@ import socket
 import struct
 import time
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 from ..common.errors import SdockerError
-from ..wire import protocol, schema
-from ..wire import site as requests
-from ..wire.values import IdMaps
-
-if TYPE_CHECKING:
-    from ..wire.helpers import Inventory
+from . import protocol, schema
+from . import site as requests
+from .values import IdMaps
 
 # Long enough for `systemctl restart`.
 PATIENCE_SECONDS = 4
@@ -113,15 +109,3 @@ def make_namespace() -> tuple[int, IdMaps]:
 
 def audit(line: requests.AppendAudit) -> None:
     ask(line)
-
-
-def inventory() -> "Inventory | None":
-    """Returns the node's GPUs as NVML sees them outside any device filter, or None without sdockerd."""
-    from ..devices import published
-
-    if not is_installed():
-        return None
-    if known := published.current():
-        return known
-    ask(requests.PublishInventory())
-    return published.latest()

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from ..common import streams
-from ..store.packed import Packed
+from ..images.packed import Packed
 
 OCI = "application/vnd.oci.image"
 

@@ -12,13 +12,13 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NoReturn
 
-from ..client import observe, signals
-from ..client.keepers import Keeper, needs_keeper
-from ..client.run import backend
-from ..common import programs
+from ..common import programs, signals
 from ..common.errors import SdockerError
+from ..devices import observe
 from ..devices.driver import SYSTEM_PATH
-from ..store import places
+from ..images import places
+from ..keeper.client import Keeper, needs_keeper
+from ..task.run import backend
 from ..wire import config, schema
 from ..wire import operations as op
 from . import scripts, settings, task

@@ -5,15 +5,15 @@ import json
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 
-from ...common import streams
-from ...common.errors import SdockerError
-from ...plan import enroot
-from ...store import configs, replacing, squashfs
-from ...store.layering import Member
-from ...store.packed import Layer, Packed
-from ...store.squashfs import text_of as text_of
-from ...wire.run import Description
-from ...wire.values import Image
+from ..common import streams
+from ..common.errors import SdockerError
+from ..plan import enroot
+from ..wire.run import Description
+from ..wire.values import Image
+from . import configs, replacing, squashfs
+from .layering import Member
+from .packed import Layer, Packed
+from .squashfs import text_of as text_of
 
 
 def settings(path: str) -> Image:

@@ -8,14 +8,14 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from ...common.errors import SdockerError
-from ...store import changing, configs
-from ...store.index import Stored
-from ...store.writing import Writer
+from ...images import changing, configs
+from ...images.files import resolve
+from ...images.index import Stored
+from ...images.library import Library
+from ...images.writing import Writer
 from ...wire import operations as op
 from ...wire.store import LAYER
 from ...wire.values import Image
-from ..library import Library
-from . import resolve
 from .container import ContainerFiles
 
 

@@ -5,20 +5,19 @@ from collections.abc import Callable
 
 from ..common.errors import SdockerError, tell
 from ..plan import references
-from ..store import places
-from ..store.index import Store, Stored, Stores
 from ..wire import config as policy
-from ..wire import schema
+from ..wire import schema, sdockerd
 from ..wire import site as requests
 from ..wire.config import Config
 from ..wire.site import NodeImage, NodeImages
-from . import site
+from . import places
+from .index import Store, Stored, Stores
 
 
 def _ask_docker(name: str = "") -> NodeImages:
     try:
-        return schema.load(NodeImages, site.ask(requests.FindNodeImages(name)))
-    except site.Down:
+        return schema.load(NodeImages, sdockerd.ask(requests.FindNodeImages(name)))
+    except sdockerd.Down:
         return NodeImages(is_stopped=True)
 
 
@@ -34,12 +33,12 @@ def converted(text: str, config: Config) -> Stored | None:
 
 def locate(text: str) -> NodeImage | None:
     """Returns what Docker has under this name or ID, and converts nothing."""
-    return next(iter(_ask_docker(_whole_name(text)).images), None) if site.is_installed() else None
+    return next(iter(_ask_docker(_whole_name(text)).images), None) if sdockerd.is_installed() else None
 
 
 def find(text: str, progress: Callable[[str], None] = tell, config: Config | None = None) -> Stored | None:
     """Returns the image that Docker has under this name or ID, converted if this is its first use on the node."""
-    if not site.is_installed():
+    if not sdockerd.is_installed():
         return None
     config = config or policy.read()
     known = converted(text, config)
@@ -49,7 +48,7 @@ def find(text: str, progress: Callable[[str], None] = tell, config: Config | Non
     if not answer.images:
         # Otherwise the name would be back whenever Docker is stopped.
         if known and known.name:
-            site.ask(requests.UpdateNodeStore())
+            sdockerd.ask(requests.UpdateNodeStore())
         return None
     image = answer.images[0]
     if image.is_private:
@@ -58,13 +57,13 @@ def find(text: str, progress: Callable[[str], None] = tell, config: Config | Non
         return known
     if not converted(image.id, config):
         progress(f"converting {text} from the Docker of {os.uname().nodename}, once for all its users")
-    site.ask(requests.UpdateNodeStore(_whole_name(text)))
+    sdockerd.ask(requests.UpdateNodeStore(_whole_name(text)))
     return converted(text, config)
 
 
 def listing(config: Config) -> list[NodeImage]:
     """Returns Docker's images, with the caller's private ones first. While it is stopped, those that were converted."""
-    if not site.is_installed():
+    if not sdockerd.is_installed():
         return []
     answer = _ask_docker()
     if not answer.is_stopped:
@@ -76,7 +75,7 @@ def listing(config: Config) -> list[NodeImage]:
 
 def _move_to_own_store(image: NodeImage, config: Config, progress: Callable[[str], None]) -> Stored:
     """Takes a private image of release 0.1 out of Docker. Its tag there goes only when the store has all of it."""
-    from ..store import archives, claims, writing
+    from . import archives, claims, writing
 
     stores = Stores(places.of_node(config))
 
@@ -84,10 +83,10 @@ def _move_to_own_store(image: NodeImage, config: Config, progress: Callable[[str
         if stores.own.find(image.name):
             return
         tell_others(f"moving {image.name} from the Docker of {os.uname().nodename} into {stores.own.path}")
-        archive = site.download(requests.SavePrivateImage(image.name))
+        archive = sdockerd.download(requests.SavePrivateImage(image.name))
         with writing.opened(stores.own, stores.places) as writer, archives.opened(image.name, archive) as (packed, *_):
             writer.name(writer.add_packed(packed, image.id), image.name, image.digest)
-        site.ask(requests.RemovePrivateImage(image.name))
+        sdockerd.ask(requests.RemovePrivateImage(image.name))
 
     claims.once(stores.own, image.name, move, progress)
     stored = stores.own.find(image.name)

@@ -1,7 +1,6 @@
 """Finds the job's keeper, has one started if there is none, and talks to it."""
 
 import contextlib
-import importlib
 import os
 import socket
 import struct
@@ -10,13 +9,13 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Literal, TypeVar
 
 from ..common.errors import OutsideJob, SdockerError, tell
+from ..images.callbacks import User
+from ..rootfs import sources
 from ..slurm import cgroups
-from ..wire import addresses, protocol, schema
+from ..wire import addresses, protocol, schema, sdockerd
 from ..wire.run import Description, RunRequest, Sources, Started, TaskView
 from ..wire.store import MAX_FILES
 from ..wire.values import Mount, Selection
-from . import site, sources
-from .callbacks import User
 
 if TYPE_CHECKING:
     from ..wire.operations import Operation
@@ -53,17 +52,17 @@ def _call(address: str) -> socket.socket | None:
 def _start(place: cgroups.Place, need: Need) -> None:
     """A task uses a keeper only if that will outlast it."""
     try:
-        if site.is_installed() and site.start_keeper():
+        if sdockerd.is_installed() and sdockerd.start_keeper():
             return
-    except site.Down:
+    except sdockerd.Down:
         pass
-    # These lie above this module, and only a task that starts a keeper pays for loading them.
-    own = importlib.import_module("..keeper.own", __package__)
-    delegate = importlib.import_module("..cli.delegated", __package__).act
+    # Only a task that starts a keeper pays for loading it.
+    from . import own
+
     if need == "lasting":
         own.start_in_own_step(place.job)
     else:
-        own.start_here(place.job, place.step, delegate)
+        own.start_here(place.job, place.step)
 
 
 def connect(need: Need) -> socket.socket:
@@ -95,7 +94,7 @@ class Keeper:
     def __init__(self, user: User | None = None, need: Need = "any", connection: socket.socket | None = None) -> None:
         """With a `connection`, this process is a child of that keeper's, and has its mounts."""
         self.user = user or User()
-        self.mode = "site" if site.is_installed() else "user"
+        self.mode = "site" if sdockerd.is_installed() else "user"
         # The descriptors that came with the answers.
         self.handles: list[int] = []
         self._need: Need = need

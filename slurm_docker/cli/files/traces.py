@@ -7,8 +7,8 @@ import stat
 import tarfile
 from collections.abc import Iterable, Iterator, Mapping
 
-from ...store.layering import Member
-from ...store.survey import opened
+from ...images.layering import Member
+from ...images.survey import opened
 from ...wire.operations import Trace
 
 MAX_SIZE = 16 * 2**20

@@ -12,7 +12,7 @@ import struct
 from collections.abc import Callable, Mapping, Sequence
 from typing import NoReturn
 
-from .. import shim
+from .. import launcher
 from ..common.errors import EXIT_FAILED, SdockerError
 from ..common.frozen import dataclass
 from ..common.units import is_within
@@ -84,7 +84,7 @@ def _answer(agent: Agent, connection: socket.socket) -> NoReturn:
         os._exit(0)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     connection.set_inheritable(True)
-    os.execve(shim.PROGRAM, ["sdocker", "monitor", str(connection.fileno())], {})
+    os.execve(launcher.PROGRAM, ["sdocker", "monitor", str(connection.fileno())], {})
 
 
 def _serve(agent: Agent, listener: socket.socket, client: int) -> None:

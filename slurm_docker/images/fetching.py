@@ -10,12 +10,12 @@ from ..common.errors import SdockerError
 from ..common.frozen import replace
 from ..common.units import show_size
 from ..plan import references
-from ..store import archives, claims, cleaning, downloads, pins, registry, skopeo, staging, writing
-from ..store.index import Store, Stored, Stores
 from ..wire.run import FILE_IMAGE
 from ..wire.store import FindImage, Places
 from ..wire.values import Login
+from . import archives, claims, cleaning, downloads, pins, registry, skopeo, staging, writing
 from .callbacks import User
+from .index import Store, Stored, Stores
 
 # Compressed, an image takes about a third of its size.
 UNPACKED_PER_BYTE = 4

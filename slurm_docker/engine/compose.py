@@ -14,8 +14,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
-from ..client import observe
 from ..common.errors import SdockerError, report, tell
+from ..devices import observe
 from . import images
 
 # Compose's own options that take a value, and its commands that need images.

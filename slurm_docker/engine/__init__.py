@@ -1,4 +1,4 @@
 """The job's own rootless Docker, for the tools that want Docker's socket. All of this runs as the user.
 
-May import: client, rootfs, store, devices, plan, wire, common.
+May import: task, keeper, rootfs, images, devices, plan, wire, common.
 """

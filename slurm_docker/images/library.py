@@ -7,15 +7,14 @@ from typing import NamedTuple
 
 from ..common.errors import NotFound, SdockerError
 from ..plan import references
-from ..store import cleaning, pins, places, staging, writing
-from ..store.index import Store, Stored, Stores
-from ..store.writing import Writer
-from ..wire import config
+from ..wire import config, sdockerd
 from ..wire.run import FILE_IMAGE
 from ..wire.site import MakeCache, NodeImage, RemovePrivateImage
 from ..wire.store import FindImage, Name
-from . import files, migration, node_images, site
+from . import cleaning, files, migration, node_images, pins, places, staging, writing
 from .callbacks import User
+from .index import Store, Stored, Stores
+from .writing import Writer
 
 
 class ImageInfo(NamedTuple):
@@ -166,9 +165,9 @@ class Library:
     def pull(self, text: str) -> Pulled:
         before = self.find(text)
         was_sound = before is None or (before.is_whole() and not before.is_unverified())
-        if site.is_installed() and not (self.places.cache or self.stores.is_named):
-            with contextlib.suppress(site.Down):
-                site.ask(MakeCache())
+        if sdockerd.is_installed() and not (self.places.cache or self.stores.is_named):
+            with contextlib.suppress(sdockerd.Down):
+                sdockerd.ask(MakeCache())
             self.places = places.of_node(self.config)
             self.stores = Stores(self.places)
         found = self.user.find_image(FindImage(self.allowed(text), self.places, "always"))
@@ -216,7 +215,7 @@ class Library:
         if in_docker is None:
             raise _missing(text)
         if in_docker.is_private:
-            site.ask(RemovePrivateImage(in_docker.name))
+            sdockerd.ask(RemovePrivateImage(in_docker.name))
             return [f"Untagged: {_shown(in_docker.name)}"]
         self.user.progress(f"{text} stays for the node's other users, as it is public")
         return []

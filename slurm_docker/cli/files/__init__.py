@@ -1,0 +1,1 @@
+"""Copying files into and out of a container, and making an image of one."""
