@@ -25,7 +25,7 @@ from ..wire.values import Account, Image
 from .targets import Targets, attach, digest, is_reserved
 
 MAX_FILE = 1024 * 1024
-# shim/users.c stands in for these.
+# launcher/users.c stands in for these.
 STEPPING_DOWN = ("gosu", "su-exec", "setpriv")
 HINT = "check the mounts' targets; one inside another mount must exist or be yours to create"
 

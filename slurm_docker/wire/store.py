@@ -4,7 +4,7 @@ names/NAME=ARCH    A Name. Version 1 left out the architecture.
 images/ID          An Entry.
 layers/KEY.sqsh    One or more of an image's layers, with overlayfs's whiteouts for what they delete.
 pins/JOB.…         Links whose texts are the image that a job uses, or the Version that a step has agreed on.
-build-cache/2/     BuildKit's cache, which store/build_cache.py describes.
+build-cache/2/     BuildKit's cache, which images/build_cache.py describes.
 claims/, partial/  The files of fetches and writes that are under way.
 """
 

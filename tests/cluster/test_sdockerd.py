@@ -6,7 +6,7 @@ import os
 from lab import driving, nodes, overrides
 
 HOLD = "srun {} sdocker run --name held lab/busybox sh -c 'echo job $SLURM_JOB_ID.; cat'"
-ASK = "/opt/sdocker/bin/python -c 'from slurm_docker.client import site; print(site.{})'"
+ASK = "/opt/sdocker/bin/python -c 'from slurm_docker.wire import sdockerd; print(sdockerd.{})'"
 
 
 def keeper_of(root, job):

@@ -195,7 +195,7 @@ def test_a_later_mount_is_not_writable_below_a_read_only_one(user, root):
 
 def test_only_the_jobs_own_processes_can_use_its_keeper(user, other, root):
     user.write("ask.py", """import socket, sys
-from slurm_docker.client.keepers import Keeper
+from slurm_docker.keeper.client import Keeper
 from slurm_docker.wire.operations import InspectContainer
 connection = socket.socket(socket.AF_UNIX)
 connection.connect(sys.argv[1])

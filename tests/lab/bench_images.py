@@ -11,7 +11,7 @@ DOCKER = "docker run --rm --network host"
 PAUSE = "sleep 0.5"
 MORE_NAMES = """
 import sys
-from slurm_docker.client.library import Library
+from slurm_docker.images.library import Library
 library = Library()
 with library.writing() as writer:
     library.name(writer, library.find("changed"), [f"docker.io/more/name{n}:1" for n in range(int(sys.argv[1]))])

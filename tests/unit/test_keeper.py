@@ -14,6 +14,7 @@ from slurm_docker.common.frozen import replace
 from slurm_docker.keeper import job as jobs
 from slurm_docker.keeper import logs
 from slurm_docker.keeper.container import KILLED, Task
+from slurm_docker.keeper.services import Services
 from slurm_docker.plan import container
 from slurm_docker.plan.model import Driver
 from slurm_docker.slurm.cgroups import Place
@@ -31,7 +32,7 @@ class Node:
 
     def __init__(self, directory):
         self.directory = directory
-        self.job = jobs.Job(7, str(directory), types.SimpleNamespace(user=USER))
+        self.job = jobs.Job(7, str(directory), types.SimpleNamespace(user=USER), Services(7, needs_step=False))
 
     def start(self, step="0", launch="", rank="", remove=False, sources=(), policy=POLICY, **fields):
         request = RunRequest("image", TaskView(launch=launch, rank=rank), metadata=Metadata(remove=remove), **fields)
