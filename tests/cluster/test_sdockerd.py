@@ -7,6 +7,7 @@ from lab import driving, nodes, overrides
 
 HOLD = "srun {} sdocker run --name held lab/busybox sh -c 'echo job $SLURM_JOB_ID.; cat'"
 ASK = "/opt/sdocker/bin/python -c 'from slurm_docker.wire import sdockerd; print(sdockerd.{})'"
+LIST_GPUS = "/opt/sdocker/bin/python -c 'from slurm_docker.devices import published; print(published.of_site().gpus)'"
 
 
 def keeper_of(root, job):
@@ -45,10 +46,10 @@ def test_only_a_job_gets_a_keeper_but_anyone_a_namespace(user):
 
 def test_the_nodes_gpus_are_published_beyond_the_device_filter(user, root):
     root.out("rm -f /run/sdocker/gpus.json")
-    assert user.out(f"srun --gres=gpu:1 {ASK.format('inventory().gpus')}").count("uuid=") == 4
+    assert user.out(f"srun --gres=gpu:1 {LIST_GPUS}").count("uuid=") == 4
     driving.service("stop", "sdockerd")
     try:
-        assert user.out(f"srun --gres=gpu:1 {ASK.format('inventory().gpus')}").count("uuid=") == 4
+        assert user.out(f"srun --gres=gpu:1 {LIST_GPUS}").count("uuid=") == 4
     finally:
         driving.service("start", "sdockerd")
 
