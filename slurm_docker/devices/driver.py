@@ -99,7 +99,7 @@ def by_route(route: str, gpus: Sequence[Gpu], version: str, specs: cdi.Specs) ->
     if route == "cdi":
         nodes, found = specs.of_gpus(gpus)
         return Driver("cdi", nodes, version=version, edits=found)
-    # In site mode no hook runs, and the files that it would bring are the driver's own.
+    # With a keeper no hook runs, and the files that it would bring are the driver's own.
     if route == "hook" and specs.for_docker:
         if not shutil.which("nvidia-container-runtime-hook", path=SYSTEM_PATH):
             raise Unusable("nvidia-container-runtime-hook is not installed")

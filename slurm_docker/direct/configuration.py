@@ -86,8 +86,8 @@ def _confinement(config: Config, plan: Plan) -> dict[str, Any]:
     return {"CapAdd": bounding, "SecurityOpt": ["no-new-privileges"]}
 
 
-def _namespaces(plan: Plan) -> dict[str, Any]:
-    first_port = "0" if plan.network == "none" else "1024"
+def _namespaces(config: Config, plan: Plan) -> dict[str, Any]:
+    first_port = "0" if plan.network == "none" or config.networks.low_ports else "1024"
     return {
         "UsernsMode": "host",
         "CgroupnsMode": "host",
@@ -118,7 +118,7 @@ def make(config: Config, plan: Plan, entrypoint: list[str], mounts: Sequence[Mou
         "Labels": {"sdocker.job": str(plan.allocation.job), "sdocker.user": user.name},
         "HostConfig": {
             **_confinement(config, plan),
-            **_namespaces(plan),
+            **_namespaces(config, plan),
             **_limits(plan),
             "Runtime": config.docker.runtime,
             "Init": False,

@@ -3,9 +3,11 @@
 import logging
 import os
 import time
+from typing import Any
 
 from ..wire import schema
 from ..wire.config import Config
+from ..wire.files import AuditLine
 from ..wire.site import AppendAudit
 from .callers import Caller
 
@@ -14,14 +16,13 @@ log = logging.getLogger(__name__)
 
 def append(caller: Caller, told: AppendAudit, config: Config) -> None:
     """The time, the user and the job are ours. The rest is the user's word, which JSON keeps on its one line."""
-    known = {
-        "version": 1,
+    known: dict[str, Any] = {
         "time": time.strftime("%Y-%m-%dT%H:%M:%S+00:00", time.gmtime()),
         "user": caller.account().name,
         "uid": caller.uid,
         "job": caller.place().job,
     }
-    line = schema.encode(known | {name: getattr(told, name) for name in AppendAudit.__annotations__})
+    line = schema.encode(AuditLine(**known, **{name: getattr(told, name) for name in AppendAudit.__annotations__}))
     path = config.audit.file
     try:
         os.makedirs(os.path.dirname(path), 0o755, exist_ok=True)

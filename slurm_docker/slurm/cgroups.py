@@ -182,18 +182,18 @@ def pids(directory: str) -> list[int]:
     return [*map(int, read(f"{directory}/cgroup.procs").split())]
 
 
-def tree(directory: str, apart_from: str = "") -> Iterator[str]:
+def tree(directory: str) -> Iterator[str]:
     """Parents first. Not os.walk, which recurses before Python 3.12: a user may nest cgroups in a step's."""
     waiting = [directory]
     while waiting:
-        if (path := waiting.pop()) != apart_from:
-            yield path
-            with contextlib.suppress(OSError), os.scandir(path) as entries:
-                waiting += [entry.path for entry in entries if entry.is_dir()]
+        path = waiting.pop()
+        yield path
+        with contextlib.suppress(OSError), os.scandir(path) as entries:
+            waiting += [entry.path for entry in entries if entry.is_dir()]
 
 
-def is_populated(directory: str, apart_from: str = "") -> bool:
-    return any(map(pids, tree(directory, apart_from)))
+def is_populated(directory: str) -> bool:
+    return any(map(pids, tree(directory)))
 
 
 def of_extern_step(cgroups: list[Cgroup], place: Place) -> list[Cgroup] | None:

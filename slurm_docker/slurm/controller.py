@@ -122,20 +122,6 @@ def gpu_indices(job: int, node: str) -> tuple[int, ...]:
     return by_scontrol(job, node)
 
 
-def has_ended(job: int) -> bool:
-    """False also if the controller doesn't say."""
-    argv = ["squeue", "--noheader", "--all", "--states=all", "--format=%A %T", f"--jobs={job}"]
-    try:
-        done = _run(argv)
-    except (OSError, subprocess.TimeoutExpired):
-        return False
-    if done.returncode:
-        return "Invalid job id" in done.stderr
-    return not re.search(
-        rf"^{job} (RUNNING|SUSPENDED|STOPPED|CONFIGURING|RESIZING|SIGNALING)$", done.stdout, re.MULTILINE
-    )
-
-
 def current_jobs() -> set[str] | None:
     """The numbers of the cluster's jobs that have not ended, or None if Slurm doesn't say."""
     argv = ["squeue", "--all", "--noheader", "--states=RUNNING,SUSPENDED,COMPLETING,STOPPED,CONFIGURING", "--format=%A"]

@@ -61,3 +61,10 @@ def test_a_bridge_leads_out_and_ends_with_its_container(either, root):
 def test_a_node_that_cannot_make_a_bridge_says_why(user, path, content, words):
     with overrides.replaced(path, content, mode=0o755):
         user.refused("srun sdocker run -p 8000 lab/busybox true", "--network none", *words)
+
+
+def test_on_dockers_bridge_low_ports_stay_closed_unless_the_site_opens_them(direct):
+    listen = "srun -w node1 sdocker run --network bridge lab/busybox timeout 1 nc -l -p 700"
+    assert "Permission denied" in direct.run(listen).stderr
+    with overrides.policy("[networks]\nlow_ports = true"):
+        assert "Permission denied" not in direct.run(listen).stderr

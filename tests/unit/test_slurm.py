@@ -104,7 +104,7 @@ def test_deeply_nested_cgroups(tmp_path):
     try:
         assert not cgroups.is_populated(str(tmp_path))
         (paths[-1] / "cgroup.procs").write_text("1\n")
-        assert cgroups.is_populated(str(tmp_path)) and not cgroups.is_populated(str(tmp_path), str(paths[-1]))
+        assert cgroups.is_populated(str(tmp_path))
     finally:
         subprocess.run(["rm", "-r", paths[0]], check=True)
 
