@@ -151,7 +151,7 @@ def _engine(config: Config) -> Finding:
         cause, fix = lacking
         status: Status = "warn" if engines.is_allowed(config) else "skip"
         return Finding("engine", status, f"build, compose and with-docker can't run: {cause}", fix)
-    return Finding("engine", "ok", "with a range of ids, you can use build, compose and with-docker")
+    return Finding("engine", "ok", "the node has the programs for build, compose and with-docker")
 
 
 def examine(config: Config) -> Iterator[Finding]:

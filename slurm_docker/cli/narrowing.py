@@ -81,7 +81,8 @@ def _ports(text: str) -> list[Port]:
             raise ValueError
         pairs = _pairs(match[3], match[4])
     except ValueError:
-        raise SdockerError(f"-p {text}: not [IP:][PORT:]PORT", "write 8888:8888; two ranges must be as long") from None
+        hint = "write 8888:8888; a port is at most 65535, and two ranges must be as long"
+        raise SdockerError(f"-p {text}: not [IP:][PORT:]PORT", hint) from None
     if match[5] not in (None, "tcp"):
         raise SdockerError(
             f"-p {text}: only TCP can be published", "use --network host, where every port is the node's"

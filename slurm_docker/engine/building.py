@@ -2,6 +2,7 @@
 
 import json
 import os
+import subprocess
 import sys
 import tempfile
 from collections.abc import Mapping, Sequence
@@ -84,7 +85,9 @@ def build(
         cache = Layout(f"{scratch}/cache")
         argv += [*words, *_lend(cache, project, borrowed)]
         argv.append(f"--output=type=docker,dest={scratch}/image.tar,compression=zstd")
-        if engine.call(*argv, "--", given.context, stdin=given.archive, stdout=sys.stderr).returncode:
+        # A quiet build prints only BuildKit's ID, which is not the one that the store gives.
+        output = subprocess.DEVNULL if "--progress=quiet" in words else sys.stderr
+        if engine.call(*argv, "--", given.context, stdin=given.archive, stdout=output).returncode:
             if engine.call("buildx", "version", capture_output=True).returncode:
                 raise SdockerError("BuildKit's client is not installed here", "for an admin: install docker-buildx")
             raise SdockerError("the build failed", "its output above has the cause")

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -80,8 +81,18 @@ class Library:
     def find(self, text: str) -> Stored | None:
         return self.stores.find(self._key(text))
 
+    def _completed(self, text: str) -> str:
+        """Returns the ID that a few digits begin, unless they are also a name."""
+        if not re.fullmatch(r"[0-9a-f]{4,11}", text) or self.find(text):
+            return text
+        ids = {name.id for store in self.stores.all for name in store.names() if name.id.startswith(f"sha256:{text}")}
+        if len(ids) > 1:
+            raise SdockerError(f"the IDs of {len(ids)} images begin with {text}", "give more digits")
+        return ids.pop() if ids else text
+
     def _anywhere(self, text: str) -> Stored:
         """Finds an image in the stores, or else in the node's Docker."""
+        text = self._completed(text)
         stored = self.find(text) or node_images.find(text, self.user.progress, self.config)
         if stored is None and references.is_id(text):
             # A container's image may have left Docker since the container started.
@@ -204,6 +215,7 @@ class Library:
 
     def remove(self, text: str, force: bool) -> Sequence[str]:
         """Returns the lines to print."""
+        text = self._completed(text)
         if stored := self.find(text):
             if stored.store in self.stores.writable:
                 return self._remove_stored(stored, self._key(text), force)

@@ -52,7 +52,9 @@ def _auths(login: Login) -> dict[str, object]:
 def _cause(errors: bytes) -> str:
     """Returns the message of the last line that skopeo has logged."""
     line = errors.decode(errors="replace").strip().rpartition("\n")[2]
-    return re.sub(r'^time=\S+ level=\w+ msg="(.*)"$', r"\1", line).replace('\\"', '"')
+    message = re.sub(r'^time=\S+ level=\w+ msg="(.*)"$', r"\1", line).replace('\\"', '"')
+    # It begins so whatever has gone wrong.
+    return re.sub(r'^Error parsing image name "[^"]*": ', "", message)
 
 
 def run(words: Sequence[str], given: bytes = b"", watch: Watch | None = None, fds: Sequence[int] = ()) -> bytes:

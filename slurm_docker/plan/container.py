@@ -7,7 +7,7 @@ import re
 from ..common.errors import SdockerError
 from ..common.frozen import dataclass, replace
 from ..common.units import is_within, show_size
-from ..wire.config import Config
+from ..wire.config import NETWORKS, Config
 from ..wire.run import RunRequest, Sharing
 from ..wire.values import Account, Allocation, Identity, Image, Mount, Selection
 from . import mounts
@@ -88,6 +88,8 @@ def _check_hosts(request: RunRequest) -> None:
 def _check_network(request: RunRequest, config: Config) -> None:
     if request.network not in config.networks.allow:
         allowed = ", ".join(config.networks.allow)
+        if request.network not in NETWORKS:
+            raise SdockerError(f"there is no network {request.network!r}", f"use one of: {allowed}")
         raise SdockerError(
             f"this site's policy does not allow the network {request.network!r}", f"it allows: {allowed}"
         )

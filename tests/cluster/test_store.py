@@ -184,6 +184,12 @@ def test_an_image_survives_rmi_while_a_job_reads_it(keeper):
     assert keeper.out("sdocker image prune").endswith(usage["Size"]) and not layers(keeper)
 
 
+def test_a_few_digits_of_an_id_name_an_image(user):
+    whole = user.out("sdocker tag lab/busybox mine; sdocker inspect -f '{{.Id}}' mine")
+    assert user.out(f"sdocker inspect -f '{{{{.Id}}}}' {whole[7:12]}") == whole
+    assert "Untagged: mine" in user.out(f"sdocker rmi {whole[7:12]}")
+
+
 def test_a_login_node_needs_no_docker_and_no_daemon(user):
     name = publish()
     with overrides.no_admin():
