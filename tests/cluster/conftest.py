@@ -17,10 +17,19 @@ srun() { command srun --quiet ${ON---nodelist=node1} "$@"; }
 """
 
 
+def _convert_images():
+    """Otherwise a test would get a line on stderr if it happened to be the first to use an image on a node."""
+    for node in ("node1", "node2"):
+        names = nodes.path(node, "/var/cache/sdocker/sdocker-node-images/names")
+        if missing := [name for name in build.IMAGES if not any(names.glob(f"*{name.replace('/', '+')}*"))]:
+            nodes.admin(node, "sdocker", "inspect", *missing)
+
+
 @pytest.fixture(autouse=True)
 def users():
     if not nodes.init_pid("node1"):
         pytest.exit("the lab is down; run the tests with `scripts/lab test`", returncode=1)
+    _convert_images()
     made = []
 
     def make(name, setup=""):

@@ -50,7 +50,7 @@ def test_dockerd_hung(user, direct):
         driving.service("pause", "dockerd")
         try:
             direct.refused(f"{RUN} lab/busybox true", "did not answer")
-            assert user.out(f"{RUN} lab/busybox echo converted") == "converted"
+            user.refused(f"{RUN} lab/busybox true", "did not answer")
             assert job.finish() == 5
             driving.cancel_jobs()
         finally:

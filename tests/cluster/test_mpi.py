@@ -30,8 +30,8 @@ def job(user, script, options=TWO_BY_TWO):
     (user.files / "out").unlink(missing_ok=True)
     output = user.wait_job(user.batch(f"{script}\necho status $?", options))
     # A launcher's own srun isn't quiet, and says so if the last step has not quite ended.
-    # Which test is the first to use an image on a node depends on their order.
-    return re.sub(r"(srun: (Job \d+ step creation|Step created)|sdocker: converting).*\n", "", output)
+    # Open MPI warns if its child has executed before it could set that child's group, in containers or not.
+    return re.sub(r"(srun: (Job \d+ step creation|Step created)|\[\S+\] plm:ssh: Warning: setpgid).*\n", "", output)
 
 
 @pytest.mark.parametrize("launcher", LAUNCHERS)

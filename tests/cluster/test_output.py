@@ -15,9 +15,11 @@ def saved(user):
 
 def test_output_reaches_the_real_home_and_overwrites_nothing(either):
     either.write("write", WRITE)
+    # Ranks share a container only if they run at the same time.
+    either.write("meet", "touch r$SLURM_PROCID; until [ -e r0 -a -e r1 ]; do sleep 0.1; done; sh write")
     either.job("""
     sdocker run lab/busybox sh -c 'mkdir ~/.cache; touch ~/.cache/c mounted'
-    srun -n2 sdocker run -e H=$HOME lab/busybox sh write
+    srun -n2 sdocker run -e H=$HOME lab/busybox sh meet
     srun -n1 sdocker run -u 0 -e H=$HOME lab/busybox sh -c 'sh write; chown -R 7 $H/ckpt; chmod 700 $H/ckpt'
     srun -n1 --container-image=lab/busybox --container-name=c sh -c 'echo named > ~/n'
     srun -n1 --container-name=c true
