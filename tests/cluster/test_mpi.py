@@ -31,7 +31,9 @@ def job(user, script, options=TWO_BY_TWO):
     output = user.wait_job(user.batch(f"{script}\necho status $?", options))
     # A launcher's own srun isn't quiet, and says so if the last step has not quite ended.
     # Open MPI warns if its child has executed before it could set that child's group, in containers or not.
-    return re.sub(r"(srun: (Job \d+ step creation|Step created)|\[\S+\] plm:ssh: Warning: setpgid).*\n", "", output)
+    output = re.sub(r"(srun: (Job \d+ step creation|Step created)|\[\S+\] plm:ssh: Warning: setpgid).*\n", "", output)
+    # An image that a test has made is converted at its first use.
+    return re.sub(r"sdocker: converting .*\n", "", output)
 
 
 @pytest.mark.parametrize("launcher", LAUNCHERS)
