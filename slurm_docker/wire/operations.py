@@ -46,22 +46,6 @@ class Usage:
 
 
 @dataclass(frozen=True)
-class ImageInfo:
-    repository: str
-    tag: str
-    digest: str
-    id: str
-    created: int
-    size: int
-
-
-@dataclass(frozen=True)
-class Pulled:
-    digest: str
-    is_new: bool
-
-
-@dataclass(frozen=True)
 class Trace:
     """Something that sdocker has put among a container's files. The defaults stand for a directory."""
 
