@@ -29,6 +29,7 @@ def main(words: Sequence[str]) -> None:
         workdir=options.last("--workdir"),
         detach=options.on("--detach"),
         privileges=run.privileges(options),
+        front_end=run.front_end(),
     )
     command = Command(tuple(arguments[1:]), "", env, defaults=wiring.variables(host | env, arguments))
     run.close_stdin_as_docker_does(options)

@@ -14,7 +14,7 @@ from ..plan.command import Command
 from ..plan.model import SLURM_COMMANDS
 from ..rootfs import sources
 from ..task import run, services, surroundings
-from ..wire.run import GpuChoice, RunRequest
+from ..wire.run import FrontEnd, GpuChoice, RunRequest
 from ..wire.values import LogDriver, Metadata, Mount
 from . import flags, is_docker, mount_syntax, narrowing, values
 from .options import Options, parse
@@ -28,6 +28,10 @@ def _choice(options: Options, name: str, choices: Mapping[str, str], default: st
     if value and value not in choices:
         raise SdockerError(f"{name} {value} is not supported", f"leave it out, or use {' or '.join(choices)}")
     return choices.get(value, default)
+
+
+def front_end() -> FrontEnd:
+    return "docker" if is_docker() else "sdocker"
 
 
 def variables(options: Options, host: Mapping[str, str]) -> dict[str, str]:
@@ -154,6 +158,7 @@ def build(
         hostname=options.last("--hostname"),
         extra_hosts=tuple(map(values.extra_host, options.all("--add-host"))),
         metadata=_metadata(options, arguments, network),
+        front_end=front_end(),
     )
     request, display = services.connected(request, host, env)
     request, command = surroundings.provided(request, _command(options, arguments, host, display | env), host)

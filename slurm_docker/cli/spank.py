@@ -235,6 +235,7 @@ def build(argv: Sequence[str], host: Mapping[str, str]) -> run.ContainerSpec:
     mounts, unmounts = _requested_mounts(settings, task.directory)
     mounts += _own_mounts(argv[0], read_only)
     request = RunRequest(
+        front_end="spank",
         image=image.name,
         is_squashfs=image.is_squashfs,
         requirements=values.driver_requirements(host),

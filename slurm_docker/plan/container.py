@@ -205,4 +205,5 @@ def make(
         extra_hosts=_extra_hosts(request),
         memory_limit=request.memory if request.memory < memory else 0,
         is_filtered=config.privileges.filter == "docker",
+        front_end=request.front_end,
     )

@@ -1,7 +1,7 @@
 """The planner's own types. None of them leaves the process, so they can change freely."""
 
 from ..common.frozen import dataclass, field
-from ..wire.run import Description
+from ..wire.run import Description, FrontEnd
 from ..wire.values import Account, Allocation, Gpu, Identity, IdMaps, Image, LogDriver, Mount, Route
 
 # sdocker's own files in a container. /dev is a fresh tmpfs, so no image can lay a symlink in their way.
@@ -96,6 +96,7 @@ class Plan:
     is_filtered: bool = False
     devices: tuple[Device, ...] = ()
     resource_env: dict[str, str] = field(default_factory=dict)
+    front_end: FrontEnd = "sdocker"
 
     @property
     def root(self) -> bool:

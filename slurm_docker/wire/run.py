@@ -9,6 +9,8 @@ from .values import Account, Allocation, Gpu, Identity, Image, LogDriver, Metada
 Sharing = Literal["auto", "shared", "host", "private"]
 # What to do about a container that has the request's name: Docker's `run` and `exec`, or one of pyxis's modes.
 Reuse = Literal["never", "guest", "auto", "create", "exec", "no_exec"]
+# The tool whose defaults a container gets. plan/front_ends.py has the table.
+FrontEnd = Literal["sdocker", "spank", "docker", "apptainer"]
 # An image name that stands for a file, which the client sends if the node asks for it.
 FILE_IMAGE = "file:"
 MAX_MOUNTS = 200
@@ -91,6 +93,7 @@ class RunRequest:
     unmounts: Annotated[tuple[str, ...], MAX_REPEATS] = ()
     # The user asked not to see their home, which a running container may have mounted.
     without_home: bool = False
+    front_end: FrontEnd = "sdocker"
 
 
 @dataclass(frozen=True)
@@ -126,6 +129,7 @@ class Description:
     # Whom the command appears as, unless that is the caller, and whether the image's other users exist too.
     account: Account | None = None
     has_range: bool = False
+    front_end: FrontEnd = "sdocker"
 
 
 @dataclass(frozen=True)
