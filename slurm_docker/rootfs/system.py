@@ -10,10 +10,10 @@ from .. import launcher
 from ..common import syscalls
 from ..common.forks import doing
 from ..common.units import is_within
-from ..plan.model import BRIDGE_ADDRESS, BRIDGE_GATEWAY, BRIDGE_NAME_SERVER, GENERATED, INSIDE, Plan
+from ..plan.model import GENERATED, INSIDE, Plan
 from ..wire.helpers import Attachment
 from ..wire.values import Mount
-from . import targets
+from . import network_files, targets
 
 USUAL_DEVICES = ("/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom", "/dev/tty")
 USUAL_LINKS = {
@@ -24,7 +24,6 @@ USUAL_LINKS = {
     "stderr": "/proc/self/fd/2",
 }
 CGROUPS = "/sys/fs/cgroup"
-LOCAL_HOSTS = ("127.0.0.1\tlocalhost", "::1\tlocalhost ip6-localhost ip6-loopback")
 # Docker hides these, as they tell of the node and its other users.
 MASKED = (
     *(f"/proc/{name}" for name in ("acpi", "asound", "interrupts", "kcore", "keys", "latency_stats", "sched_debug")),
@@ -53,56 +52,6 @@ def _put(tree: int, path: str) -> None:
     os.close(tree)
 
 
-def _nodes_text(path: str) -> str:
-    with contextlib.suppress(OSError), open(path, errors="surrogateescape") as file:
-        return file.read()
-    return ""
-
-
-def _is_reachable_from_bridge(address: str) -> bool:
-    return ":" not in address and not address.startswith("127.")
-
-
-def hosts(plan: Plan, name: str, nodes: str) -> str:
-    """Returns /etc/hosts for a container that is called `name`. `nodes` is the text of the node's."""
-    given = [(BRIDGE_GATEWAY if address == "host-gateway" else address, host) for host, address in plan.extra_hosts]
-    if plan.hostname or plan.network != "host":
-        given.append((BRIDGE_ADDRESS if plan.network == "bridge" else "127.0.1.1", name))
-    lines = [f"{address}\t{host}" for address, host in given]
-    if plan.network != "host":
-        lines = [*LOCAL_HOSTS, *lines]
-    # Many clusters name their nodes only in this file, so a bridge gets it too. The container's own names win.
-    taken = {host for _, host in given}
-    for words in (line.partition("#")[0].split() for line in nodes.splitlines()):
-        names = [word for word in words[1:] if word not in taken]
-        if names and (plan.network == "host" or (plan.network == "bridge" and _is_reachable_from_bridge(words[0]))):
-            lines.append(f"{words[0]}\t{' '.join(names)}")
-    return "".join(f"{line}\n" for line in lines)
-
-
-def resolver(network: str, nodes: str) -> str:
-    """Returns /etc/resolv.conf, given the node's. slirp4netns stands in for the node's first server."""
-    if network == "host":
-        return nodes
-    if network == "none":
-        return ""
-    rows = [words for words in map(str.split, nodes.splitlines()) if len(words) > 1]
-    spares = [words for words in rows if words[0] == "nameserver"][1:]
-    kept = [words for words in spares if _is_reachable_from_bridge(words[1])]
-    kept += [words for words in rows if words[0] in ("search", "domain", "options")]
-    return "".join(f"{' '.join(words)}\n" for words in (["nameserver", BRIDGE_NAME_SERVER], *kept))
-
-
-def _network_files(plan: Plan) -> dict[str, str]:
-    name, nodes_hosts = plan.hostname or os.uname().nodename, _nodes_text("/etc/hosts")
-    is_nodes = plan.network == "host" and not plan.hostname and not plan.extra_hosts
-    return {
-        "hostname": f"{name}\n",
-        "hosts": nodes_hosts if is_nodes else hosts(plan, name, nodes_hosts),
-        "resolv.conf": resolver(plan.network, _nodes_text("/etc/resolv.conf")),
-    }
-
-
 def _fill_dev(top: str, plan: Plan, links: Sequence[tuple[str, str]]) -> None:
     """The devices are the task's own files, so their modes and ACLs hold inside, as Slurm's filter does."""
     _put(_tmpfs(0o755), f"{top}/dev")
@@ -124,7 +73,7 @@ def _fill_dev(top: str, plan: Plan, links: Sequence[tuple[str, str]]) -> None:
             os.symlink(text, top + path)
     _put(_bind(launcher.PROGRAM, read_only=True), f"{top}{INSIDE}/shim")
     os.mkdir(top + GENERATED)
-    for name, text in _network_files(plan).items():
+    for name, text in network_files.texts(plan).items():
         with open(f"{top}{GENERATED}/{name}", "w", errors="surrogateescape") as file:
             file.write(text)
 
