@@ -6,7 +6,7 @@ from typing import Annotated, Any, Generic, Literal, TypeVar
 
 from .helpers import DriverSetup
 from .run import Description, TaskView
-from .values import Gpu, IdMaps, Metadata, Selection
+from .values import Gpu, IdMaps, Link, Metadata, Port, Selection
 
 Result = TypeVar("Result")
 Names = Annotated[tuple[str, ...], 1000]
@@ -34,6 +34,9 @@ class ContainerInfo:
     ended: str
     metadata: Metadata
     plan: Description
+    # Its networks, and the ports that it has published now. Those that were asked for are in `metadata`.
+    links: tuple[Link, ...] = ()
+    ports: tuple[Port, ...] = ()
     is_oom_killed: bool = False
 
 

@@ -3,7 +3,7 @@
 from typing import Annotated, Literal
 
 from ..common.frozen import dataclass, field
-from .values import Account, Allocation, Gpu, Identity, Image, LogDriver, Metadata, Mount, Route
+from .values import Account, Allocation, Gpu, Identity, Image, LogDriver, Metadata, Mount, Networking, Route
 
 # `auto` is `shared` for ranks, and `shared` is `host` unless the job has its own namespace.
 Sharing = Literal["auto", "shared", "host", "private"]
@@ -59,7 +59,9 @@ class RunRequest:
     workdir: str = ""
     create_workdir: bool = True
     mount_directory: bool = True
+    # host, none, bridge, one of the job's own, or container:NAME.
     network: str = "host"
+    networking: Networking = Networking()
     ipc: Sharing = "auto"
     pid: Sharing = "auto"
     shm_size: int = 0

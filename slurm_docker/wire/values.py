@@ -27,7 +27,45 @@ class Mount:
 
 
 @dataclass(frozen=True)
+class Endpoint:
+    """A container's place on a network, as it was asked for. The keeper chooses an address that is left empty."""
+
+    network: str
+    aliases: Annotated[tuple[str, ...], 64] = ()
+    address: str = ""
+
+
+@dataclass(frozen=True)
+class Link:
+    """An endpoint, with what it has while its container runs."""
+
+    endpoint: Endpoint
+    network_id: str = ""
+    id: str = ""
+    address: str = ""
+    prefix_length: int = 0
+    gateway: str = ""
+    mac: str = ""
+
+
+@dataclass(frozen=True)
+class Networking:
+    """What a container asks of its networks, besides the one that --network names first."""
+
+    # All of its networks. None stands for that one alone.
+    endpoints: Annotated[tuple[Endpoint, ...], 64] | None = None
+    dns: Annotated[tuple[str, ...], 64] = ()
+    dns_search: Annotated[tuple[str, ...], 64] = ()
+    dns_options: Annotated[tuple[str, ...], 64] = ()
+    # As in "80/tcp". With `publishes_all`, these and the image's get a port of the node's.
+    exposed: Annotated[tuple[str, ...], 4096] = ()
+    publishes_all: bool = False
+
+
+@dataclass(frozen=True)
 class Port:
+    """In a request, the kernel is to choose an `outside` that is 0."""
+
     address: str
     outside: int
     inside: int
@@ -92,6 +130,7 @@ class Image:
     workdir: str = ""
     volumes: Annotated[tuple[str, ...], 1000] = ()
     stop_signal: str = ""
+    exposed: Annotated[tuple[str, ...], 2**17] = ()
     user: str = ""
     # For an image in squashfs files: each by its name in a request, the top one first.
     parts: Annotated[tuple[str, ...], 16] = ()
