@@ -14,7 +14,7 @@ from ..task.run import backend
 from ..wire import addresses
 from . import admin, flags, is_docker, shell, submit
 from .dry_run import describe_gpu
-from .managing import building, containers, engine, general, images, logins, push, requests, transfer
+from .managing import building, containers, engine, general, images, logins, push, requests, transfer, volumes
 from .options import Flag
 
 # Docker's commands that sdocker lacks, with what to do instead.
@@ -23,7 +23,6 @@ ABSENT = {
     "start": "use `sdocker run -d`; srun --container-name keeps a container's files between steps",
     "restart": "use `sdocker rm -f`, and `sdocker run -d` again",
     "attach": "use `sdocker logs -f`, or `sdocker exec -it`",
-    "volume": "mount a directory with -v, or use `sdocker with-docker`",
     "network": "the site sets up the networks; containers share the node's by default",
     "top": "use `sdocker exec NAME ps`",
     "buildx": "use `sdocker build`",
@@ -82,6 +81,7 @@ for group, listing, removing in ((container, containers.ps, containers.rm), (ima
 for command in (
     *ON_CONTAINERS,
     *ON_IMAGES,
+    Group("volume", volumes.COMMANDS, help="Directories that containers mount by name, in any job."),
     Group("system", [images.df], help="The space that your images take."),
     *(container, image, images.ls, containers.save_container, logins.login, logins.logout),
     *(general.inspect, general.version, general.info, shell.as_docker, shell.completion),

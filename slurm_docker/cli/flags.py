@@ -10,8 +10,9 @@ def _refuse(note: str, *flags: str) -> list[Flag]:
 
 RUN = [
     Flag("--gpus", "GPUS", "honoured", "take only some of the task's GPUs: all, a count, or device=LIST"),
-    Flag("--volume -v", "SRC:DST[:OPTS]", "honoured", "mount a path that you can reach"),
-    Flag("--mount", "SPEC", "honoured", "mount a path or a tmpfs, in Docker's key=value form"),
+    Flag("--volume -v", "SRC:DST[:OPTS]", "honoured", "mount a path that you can reach, or a volume"),
+    Flag("--volumes-from", "CONTAINER[:ro]", "honoured", "mount the paths and volumes that another container has"),
+    Flag("--mount", "SPEC", "honoured", "mount a path, a volume or a tmpfs, in Docker's key=value form"),
     Flag("--tmpfs", "DST[:OPTS]", "honoured", "mount a tmpfs, which counts against the job's memory"),
     Flag("--env -e", "NAME[=VALUE]", "honoured", "set a variable, or pass on the task's"),
     Flag("--env-file", "FILE", "honoured", "read variables from a file"),
@@ -107,7 +108,7 @@ RUN = [
         *("--domainname=", "--dns=", "--dns-option --dns-opt=", "--dns-search=", "--ip=", "--ip6=", "--link="),
         *("--link-local-ip=", "--mac-address=", "--network-alias --net-alias="),
     ),
-    *_refuse("mount a directory with -v", "--volumes-from=", "--volume-driver=", "--storage-opt="),
+    *_refuse("a volume is a directory in your store; mount any other with -v", "--volume-driver=", "--storage-opt="),
     *_refuse(
         "there are no health checks: run the check with exec",
         *("--health-cmd=", "--health-interval=", "--health-retries="),

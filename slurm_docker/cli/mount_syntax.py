@@ -6,14 +6,17 @@ import re
 from ..common.errors import SdockerError, suggest
 from ..common.frozen import replace
 from ..common.units import clean_path, is_within, parse_size
+from ..plan.mounts import check_volume_name
 from ..wire.values import Mount
 from .options import boolean
 from .values import csv_fields
 
 # These hold already, or mean nothing on Linux. Relabelling for SELinux would be root changing a user's files.
-NO_EFFECT = ("rw", "private", "rprivate", "nosuid", "nodev", "cached", "delegated", "consistent", "nocopy", "z", "Z")
+NO_EFFECT = ("rw", "private", "rprivate", "nosuid", "nodev", "cached", "delegated", "consistent", "z", "Z")
 KEYS = {"src": "source", "dst": "target", "destination": "target", "ro": "readonly"}
 MOUNT_KEYS = ["type", "source", "target", "readonly", "bind-propagation", "consistency", "tmpfs-size", "tmpfs-mode"]
+MOUNT_KEYS += ["volume-nocopy"]
+SWITCHES = ("readonly", "volume-nocopy")
 MOUNT_HINT = "write type=bind,source=SRC,target=DST"
 
 
@@ -36,11 +39,12 @@ def has_effect(mount: Mount) -> bool:
     return not is_closed and not names_devices(mount)
 
 
-def _named_volume(what: str, name: str) -> SdockerError:
-    return SdockerError(
-        f"{what}: {name} names a Docker volume, which all of the node's users would share",
-        f"mount a directory instead: ./{name}",
-    )
+def named(source: str, target: str, here: str) -> Mount:
+    """As in Docker, a source is a volume's name unless it starts as a path does."""
+    if source.startswith(("/", ".")):
+        return bind(source, target, here)
+    check_volume_name(source)
+    return Mount("volume", target, volume=source)
 
 
 def _unsupported(what: str, option: str, known: str) -> SdockerError:
@@ -65,11 +69,13 @@ def with_option(mount: Mount, option: str, what: str) -> Mount:
         return mount
     if option in ("ro", "readonly", "rro"):
         return replace(mount, read_only=True)
+    if option == "nocopy":
+        return replace(mount, fills=False) if mount.kind != "bind" else mount
     if mount.kind == "tmpfs":
         return _with_tmpfs_option(mount, option, what)
     if mount.kind == "bind" and option in ("slave", "rslave"):
         return replace(mount, follows_host=True)
-    raise _unsupported(what, option, "ro, rw, rprivate, rslave")
+    raise _unsupported(what, option, "ro, rw, nocopy, rprivate, rslave")
 
 
 def volume(text: str, here: str) -> Mount:
@@ -80,9 +86,7 @@ def volume(text: str, here: str) -> Mount:
         )
     if len(parts) == 1:
         return Mount("scratch", text)
-    if not parts[0].startswith(("/", ".")):
-        raise _named_volume(what, parts[0])
-    mount = bind(parts[0], parts[1], here)
+    mount = named(parts[0], parts[1], here)
     for option in parts[2].split(",") if len(parts) == 3 else []:
         mount = with_option(mount, option, what)
     return mount
@@ -101,7 +105,7 @@ def _fields(text: str, what: str) -> dict[str, str]:
     for field in csv_fields(text, "--mount"):
         key, equals, value = field.partition("=")
         key = KEYS.get(key.strip().lower(), key.strip().lower())
-        if key not in MOUNT_KEYS or not (equals or key == "readonly"):
+        if key not in MOUNT_KEYS or not (equals or key in SWITCHES):
             raise SdockerError(f"{what}: {field!r} is not supported", suggest(key, MOUNT_KEYS, MOUNT_HINT))
         fields[key] = value if equals else "true"
     return fields
@@ -112,7 +116,8 @@ def _without_options(fields: dict[str, str], here: str, what: str) -> Mount:
     if kind == "volume" and source:
         if "/" in source:
             raise SdockerError(f"{what}: a path needs type=bind", "add type=bind")
-        raise _named_volume(what, source)
+        check_volume_name(source)
+        return Mount("volume", target, volume=source)
     if not target or kind not in ("bind", "tmpfs", "volume") or bool(source) != (kind == "bind"):
         raise SdockerError(f"{what}: not a bind with source and target, nor a tmpfs with a target", MOUNT_HINT)
     if kind == "bind":
@@ -125,6 +130,8 @@ def long_form(text: str, here: str) -> Mount:
     fields = _fields(text, what)
     mount = _without_options(fields, here, what)
     mount = replace(mount, read_only=boolean(fields.get("readonly", "false"), what))
+    if boolean(fields.get("volume-nocopy", "false"), what):
+        mount = with_option(mount, "nocopy", what)
     for key, value in fields.items():
         if key.startswith("tmpfs-"):
             mount = with_option(mount, f"{key.removeprefix('tmpfs-')}={value}", what)

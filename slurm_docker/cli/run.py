@@ -133,6 +133,7 @@ def build(
         pull=_choice(options, "--pull", PULLS, "missing"),
         quiet=options.on("--quiet"),
         mounts=(*filter(mount_syntax.has_effect, mounts), *wiring.mounts(host)),
+        volumes_from=tuple(options.all("--volumes-from")),
         gpus=gpus,
         driver_capabilities=capabilities,
         user=options.last("--user"),

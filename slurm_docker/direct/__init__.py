@@ -176,6 +176,8 @@ class Direct:
         self.request = schema.load_strictly(RunRequest, schema.dump(request))
         if request.detach or request.reuse != "never":
             raise unavailable("a container that outlives its command, or that others enter,")
+        if request.volumes_from or any(mount.volume for mount in request.mounts):
+            raise unavailable("a named volume, or another container's,")
         plan = planner.plan(request)
         _check_volumes(plan.image)
         if (plan.root or request.writable) and not request.dry_run:

@@ -37,6 +37,11 @@ def _job() -> str:
     return os.environ.get("SLURM_JOB_ID", "0")
 
 
+def own_job() -> str:
+    """Returns JOB.CLUSTER, with which the names of this job's pins start."""
+    return f"{_job()}.{_cluster()}"
+
+
 def _link(store: Store, name: str, text: str) -> str:
     """Returns the text that the link has, which may be another's."""
     path = f"{store.path}/pins/{name}"
@@ -62,7 +67,7 @@ def make_directory(store: Store, name: str) -> str:
 
 def pin(store: Store, image_id: str) -> None:
     """Notes that this job reads an image. The pin's text is the first node to do so, and all others share a second."""
-    job = f"{_job()}.{_cluster()}"
+    job = own_job()
     node = os.uname().nodename
     # A full quota must not keep a job from starting.
     with contextlib.suppress(OSError):
@@ -112,7 +117,7 @@ def _is_only_here(path: str) -> bool:
 
 def pinned(store: Store) -> dict[str, str]:
     """Returns the IDs of the images that a removal here could take from a job, each with one such job."""
-    own = f"{_job()}.{_cluster()}."
+    own = f"{own_job()}."
     found = {}
     for name in listed(f"{store.path}/pins"):
         is_agreement = name.rpartition(".")[2].startswith("step")

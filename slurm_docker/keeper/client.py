@@ -194,6 +194,10 @@ class Keeper:
         return self.ask(LocateRankZero())
 
     def plan(self, request: RunRequest) -> Description:
+        if any(mount.volume for mount in request.mounts):
+            from ..images import volumes
+
+            request = volumes.located(request)
         self._request = request
         frame = self._open(request)
         self.handles += frame.fds

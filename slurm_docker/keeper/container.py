@@ -119,6 +119,8 @@ class Container:
         # Whether a process may run in it that no monitor watches.
         self.may_have_strays = False
         self.log: Log | None = None
+        # The paths of its pins on volumes.
+        self.pins: set[str] = set()
         # Held while it is built, and while its descriptors are used.
         self.lock = threading.Lock()
         self.failure: SdockerError | None = None

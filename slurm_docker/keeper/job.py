@@ -22,7 +22,7 @@ from ..plan.model import Plan
 from ..rootfs.lower import Lower
 from ..rootfs.namespaces import Namespaces
 from ..wire.config import Config
-from . import output
+from . import output, volumes
 from .audit import Audit
 from .container import KILLED, Container, Task, now
 from .services import Services
@@ -186,6 +186,8 @@ class Job:
                 last.notices.append(notice)
         finally:
             self.audit.note(container)
+            if container.first.request.metadata.remove or container.failure:
+                volumes.release(container)
             with self._changed:
                 container.ended = now()
                 container.state = "exited"
@@ -203,6 +205,9 @@ class Job:
             self.storage.disown(files, container)
         if container.log and log_too:
             container.log.remove()
+        if log_too:
+            volumes.release(container)
+            volumes.remove_anonymous(self.storage, container)
 
     def forget(self, containers: Sequence[Container]) -> None:
         """Removes ended ones."""

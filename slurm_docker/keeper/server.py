@@ -26,7 +26,7 @@ from ..wire import config as policy
 from ..wire.operations import ListContainers
 from ..wire.run import RunRequest
 from ..wire.values import IdMaps
-from . import callers, output, start
+from . import callers, output, start, volumes
 from .connection import Connection
 from .context import Context
 from .facts import Memory
@@ -139,6 +139,8 @@ class Keeper:
             with contextlib.suppress(OSError):
                 os.unlink(self._address)
             output.save_for_good(self.job.containers(), self.job.storage.namespaces)
+            for container in self.job.containers():
+                volumes.release(container)
             self.job.storage.unmount_all()
             # Slurm is about to look for us, and sdockerd removes the directories that it has made.
             if not self._is_sites:

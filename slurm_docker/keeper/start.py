@@ -25,7 +25,7 @@ from ..wire import shim_protocol as shim
 from ..wire.helpers import Attachment
 from ..wire.run import Description, RunRequest, Source, Sources, Started
 from ..wire.values import Account, Mount
-from . import output
+from . import output, volumes
 from .container import Container, Task
 from .context import Context
 from .job import name_taken
@@ -130,7 +130,9 @@ def _attachments(plan: Plan, binds: dict[str, Source]) -> list[Attachment]:
     # Below these, what is mounted later has to show inside, or a path that is not yet triggered would fail there.
     automounts = [entry.point for entry in mountinfo.read(kind="autofs")]
     for mount in plan.mounts:
-        if mount.kind != "bind":
+        if mount.kind == "volume":
+            attachments.append(Attachment(replace(mount, kind="bind")))
+        elif mount.kind != "bind":
             attachments.append(Attachment(mount))
         elif source := binds.get(mount.target):
             is_wanted = mount.follows_host or any(is_within(point, source.path) for point in automounts)
@@ -153,6 +155,8 @@ def _build_once(context: Context, container: Container, lower: Lower, sources: S
             storage.require_space(context.config)
         with files.lock:
             storage.use(files, container, lower, context.progress)
+            volumes.take(container)
+            volumes.fill_empty(storage, container, context.connection.progress)
             container.build(storage, _attachments(container.plan, sources.binds), mounts, context.connection.progress)
     except protocol.Hangup:
         raise
@@ -225,6 +229,7 @@ def _finish(context: Context, container: Container, task: Task) -> None:
 def run(context: Context, request: RunRequest) -> None:
     connection, job = context.connection, context.job
     context.is_quiet = request.quiet
+    request = volumes.resolved(job, request)
     decision = _decide(context, connection.caller(), request)
     seen_as = decision.description if isinstance(decision, Join) else decision.plan.describe()
     connection.send(seen_as, [job.storage.namespaces.users])

@@ -55,6 +55,12 @@ def source_refusal(path: str, origin: str, config: Config) -> SdockerError | Non
     return None
 
 
+def check_volume_name(name: str) -> None:
+    if not re.fullmatch(r"[a-zA-Z0-9][a-zA-Z0-9_.-]{1,254}", name):
+        hint = f"use 2 to 255 letters, digits and _.-, or for a directory write ./{name[:200]}"
+        raise SdockerError(f"{name[:200]!r} is not a volume's name", hint)
+
+
 def _checked(mount: Mount, config: Config) -> Mount | None:
     if not mount.target.startswith("/"):
         raise SdockerError(

@@ -95,6 +95,10 @@ class RunRequest:
     unmounts: Annotated[tuple[str, ...], MAX_REPEATS] = ()
     # The user asked not to see their home, which a running container may have mounted.
     without_home: bool = False
+    # Containers whose binds and volumes it gets too, each as NAME or NAME:MODE.
+    volumes_from: Annotated[tuple[str, ...], MAX_REPEATS] = ()
+    # The directory of the kept container that this starts.
+    kept: str = ""
     front_end: FrontEnd = "sdocker"
 
 

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from ..common.frozen import dataclass, field
 
-MountKind = Literal["bind", "tmpfs", "scratch", "directory"]
+MountKind = Literal["bind", "volume", "tmpfs", "scratch", "directory"]
 LogDriver = Literal["none", "json-file", "local", "journald"]
 Status = Literal["ok", "warn", "fail", "skip"]
 Route = Literal["none", "cdi", "hook", "binds", "amd"]
@@ -24,6 +24,9 @@ class Mount:
     mode: int = 0o1777
     # `user` mounts were asked for. The others are left out where they can't be had.
     origin: Literal["user", "default", "site", "launcher"] = "user"
+    # A volume's name, and whether it gets the image's files while it is empty. Its `source` is filled in later.
+    volume: str = ""
+    fills: bool = True
 
 
 @dataclass(frozen=True)

@@ -95,7 +95,7 @@ def test_any_path_survives_mounts_quoting(name, read_only):
     assert mount == Mount("bind", "/x", f"/{name}", read_only)
 
 
-@pytest.mark.parametrize("text", ["data:/x", ":/x", "/a:/b:shared", "/a:/b:ro:x"])
+@pytest.mark.parametrize("text", ["data/set:/x", "d:/x", "~:/x", ":/x", "/a:/b:shared", "/a:/b:ro:x"])
 def test_bad_volumes(text):
     with pytest.raises(SdockerError):
         mount_syntax.volume(text, "/h")

@@ -1,0 +1,160 @@
+"""Volumes: directories in the user's store that containers mount by name. All of this works outside a job too."""
+
+import os
+import re
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ..common.errors import NotFound, SdockerError
+from ..common.frozen import replace
+from ..plan.mounts import check_volume_name
+from ..wire import config
+from ..wire.files import Unreadable
+from ..wire.lasting import Kept, Volume
+from ..wire.run import RunRequest
+from . import lasting, places
+from .index import Store, Stores
+
+DATA = "_data"
+# Docker's label for a volume that was given no name.
+ANONYMOUS = "com.docker.volume.anonymous"
+Filters = Mapping[str, Sequence[str]]
+FILTERS = ("name", "label", "driver", "dangling")
+PRUNE_FILTERS = ("label", "label!", "all")
+
+
+def own_store() -> Store:
+    return Stores(places.of_node(config.read())).own
+
+
+def data_path(store: Store, name: str) -> str:
+    check_volume_name(name)
+    return f"{store.path}/volumes/{name}/{DATA}"
+
+
+def located(request: RunRequest) -> RunRequest:
+    """Gives each volume that the request names its path. The keeper makes those that are missing."""
+    store = own_store()
+    mounts = [*request.mounts]
+    for index, mount in enumerate(mounts):
+        if mount.volume and not mount.source:
+            mounts[index] = replace(mount, source=data_path(store, mount.volume))
+    return replace(request, mounts=tuple(mounts))
+
+
+def provide(directory: str, labels: Mapping[str, str] = {}) -> None:
+    if not lasting.exists(directory):
+        lasting.create(directory, Volume(os.path.basename(directory), int(time.time()), {**labels}), [DATA])
+
+
+def _directory(store: Store, name: str) -> str:
+    if name.startswith(".") or not lasting.exists(directory := f"{store.path}/volumes/{name}") or "/" in name:
+        raise NotFound(f"get {name[:200]}: no such volume", "`sdocker volume ls` lists yours")
+    return directory
+
+
+def _described(directory: str, volume: Volume) -> dict[str, Any]:
+    return {
+        "CreatedAt": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(volume.created)),
+        "Driver": "local",
+        "Labels": volume.labels or None,
+        "Mountpoint": f"{directory}/{DATA}",
+        "Name": os.path.basename(directory),
+        "Options": None,
+        "Scope": "local",
+    }
+
+
+def inspect(store: Store, name: str) -> dict[str, Any]:
+    """Returns the volume in the form of Docker's `volume inspect`."""
+    directory = _directory(store, name)
+    hint = f"that file has only its labels; the volume can still be mounted, and its files are in {directory}/{DATA}"
+    return _described(directory, lasting.read(Volume, directory, hint))
+
+
+def create(store: Store, name: str = "", labels: Mapping[str, str] = {}) -> dict[str, Any]:
+    """Returns what `inspect` does. As in Docker, a volume that exists is left as it is."""
+    if not name:
+        name = os.urandom(32).hex()
+        labels = {**labels, ANONYMOUS: ""}
+    provide(os.path.dirname(data_path(store, name)), labels)
+    return inspect(store, name)
+
+
+def _users(store: Store, directory: str) -> list[str]:
+    found = [*dict.fromkeys(map(str, lasting.users(directory)))]
+    for other in lasting.directories(f"{store.path}/kept"):
+        hint = "that container may need this volume; remove the container first"
+        if os.path.basename(directory) in lasting.read(Kept, other, hint).volumes:
+            found.append(f"the kept container {os.path.basename(other)}")
+    return found
+
+
+def _has_label(volume: Mapping[str, Any], text: str) -> bool:
+    key, equals, value = text.partition("=")
+    labels = volume["Labels"] or {}
+    return key in labels and (not equals or labels[key] == value)
+
+
+def _is_true(key: str, text: str) -> bool:
+    if text not in ("true", "1", "false", "0"):
+        raise SdockerError(f"--filter {key}={text}: neither true nor false", f"write {key}=true")
+    return text in ("true", "1")
+
+
+def _fits(store: Store, volume: Mapping[str, Any], key: str, values: Sequence[str]) -> bool:
+    if key in ("label", "label!"):
+        return all(_has_label(volume, text) for text in values) == (key == "label")
+    if key == "driver":
+        return "local" in values
+    if key == "dangling":
+        is_unused = not _users(store, os.path.dirname(volume["Mountpoint"]))
+        return any(_is_true(key, text) == is_unused for text in values)
+    try:
+        return any(re.search(text, volume["Name"]) for text in values)
+    except re.error as error:
+        raise SdockerError(f"--filter name: {error}", "it is a regular expression") from None
+
+
+def listing(store: Store, filters: Filters) -> list[dict[str, Any]]:
+    """Returns what `inspect` does for each, by name. One whose record is damaged is listed without labels."""
+    found = []
+    for directory in lasting.directories(f"{store.path}/volumes"):
+        try:
+            volume = _described(directory, lasting.read(Volume, directory, ""))
+        except Unreadable:
+            volume = _described(directory, Volume("", 0, {}))
+        if all(_fits(store, volume, key, values) for key, values in filters.items()):
+            found.append(volume)
+    return found
+
+
+def remove(store: Store, name: str) -> None:
+    directory = _directory(store, name)
+    users = _users(store, directory)
+    if users or not lasting.set_aside(directory):
+        by = ", ".join(users[:5]) or "a container that is just starting"
+        raise lasting.InUse(f"remove {name}: volume is in use by {by}", "remove its containers, or end their jobs")
+    lasting.empty_trash(f"{store.path}/volumes")
+
+
+def _size(directory: str) -> int:
+    paths = (f"{parent}/{name}" for parent, _, names in os.walk(directory) for name in names)
+    return sum(os.path.getsize(path) for path in paths if os.path.isfile(path) and not os.path.islink(path))
+
+
+def prune(store: Store, filters: Filters) -> tuple[list[str], int]:
+    """Removes the unused volumes that were given no name, or with the filter `all` any. Returns names and bytes."""
+    named_too = any(_is_true("all", text) for text in filters.get("all", ()))
+    removed = []
+    freed = 0
+    for volume in listing(store, {key: values for key, values in filters.items() if key != "all"}):
+        directory = os.path.dirname(volume["Mountpoint"])
+        if (named_too or _has_label(volume, ANONYMOUS)) and not _users(store, directory):
+            size = _size(volume["Mountpoint"])
+            if lasting.set_aside(directory):
+                removed.append(volume["Name"])
+                freed += size
+    lasting.empty_trash(f"{store.path}/volumes")
+    return removed, freed

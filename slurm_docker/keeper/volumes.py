@@ -1,0 +1,105 @@
+"""The volumes of a job's containers. A named one is in the user's store, and any other in the keeper's directory."""
+
+import contextlib
+import functools
+import os
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from ..common import forks
+from ..common.errors import SdockerError
+from ..common.frozen import replace
+from ..common.units import clean_path, is_within
+from ..images import lasting, volumes
+from ..rootfs.volumes import fill, needs_filling
+from ..wire.run import RunRequest
+from ..wire.values import Mount
+from .storage import Storage
+
+if TYPE_CHECKING:
+    from .container import Container
+    from .job import Job
+
+
+def _anonymous(storage: Storage, mount: Mount) -> Mount:
+    name = os.urandom(32).hex()
+    return replace(mount, kind="volume", volume=name, source=f"{storage.directory}/volumes/{name}/{volumes.DATA}")
+
+
+def _shared_by(job: "Job", text: str, taken: set[str]) -> list[Mount]:
+    """Returns the mounts that --volumes-from asks for, apart from those whose targets are taken."""
+    name, _, mode = text.partition(":")
+    if mode not in ("", "ro", "rw"):
+        raise SdockerError(f"--volumes-from {text}: {mode!r} is no mode", "write NAME, NAME:ro or NAME:rw")
+    plan = job.find(name).plan
+    mounts = [each for each in plan.mounts if each.origin == "user" and each.kind in ("bind", "volume")]
+    private = [each.target for each in plan.mounts if each.origin == "user" and each.kind == "scratch"]
+    covered = [*taken, *(each.target for each in plan.mounts if each.kind in ("bind", "volume", "tmpfs"))]
+    for path in (*private, *map(clean_path, plan.image.volumes)):
+        if not is_within(path, *covered):
+            hint = f"start {name} with a volume there: -v NAME:{path}"
+            raise SdockerError(f"--volumes-from {name}: its {path} is among its own files, and can't be shared", hint)
+    wanted = (each for each in mounts if each.target not in taken)
+    return [replace(each, read_only=each.read_only or mode == "ro", fills=False) for each in wanted]
+
+
+def resolved(job: "Job", request: RunRequest) -> RunRequest:
+    """Returns the request with other containers' volumes, and with a new one for each mount that has only a target.
+
+    Such a mount stays among the container's own files if ranks are to share that container, or if it is kept.
+    """
+    mounts = [*request.mounts]
+    if not request.task.launch and not request.kept:
+        for index, mount in enumerate(mounts):
+            if (mount.kind, mount.origin) == ("scratch", "user"):
+                mounts[index] = _anonymous(job.storage, mount)
+    for text in reversed(request.volumes_from):
+        mounts += _shared_by(job, text, {clean_path(each.target) for each in mounts if each.origin == "user"})
+    return replace(request, mounts=tuple(mounts), volumes_from=())
+
+
+def _directories(container: "Container") -> set[str]:
+    return {os.path.dirname(mount.source) for mount in container.plan.mounts if mount.kind == "volume"}
+
+
+def take(container: "Container") -> None:
+    """Makes its volumes if they are missing. They can't be removed until `release`."""
+    for directory in _directories(container):
+        volumes.provide(directory)
+        container.pins.add(lasting.pin(directory, container.id, os.uname().nodename))
+
+
+def fill_empty(storage: Storage, container: "Container", waiting: Callable[[], None]) -> None:
+    """With the lock of its files held, by one who uses them."""
+
+    def work(root: int, mount: Mount) -> forks.Answer:
+        storage.namespaces.enter_stage()
+        return fill(root, os.path.dirname(mount.source), mount.target)
+
+    assert container.files
+    for mount in container.plan.mounts:
+        if mount.kind != "volume":
+            continue
+        with forks.doing(f"use the volume {mount.volume}", "if its file system has purged it, remove the volume"):
+            is_wanted = needs_filling(os.path.dirname(mount.source)) and mount.fills
+        if is_wanted:
+            root = storage.root(container.files)
+            try:
+                fds = storage.namespaces.users, storage.namespaces.stage, root
+                forks.call(functools.partial(work, root, mount), *fds, waiting=waiting, seconds=None)
+            finally:
+                os.close(root)
+
+
+def release(container: "Container") -> None:
+    while container.pins:
+        lasting.unpin(container.pins.pop())
+
+
+def remove_anonymous(storage: Storage, container: "Container") -> None:
+    """Removes those of a container that has been released, unless another has them too."""
+    for directory in _directories(container):
+        if is_within(directory, storage.directory):
+            with contextlib.suppress(OSError):
+                os.rmdir(f"{directory}/pins")
+                storage.remove(directory)
