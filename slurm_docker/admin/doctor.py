@@ -13,7 +13,7 @@ from ..plan import references
 from ..wire import config as configuration
 from ..wire import sdockerd
 from ..wire.config import Config
-from ..wire.site import MakeCache
+from ..wire.site import CheckPolicy
 from ..wire.values import Finding
 from . import device_checks, isolation, layout, slurm_checks, user_checks
 
@@ -40,7 +40,7 @@ def _mode(is_direct: bool) -> Finding:
         return Finding("mode", "warn", detail, "unset SDOCKER_MODE, and allow user namespaces")
     if sdockerd.is_installed():
         try:
-            sdockerd.ask(MakeCache())
+            sdockerd.ask(CheckPolicy())
         except SdockerError as error:
             return Finding("mode", "fail", error.message, error.hint)
         return Finding("mode", "ok", "site mode: sdockerd answers")

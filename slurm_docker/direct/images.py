@@ -9,7 +9,7 @@ from typing import Any
 from ..common import streams
 from ..common.errors import SdockerError
 from ..common.frozen import replace
-from ..images import files
+from ..images import archives, enroot_files
 from ..images.callbacks import User
 from ..images.packed import Packed
 from ..plan import references, settings
@@ -101,7 +101,10 @@ class Images:
 
         def load() -> None:
             self.user.progress(f"importing {path} on {os.uname().nodename}")
-            with files.only_image(path) as packed:
+            source = (
+                contextlib.nullcontext(enroot_files.read(path)) if request.is_squashfs else archives.only_image(path)
+            )
+            with source as packed:
                 list(self.docker.events("/images/load", data=streams.gathered(_archive(packed, tag))))
 
         image = self._find(tag) if request.dry_run else self._made_once(tag, load)

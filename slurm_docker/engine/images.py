@@ -75,7 +75,7 @@ class Exchange:
 
     def _in_library(self, name: str) -> Named | None:
         stored = self.library.find(name)
-        if stored and stored.name and stored.store is not self.library.stores.cache:
+        if stored and stored.name:
             return Named(stored.entry.id, os.path.getmtime(stored.store.name_path(stored.name.name)))
         # The node's own images have no date of naming.
         try:

@@ -94,10 +94,6 @@ def provide(path: str, uid: int, mode: int = 0o700) -> None:
         raise SdockerError(f"can't make {path}: {error.strerror}", "tell the admins") from None
 
 
-def provide_cache(config: Config, uid: int) -> None:
-    provide(site.user_cache(config, uid), uid)
-
-
 def remove(path: str) -> None:
     """rm follows no link, even in a tree that changes under it, and takes any depth, which shutil doesn't."""
     if os.path.lexists(path) and is_roots_alone(os.path.dirname(path)):

@@ -6,7 +6,6 @@ import shutil
 import socket
 
 from ..common import kernel, syscalls
-from ..common.errors import SdockerError
 from ..keeper import server
 from ..slurm import cgroups, slurmd
 from ..wire import protocol, site
@@ -115,9 +114,6 @@ def start(client: socket.socket, caller: Caller, config: Config) -> None:
     directory = directories.of_keeper(config, path)
     sweeping.note(path, directory, cgroups.job_directories(caller.cgroups))
     directories.provide(directory, caller.uid)
-    # A keeper can do without, as pulls then go to the user's own store.
-    with contextlib.suppress(SdockerError):
-        directories.provide_cache(config, caller.uid)
     listener = _bind(path, caller)
 
     for cgroup in extern:

@@ -3,15 +3,12 @@
 import contextlib
 import logging
 import os
-import time
 
 from ..common.errors import SdockerError
 from ..plan import references
 from ..wire import config
 from ..wire.config import Config
 
-# A file that is being saved can be absent or empty for a moment, which reads as the defaults.
-SETTLE_SECONDS = 2
 log = logging.getLogger(__name__)
 
 
@@ -31,14 +28,12 @@ class Policy:
         self.last_valid = Config()
         self._error: SdockerError | None = None
         self._stamp: object = None
-        self._since = 0.0
 
     def refresh(self) -> None:
         stamp = _stamp()
         if stamp == self._stamp:
             return
         self._stamp = stamp
-        self._since = time.monotonic()
         try:
             self.last_valid = references.checked(config.read(config.PATH))
             self._error = None
@@ -50,7 +45,3 @@ class Policy:
         if self._error:
             raise self._error
         return self.last_valid
-
-    def is_settled(self) -> bool:
-        """Whether the file is valid and has stood for a while. No eviction can be undone, so each waits for this."""
-        return self._error is None and time.monotonic() >= self._since + SETTLE_SECONDS

@@ -6,7 +6,7 @@ import time
 
 from ..common.errors import SdockerError
 from ..wire import protocol, site
-from . import audit, callers, directories, gpus, images, keepers, namespaces
+from . import audit, callers, gpus, images, keepers, namespaces
 from .callers import Caller
 from .policy import Policy
 
@@ -35,8 +35,7 @@ def _answer(client: socket.socket, caller: Caller, frame: protocol.Frame, policy
     elif frame.holds(site.MakeNamespace):
         namespace, maps = namespaces.make(caller, caller.account(), config)
         protocol.send(client, protocol.Done(maps), [namespace])
-    elif frame.holds(site.MakeCache):
-        directories.provide_cache(config, caller.uid)
+    elif frame.holds(site.CheckPolicy):
         protocol.send(client, protocol.Done())
     elif frame.holds(site.PublishInventory):
         gpus.publish(config)

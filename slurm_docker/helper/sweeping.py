@@ -1,17 +1,13 @@
-"""Removes what ended jobs have left, and the caches that the node's disk has no room for."""
+"""Removes what ended jobs have left."""
 
 import contextlib
 import glob
-import logging
 import os
-import shutil
 import signal
-import subprocess
 import time
 from collections.abc import Callable, Sequence
 
 from ..common.files import write_file
-from ..common.units import parse_size
 from ..slurm import cgroups
 from ..slurm.jobs import JobWatch
 from ..wire import site
@@ -20,9 +16,7 @@ from . import directories
 from .policy import Policy
 
 THOROUGH_SECONDS = 60
-IDLE_SECONDS = 3600
 PROLOG_SECONDS = 120
-log = logging.getLogger(__name__)
 
 
 def note(socket_path: str, directory: str, job_cgroups: Sequence[str]) -> None:
@@ -92,32 +86,6 @@ def _remove_prolog_records() -> None:
                 os.unlink(path)
 
 
-def _size(path: str) -> int:
-    done = subprocess.run(["du", "-sx", "--block-size=1", path], capture_output=True, check=False)
-    return int(done.stdout.split()[0]) if done.stdout else 0
-
-
-def _last_use(cache: str) -> float:
-    times = [0.0]
-    for name in ("names", "partial"):
-        with contextlib.suppress(OSError):
-            times.append(os.lstat(f"{cache}/{name}").st_mtime)
-    return max(times)
-
-
-def evict_caches(config: Config) -> None:
-    """A user's own sdocker keeps a cache within its limit. Root only measures one, and removes it as a whole."""
-    top = config.stores.cache_directory
-    wanted = parse_size(config.images.evict_below, "images.evict_below")
-    # A fetch may be under way, after which its user's sdocker makes room.
-    limit = 2 * parse_size(config.stores.cache_per_user, "stores.cache_per_user")
-    for cache in sorted(glob.glob(f"{glob.escape(top)}/{site.CACHE_PREFIX}[0-9]*"), key=_last_use):
-        is_idle = 0 < _last_use(cache) < time.time() - IDLE_SECONDS
-        if (is_idle and shutil.disk_usage(top).free < wanted) or _size(cache) > limit:
-            directories.remove(cache)
-            log.info("evicted the cache %s", cache)
-
-
 class Schedule:
     """Tells the server when a fork has something to sweep. Looking costs it a few small reads for each keeper."""
 
@@ -127,7 +95,7 @@ class Schedule:
 
     def due(self, policy: Policy) -> Callable[[], None] | None:
         ended = [name for name in _noted_keepers() if not self._jobs.has_steps(_job_of(name))]
-        is_thorough = time.monotonic() >= self._next_thorough and policy.is_settled()
+        is_thorough = time.monotonic() >= self._next_thorough
         if is_thorough:
             self._next_thorough = time.monotonic() + THOROUGH_SECONDS
 
@@ -137,6 +105,5 @@ class Schedule:
             if is_thorough:
                 _remove_unnoted(policy.last_valid)
                 _remove_prolog_records()
-                evict_caches(policy.last_valid)
 
         return sweep if ended or is_thorough else None

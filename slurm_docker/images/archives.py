@@ -142,3 +142,11 @@ def opened(path: str, chunks: Iterable[bytes] | None = None) -> Iterator[list[Pa
         if not images:
             raise ValueError(f"it has no image for {architecture()}")
         yield images
+
+
+@contextlib.contextmanager
+def only_image(path: str) -> Iterator[Packed]:
+    with opened(path) as images:
+        if len(images) > 1:
+            raise SdockerError(f"{path} holds {len(images)} images", "`sdocker load` it, and run one by its name")
+        yield images[0]

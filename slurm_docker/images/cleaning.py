@@ -119,11 +119,3 @@ def usage(store: Store) -> Usage:
     sizes, needed = {path: _size(path) for path in _files(store)}, _needed(store, set())
     unneeded = sum(size for path, size in sizes.items() if path not in needed)
     return Usage(len(_files_in(f"{store.path}/images")), len(pins.pinned(store)), sum(sizes.values()), unneeded)
-
-
-def shrink(store: Store, size: int, kept: str) -> None:
-    """For a cache: drops the names that were used least recently, apart from `kept`, until it fits."""
-    by_use = sorted(store.names(), key=lambda name: os.stat(store.name_path(name.name)).st_mtime)
-    others = [name.name for name in by_use if name.name != kept]
-    while collect(store) is not None and others and sum(map(_size, _files(store))) > size:
-        unname(store, others.pop(0))

@@ -1,8 +1,6 @@
 """Images in files. All reading and converting happens here, as the user and on the job's account."""
 
-import contextlib
 import os
-from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..common.errors import SdockerError
@@ -12,7 +10,6 @@ from ..wire.store import LAYER
 
 if TYPE_CHECKING:
     from .index import Stored
-    from .packed import Packed
     from .writing import Writer
 
 PREFIXES = ("docker-archive:", "oci-archive:")
@@ -33,45 +30,30 @@ def path_of(text: str) -> str:
     return os.path.realpath(text.removeprefix(next((prefix for prefix in PREFIXES if text.startswith(prefix)), "")))
 
 
-@contextlib.contextmanager
-def only_image(text: str) -> "Iterator[Packed]":
-    from . import archives, enroot_files
-
-    path = path_of(text)
-    with (
-        contextlib.nullcontext([enroot_files.read(path)])
-        if resolve(text).is_squashfs
-        else archives.opened(path) as images
-    ):
-        if len(images) > 1:
-            raise SdockerError(f"{path} holds {len(images)} images", "`sdocker load` it, and run one by its name")
-        yield images[0]
-
-
 def add_to(writer: "Writer", text: str) -> "Stored":
-    from . import enroot_files
+    from . import archives, enroot_files
 
     if resolve(text).is_squashfs:
         return writer.add_squashfs(path_of(text), enroot_files.settings(path_of(text)))
-    with only_image(text) as image:
+    with archives.only_image(path_of(text)) as image:
         return writer.add_packed(image)
 
 
 def describe(text: str) -> tuple[str, dict[str, Any], int]:
-    """Its ID, its config and its size."""
+    """Returns the ID, the config and the size of the image in a file."""
     import hashlib
 
-    from . import configs, enroot_files
+    from . import archives, configs, enroot_files
 
-    source, path = resolve(text), path_of(text)
+    source = resolve(text)
+    path = path_of(text)
     if source.is_squashfs:
-        known_by, config = (
-            os.fsencode(source.name),
-            configs.new_config(enroot_files.settings(path), (), os.path.getmtime(path)),
-        )
+        known_by = os.fsencode(source.name)
+        config = configs.new_config(enroot_files.settings(path), (), os.path.getmtime(path))
     else:
-        with only_image(text) as image:
-            known_by, config = image.config, configs.checked_config(image.config)
+        with archives.only_image(path) as image:
+            known_by = image.config
+        config = configs.checked_config(known_by)
     return f"sha256:{hashlib.sha256(known_by).hexdigest()}", config, os.path.getsize(path)
 
 
@@ -88,7 +70,7 @@ def _unreadable(text: str, error: OSError) -> SdockerError:
 
 
 def handle(name: str) -> tuple[str, int]:
-    """The name that a file has now, and a handle on it."""
+    """Opens a part of an image. Returns the name that the part has now, and its descriptor."""
     path = name.removeprefix(LAYER) if name.startswith(LAYER) else name.split(":", 2)[2]
     try:
         fd = os.open(path, os.O_PATH)

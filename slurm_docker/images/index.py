@@ -12,7 +12,8 @@ from ..common.frozen import replace
 from ..common.units import architecture
 from ..plan import settings
 from ..wire import schema
-from ..wire.store import LAYER, Entry, FoundImage, Name, Places
+from ..wire.store import LAYER, Entry, Name, Places
+from ..wire.values import Image
 
 T = TypeVar("T")
 BUILD_CACHE = "build-cache"
@@ -105,13 +106,13 @@ class Store:
         return self._locate(name)[1]
 
     def all_names(self, start: str = "") -> list[Name]:
-        """Those of every architecture. `start` spares reading the files of names that begin otherwise."""
+        """Returns the names of every architecture. `start` spares reading the files of names that begin otherwise."""
         start = start.replace("/", "+")
         files = (each for each in listed(f"{self.path}/names") if each.startswith(start) or _is_id(each[:64]))
         return [*filter(None, (self._read(self._name_of, f"{self.path}/names/{each}") for each in files))]
 
     def names(self, start: str = "") -> list[Name]:
-        """Those of the images that this node can run."""
+        """Returns the names of the images that this node can run."""
         return [name for name in self.all_names(start) if name.architecture == architecture()]
 
     def names_by_digest(self, text: str) -> list[Name]:
@@ -154,7 +155,7 @@ class Stored(NamedTuple):
         return dict(json.loads(self.entry.config))
 
     def paths(self) -> list[str]:
-        """The lowest first."""
+        """Returns the paths of its files, the lowest first."""
         return [self.store.layer_path(file.key) for file in self.entry.files]
 
     def is_whole(self) -> bool:
@@ -174,21 +175,25 @@ class Stored(NamedTuple):
         """Version 1's lowest file has no whiteouts, so an image of one file is fine as it is."""
         return self.entry.version == 1 and len(self.entry.files) > 1
 
-    def found(self, name: str) -> FoundImage:
-        config = self.config()
-        image = settings.of_config(name, self.entry.id, config.get("config") or {})
-        parts = tuple(LAYER + path for path in reversed(self.paths()))
-        layers = tuple(config["rootfs"]["diff_ids"] or ())
-        return FoundImage(replace(image, parts=parts), self.name.digest if self.name else "", layers)
+    def digest(self) -> str:
+        """Returns the manifest's digest if the image was pulled, or its archive's version if it was made of one."""
+        return self.name.digest if self.name else ""
+
+    def layers(self) -> tuple[str, ...]:
+        return tuple(self.config()["rootfs"]["diff_ids"] or ())
+
+    def image(self, name: str) -> Image:
+        """Returns the image as the planner takes it."""
+        image = settings.of_config(name, self.entry.id, self.config().get("config") or {})
+        return replace(image, parts=tuple(LAYER + path for path in reversed(self.paths())))
 
 
 class Stores:
-    """Those of one user on one node."""
+    """The stores that one user can read on one node."""
 
     def __init__(self, places: Places) -> None:
         self.places = places
         named = os.environ.get("SDOCKER_STORE")
-        self.is_named = bool(named or places.template)
         if not named:
             home = os.path.expanduser("~")
             named = (places.template or "{home}/.local/share/sdocker/images").replace("{uid}", str(os.getuid()))

@@ -10,8 +10,8 @@ from ..common.errors import NotFound, SdockerError
 from ..plan import references
 from ..wire import config, sdockerd
 from ..wire.run import FILE_IMAGE
-from ..wire.site import MakeCache, NodeImage, RemovePrivateImage
-from ..wire.store import FindImage, Name
+from ..wire.site import NodeImage, RemovePrivateImage
+from ..wire.store import Name
 from . import cleaning, files, migration, node_images, pins, places, staging, writing
 from .callbacks import User
 from .index import Store, Stored, Stores
@@ -63,7 +63,7 @@ class Library:
         self.stores = Stores(self.places)
 
     def allowed(self, text: str) -> str:
-        """The whole name."""
+        """Returns the whole name, unless the policy refuses it."""
         if refusal := references.refusal(name := references.parse(text), self.config):
             raise refusal
         return str(name)
@@ -102,7 +102,7 @@ class Library:
         return stored
 
     def listing(self) -> list[ImageInfo]:
-        """The newest first. Of several with one name, only the one that would run."""
+        """Lists the images, the newest first. Of several with one name, it has only the one that would run."""
         stored = [_row(name) for store in self.stores.all for name in store.names()]
         rows: dict[object, ImageInfo] = {}
         for row in (*stored, *map(_row, node_images.listing(self.config))):
@@ -110,7 +110,7 @@ class Library:
         return sorted(rows.values(), key=lambda row: -row.created)
 
     def inspect(self, text: str) -> dict[str, object]:
-        """In the form of Docker's `inspect`."""
+        """Describes an image as Docker's `inspect` does."""
         if files.is_file(text):
             image_id, settings, size = files.describe(text)
             is_unverified = False
@@ -138,7 +138,7 @@ class Library:
         }
 
     def history(self, text: str) -> tuple[dict[str, object], ...]:
-        """As OCI's config has it, the oldest first."""
+        """Returns the steps in an image's config, the oldest first."""
         if files.is_file(text):
             return tuple(files.describe(text)[1].get("history") or ())
         return tuple(self._anywhere(text).config().get("history") or ())
@@ -147,13 +147,13 @@ class Library:
         return writing.opened(self.stores.own, self.places)
 
     def name(self, writer: Writer, image: Stored, names: Sequence[str]) -> None:
-        """Without a name it could not be listed."""
+        """Gives an image these names. With none it gets one of `unnamed`, so that it can be listed."""
         for name in names or [str(references.parse(f"unnamed:{image.entry.id[-64:][:12]}"))]:
             writer.name(image, name, _digest_under(image, name))
             pins.forget_agreement(writer.store, name)
 
     def own_copy(self, writer: Writer, text: str) -> Stored:
-        """The image in the user's own store."""
+        """Returns the image in the user's own store, and copies it there if need be."""
         if files.is_file(text):
             references.check_files_allowed(self.config)
             return files.add_to(writer, text)
@@ -161,13 +161,13 @@ class Library:
         return writer.add_stored(stored)._replace(name=stored.name)
 
     def readable(self, text: str) -> Stored:
-        """The image in any store, for what is to be made of it."""
+        """Returns the image from any store, checked and updated, so that its files can be read."""
         if files.is_file(text):
             with self.writing() as writer:
                 return self.own_copy(writer, text)
         stored = self._anywhere(text)
         stored.check_whole()
-        if stored.needs_migration() and os.access(stored.store.path, os.W_OK):
+        if stored.needs_migration():
             stored = migration.migrated(stored, self.places, self.user.progress)
         if stored.is_unverified():
             self.user.warn(f"{text} was stored by release 0.2, which could lose files; if you can, make it again")
@@ -176,18 +176,13 @@ class Library:
     def pull(self, text: str) -> Pulled:
         before = self.find(text)
         was_sound = before is None or (before.is_whole() and not before.is_unverified())
-        if sdockerd.is_installed() and not (self.places.cache or self.stores.is_named):
-            with contextlib.suppress(sdockerd.Down):
-                sdockerd.ask(MakeCache())
-            self.places = places.of_node(self.config)
-            self.stores = Stores(self.places)
-        found = self.user.find_image(FindImage(self.allowed(text), self.places, "always"))
-        is_same = before and found.image and before.entry.id == found.image.id
-        return Pulled(found.digest, not (is_same and was_sound))
+        stored = self.user.fetch(self.stores, self.allowed(text), "", always=True)
+        is_same = before and before.entry.id == stored.entry.id
+        return Pulled(stored.digest(), not (is_same and was_sound))
 
     def collect(self, store: Store, only: str = "") -> int:
         """Returns the bytes freed."""
-        grace = cleaning.SITE_GRACE_SECONDS * (store.path in self.places.site_stores)
+        grace = cleaning.SITE_GRACE_SECONDS if store.path in self.places.site_stores else 0
         if (freed := cleaning.collect(store, only, grace)) is None:
             self.user.progress(f"something is being written to {store.path}; `sdocker image prune` frees space later")
         return freed or 0
@@ -210,8 +205,10 @@ class Library:
             self.user.progress(
                 f"job {job} may be reading it; `sdocker image prune` frees its space when that has ended"
             )
-        deleted = [f"Deleted: {image_id}"] * (store.entry(image_id) is None)
-        return [*(f"Untagged: {_shown(name.name)}" for name in names), *deleted]
+        lines = [f"Untagged: {_shown(name.name)}" for name in names]
+        if store.entry(image_id) is None:
+            lines.append(f"Deleted: {image_id}")
+        return lines
 
     def remove(self, text: str, force: bool) -> Sequence[str]:
         """Returns the lines to print."""

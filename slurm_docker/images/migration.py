@@ -1,5 +1,6 @@
 """Brings an image of version 1 of the store to the present version, when it is first used."""
 
+import os
 from collections.abc import Callable
 
 from ..common.errors import SdockerError
@@ -9,8 +10,10 @@ from .index import Stored
 
 
 def migrated(stored: Stored, places: Places, progress: Callable[[str], None]) -> Stored:
-    """One of all the tasks that want it does the work. Where that fails, as on a full quota, it runs as it is."""
+    """Returns the updated image. In a site's store or on a full quota, that is the image as it was."""
     store = stored.store
+    if not os.access(store.path, os.W_OK):
+        return stored
 
     def work(tell: Callable[[str], None]) -> None:
         with writing.opened(store, places) as writer:

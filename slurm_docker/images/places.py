@@ -14,7 +14,7 @@ DOCKERS_FILE = "/etc/docker/daemon.json"
 
 
 def _cache(config: Config) -> str:
-    """Returns the user's cache on this node, if sdockerd has made one."""
+    """Returns the user's cache on this node, if release 0.2 has left one."""
     path = user_cache(config, os.getuid())
     with contextlib.suppress(OSError):
         if os.lstat(path).st_uid == os.getuid():
@@ -32,7 +32,6 @@ def of_node(config: Config) -> Places:
         template=config.stores.user,
         site_stores=config.stores.site,
         cache=_cache(config),
-        cache_size=parse_size(config.stores.cache_per_user, "stores.cache_per_user"),
         max_size=parse_size(config.stores.max_image_size, "stores.max_image_size"),
         max_files=config.stores.max_image_files,
         stall_seconds=config.images.pull_stall_seconds,

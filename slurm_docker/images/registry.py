@@ -102,7 +102,7 @@ class Remote:
     def _check_size(self, size: int) -> None:
         if size > self._places.max_size:
             cause = f"it is larger than {show_size(self._places.max_size)}"
-            raise SdockerError(cause, "name a store with SDOCKER_STORE; the site sets stores.max_image_size")
+            raise SdockerError(cause, "use a smaller image; the site sets stores.max_image_size")
 
     def _inspect(self, source: Reference, *options: str) -> bytes:
         return self._session.run(["inspect", "--raw", *options, f"docker://{source}"], watcher=self._watcher)

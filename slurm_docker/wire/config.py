@@ -15,8 +15,9 @@ NETWORKS = ("host", "none", "bridge")
 RETIRED = {
     "docker": ("spare_containers", "spare_sandboxes"),
     "engine": ("directory",),
-    "images": ("build",),
+    "images": ("build", "evict_below"),
     "registries": ("shared",),
+    "stores": ("cache_per_user",),
 }
 
 
@@ -43,7 +44,6 @@ class Images:
     allow: tuple[str, ...] = ("*",)
     deny: tuple[str, ...] = ()
     min_free_space: str = "2g"
-    evict_below: str = "10g"
     pull_stall_seconds: int = 120
     from_files: Literal["auto", "allow", "deny"] = "auto"
     work_directory: str = ""
@@ -54,7 +54,6 @@ class Stores:
     user: str = ""
     site: tuple[str, ...] = ()
     cache_directory: str = "/var/cache/sdocker"
-    cache_per_user: str = "50g"
     max_image_size: str = "200g"
     max_image_files: int = 5000000
 
@@ -100,7 +99,8 @@ class Ranges:
 
     @property
     def pool(self) -> range:
-        return range(self.pool_start, self.pool_start + self.pool_users * self.pool_block * bool(self.pool_start))
+        size = self.pool_users * self.pool_block if self.pool_start else 0
+        return range(self.pool_start, self.pool_start + size)
 
 
 @dataclass(frozen=True)
@@ -196,8 +196,6 @@ def _with_known_networks(config: Config) -> Config:
 
 def _check_numbers(config: Config) -> None:
     parse_size(config.images.min_free_space, "images.min_free_space")
-    parse_size(config.images.evict_below, "images.evict_below")
-    parse_size(config.stores.cache_per_user, "stores.cache_per_user")
     parse_size(config.stores.max_image_size, "stores.max_image_size")
     for section in ("docker", "images", "limits", "gpus"):
         for key, value in vars(getattr(config, section)).items():
@@ -264,7 +262,7 @@ def _check_names(config: Config) -> None:
 
 
 def read(path: str = PATH) -> Config:
-    """The defaults, if there is no file."""
+    """Returns the policy, or the defaults if there is no file."""
     try:
         with open(path, "rb") as file:
             for status in (os.fstat(file.fileno()), os.stat(os.path.dirname(os.path.abspath(path)))):

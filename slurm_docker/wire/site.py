@@ -11,8 +11,6 @@ from .config import Config
 RUN = "/run/sdocker"
 KEEPERS = f"{RUN}/keepers"
 INVENTORY = f"{RUN}/gpus.json"
-# The policy may name a directory that has other things in it.
-CACHE_PREFIX = "sdocker-cache-"
 
 
 def keeper_socket(job: int, uid: int, gid: int) -> str:
@@ -20,8 +18,8 @@ def keeper_socket(job: int, uid: int, gid: int) -> str:
 
 
 def user_cache(config: Config, uid: int) -> str:
-    """The store on the node's disk for what one user has pulled."""
-    return f"{config.stores.cache_directory}/{CACHE_PREFIX}{uid}"
+    """Returns the store in which release 0.2 kept what one user had pulled on this node."""
+    return f"{config.stores.cache_directory}/sdocker-cache-{uid}"
 
 
 def node_store(config: Config) -> str:
@@ -40,8 +38,8 @@ class MakeNamespace:
 
 
 @dataclass(frozen=True)
-class MakeCache:
-    """Makes the caller's cache on this node. StartKeeper does that too."""
+class CheckPolicy:
+    """Succeeds if sdockerd takes requests, which it does while the policy is valid."""
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""The files of an image store, and the questions that are put to a user's stores.
+"""The files of an image store.
 
 names/NAME=ARCH    A Name. Version 1 left out the architecture.
 images/ID          An Entry.
@@ -8,10 +8,7 @@ build-cache/2/     BuildKit's cache, which images/build_cache.py describes.
 claims/, partial/  The files of fetches and writes that are under way.
 """
 
-from typing import Annotated, Literal
-
 from ..common.frozen import dataclass
-from .values import Image
 
 # A part of an image that is named by its content, and so never changes.
 LAYER = "layer:"
@@ -78,7 +75,7 @@ class BuildRecord:
 
 @dataclass(frozen=True)
 class Version:
-    """Of an image, as the first rank of a step found it."""
+    """The version of an image that the first rank of a step found."""
 
     fingerprint: str
     id: str
@@ -93,39 +90,11 @@ class Places:
 
     template: str
     site_stores: tuple[str, ...]
-    # The user's cache on this node, if it has an sdockerd.
+    # The user's cache on this node, if release 0.2 has left one. Nothing is added to it.
     cache: str
-    cache_size: int
     max_size: int
     max_files: int
     stall_seconds: int
     mirrors: tuple[str, ...]
     # Registries and networks that are reached without TLS.
     insecure: tuple[str, ...]
-
-
-@dataclass(frozen=True)
-class FindImage:
-    """Answered with FoundImage. `name` is a whole one, an ID, or a file's."""
-
-    name: str
-    places: Places
-    fetch: Literal["never", "missing", "always"]
-    # The job is going to read it.
-    pins: bool = False
-
-
-@dataclass(frozen=True)
-class FoundImage:
-    image: Image | None = None
-    digest: str = ""
-    layers: Annotated[tuple[str, ...], 1000] = ()
-
-
-@dataclass(frozen=True)
-class AgreeOnVersion:
-    """Answered with the Version that the step's first rank has offered."""
-
-    name: str
-    places: Places
-    offer: Version

@@ -45,8 +45,6 @@ def users():
         shutil.rmtree(user.files)
         shutil.rmtree(user.files.parent / ".local/share/sdocker", ignore_errors=True)
         shutil.rmtree(user.files.parent / "sdocker-output", ignore_errors=True)
-        for node in ("node1", "node2"):
-            shutil.rmtree(nodes.path(node, f"/var/cache/sdocker/sdocker-cache-{user.uid}"), ignore_errors=True)
     try:
         cleanup.settle()
     except AssertionError:

@@ -97,10 +97,7 @@ def test_a_bad_registry(user, fault, words):
     assert errors.count("pulling") == 1 and errors.count("sdocker: error") == 4
     # One pull asks three times for the manifest, twice for the config and once for each layer.
     assert server.seen.count("GET /v2/test") <= 7
-    assert (
-        name not in user.out("sdocker images")
-        and user.out("find /var/cache/sdocker/sdocker-cache-$UID -name '*.sqsh'") == ""
-    )
+    assert name not in user.out("sdocker images") and user.out("find ~/.local/share/sdocker -name '*.sqsh'") == ""
 
 
 def test_a_slow_pull_shows_progress_and_can_be_cancelled(user):

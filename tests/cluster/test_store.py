@@ -245,13 +245,21 @@ def test_a_full_store_and_bad_images_change_nothing(keeper, root):
     keeper.refused("srun sdocker run kept true", "later release")
 
 
-def test_a_users_cache_on_a_node_is_capped_and_listed(user):
-    for name in "abc":
-        with overrides.image("test/file", "head -c 3000000 /dev/urandom > /data"):
-            nodes.admin("node1", "sh", "-c", f"docker save test/file > {user.directory}/{name}.tar")
-    with overrides.policy('[stores]\ncache_per_user = "9m"'):
-        user.job("for name in a b a c; do sdocker run ./$name.tar true; done")
-        listed = user.out("sdocker images --format '{{.Repository}}'").split()
-        assert sorted(name[-5:] for name in listed if name[0] == "/") == ["a.tar", "c.tar"]
-    with overrides.policy('[stores]\ncache_per_user = "2m"'):
-        user.refused("srun sdocker run ./b.tar true", "b.tar", "that you may keep on a node")
+def test_a_pull_on_one_node_replaces_the_image_on_all_and_in_an_old_cache(user, root):
+    name = publish()
+    cache = f"/var/cache/sdocker/sdocker-cache-{user.uid}"
+    show = f"{NODE2} sdocker run {name} cat /version"
+    root.out(f"install -d -m 700 -o {user.name} {cache}", "node2")
+    try:
+        user.out(f"SDOCKER_STORE={cache} sdocker pull {name}", "node2")
+        publish("echo second > /version", name)
+        assert user.out(show) == "first"
+        assert user.out(f"sdocker pull {name} >&2; {show}") == "second"
+        assert user.out(f"sdocker image prune --all >&2; find {cache} -name '*.sqsh'", "node2") == ""
+        # What a job has pulled by itself is no different.
+        publish("echo third > /version", name)
+        assert user.out(f"sdocker rmi {name} >&2; {show}") == "third"
+        publish("echo fourth > /version", name)
+        assert user.out(f"sdocker pull {name} >&2; {show}") == "fourth"
+    finally:
+        root.out(f"rm -r {cache}", "node2")

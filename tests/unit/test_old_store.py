@@ -10,9 +10,11 @@ from lab import releases, stacks
 
 from slurm_docker.images import archives, cleaning, pins, places, writing
 from slurm_docker.images.callbacks import User
+from slurm_docker.images.finder import Finder
 from slurm_docker.images.index import Store
 from slurm_docker.wire.config import Config
-from slurm_docker.wire.store import LAYER, FindImage
+from slurm_docker.wire.run import RunRequest
+from slurm_docker.wire.store import LAYER
 
 pytestmark = pytest.mark.skipif(
     not (shutil.which("tar2sqfs") and releases.is_available()), reason="needs squashfs-tools-ng and git's history"
@@ -60,8 +62,8 @@ def files(paths):
 
 
 def for_a_job(name):
-    found = User().find_image(FindImage(whole(name), PLACES, "never", pins=True))
-    return [part.removeprefix(LAYER) for part in reversed(found.image.parts)]
+    image = Finder(User(), RunRequest(name, pull="never")).image()
+    return [part.removeprefix(LAYER) for part in reversed(image.parts)]
 
 
 @pytest.mark.parametrize("name", ["base", "ghost", "opaque"])

@@ -23,7 +23,8 @@ def test_the_example_shows_every_key_with_its_default():
 
 
 def test_keys_that_have_lost_their_meaning_are_passed_over():
-    text = b"[docker]\nspare_sandboxes = 0\nspare_containers = false\n[images]\nbuild = true\n[registries]\nshared = []"
+    text = b"[docker]\nspare_sandboxes = 0\nspare_containers = false\n[images]\nbuild = true\nevict_below = '1g'\n"
+    text += b"[registries]\nshared = []\n[stores]\ncache_per_user = '9g'"
     assert config.parse(text) == config.Config()
 
 

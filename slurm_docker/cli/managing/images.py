@@ -1,6 +1,5 @@
 """pull, images, inspect, history, rmi, tag, prune and `system df`."""
 
-import contextlib
 import fnmatch
 import os
 import sys
@@ -47,7 +46,7 @@ def pull(image: str, quiet: bool) -> None:
         click.echo("Using default tag: latest")
     answer = known.pull(image)
     if not quiet:
-        click.echo(f"Digest: {answer.digest}\n" * bool(answer.digest), nl=False)
+        click.echo(f"Digest: {answer.digest}")
         click.echo(f"Status: {'Downloaded newer image' if answer.is_new else 'Image is up to date'} for {name.short}")
     click.echo(name)
 
@@ -93,7 +92,8 @@ def ls(
         return named and not {"true", "1"} & {*wanted.get("dangling", ())}
 
     rows = [_row(entry, no_trunc) for entry in known.listing() if is_wanted(entry)]
-    usual = "table {{.Repository}}\t{{.Tag}}\t" + "{{.Digest}}\t" * digests + "{{.ID}}\t{{.CreatedSince}}\t{{.Size}}"
+    digest = "{{.Digest}}\t" if digests else ""
+    usual = "table {{.Repository}}\t{{.Tag}}\t" + digest + "{{.ID}}\t{{.CreatedSince}}\t{{.Size}}"
     click.echo(output.table(rows, output.chosen_form(form, usual, quiet), TITLES), nl=False)
 
 
@@ -115,8 +115,12 @@ def rmi(images: tuple[str, ...], force: bool) -> None:
     known = library()
 
     def remove(name: str) -> None:
-        with contextlib.suppress(*[NotFound] * force):
-            click.echo("".join(f"{line}\n" for line in known.remove(name, force)), nl=False)
+        try:
+            for line in known.remove(name, force):
+                click.echo(line)
+        except NotFound:
+            if not force:
+                raise
 
     succeeded = output.for_each(images, remove)
     build_cache.prune(known.stores.own, everything=False)
@@ -164,7 +168,9 @@ def history(image: str, quiet: bool, no_trunc: bool, form: str | None) -> None:
 
 
 @click.command(cls=Command)
-@click.option("--all", "-a", "cached_too", is_flag=True, help="Also your build cache, and your cache on this node.")
+@click.option(
+    "--all", "-a", "cached_too", is_flag=True, help="Also your build cache, and what release 0.2 cached here."
+)
 @click.option("--force", "-f", is_flag=True, expose_value=False, help="It never asks.")
 def prune(cached_too: bool) -> None:
     """Remove your images that have no name, and free what no image needs."""
