@@ -16,7 +16,7 @@ from ..rootfs import sources
 from ..task import run, services, surroundings
 from ..wire.run import FrontEnd, GpuChoice, RunRequest
 from ..wire.values import LogDriver, Metadata, Mount
-from . import flags, is_docker, mount_syntax, narrowing, values
+from . import flags, is_docker, mount_syntax, narrowing, own_defaults, values
 from .options import Options, parse
 
 PULLS = {when: when for when in ("missing", "always", "never")}
@@ -122,6 +122,11 @@ def build(
     volumes = [mount_syntax.volume(text, task.directory) for text in options.all("--volume")]
     mounts = [*volumes, *(mount_syntax.long_form(text, task.directory) for text in options.all("--mount"))]
     mounts += map(mount_syntax.tmpfs, options.all("--tmpfs"))
+    defaults = own_defaults.read()
+    usual = own_defaults.mounts(defaults, mounts)
+    configured = (*(mount.target for mount in usual), *(defaults.environment.keys() - env.keys()))
+    mounts += usual
+    env = defaults.environment | env
     devices, gpus, capabilities = _devices_and_gpus(options, mounts, env)
     network = options.last("--network") or ("bridge" if "--publish" in options else "host")
     image = files.resolve(arguments[0])
@@ -172,6 +177,7 @@ def build(
         open_stdin=options.on("--interactive"),
         cpuset=narrowing.cpuset(options.last("--cpuset-cpus")),
         cidfile=options.last("--cidfile"),
+        configured=configured,
     )
 
 

@@ -1,4 +1,4 @@
-"""What the policy and the node say about stores and registries."""
+"""What the policy, the user's config and the node say about stores and registries."""
 
 import contextlib
 import json
@@ -6,6 +6,7 @@ import os
 import re
 
 from ..common.units import parse_size
+from ..wire import user_config
 from ..wire.config import Config
 from ..wire.site import user_cache
 from ..wire.store import Places
@@ -29,7 +30,7 @@ def of_node(config: Config) -> Places:
         settings = json.load(file)
         mirrors, insecure = settings.get("registry-mirrors", []), settings.get("insecure-registries", [])
     return Places(
-        template=config.stores.user,
+        template=user_config.read().stores.user or config.stores.user,
         site_stores=config.stores.site,
         cache=_cache(config),
         max_size=parse_size(config.stores.max_image_size, "stores.max_image_size"),

@@ -44,6 +44,8 @@ class ContainerSpec:
     open_stdin: bool = False
     cpuset: tuple[int, ...] = ()
     cidfile: str = ""
+    # The targets of the mounts and the names of the variables that the user's config has added.
+    configured: tuple[str, ...] = ()
     # Gives a command line to run outside when the command has ended, while the container still stands.
     afterwards: Callable[[Description, Started], Sequence[str]] | None = None
 

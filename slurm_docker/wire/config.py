@@ -2,13 +2,15 @@
 
 import os
 import re
-from typing import Literal
+from collections.abc import Callable
+from typing import Literal, TypeVar
 
 from ..common.errors import SdockerError
 from ..common.frozen import dataclass, field, replace
 from ..common.units import parse_size
 from . import schema
 
+T = TypeVar("T")
 PATH = "/etc/sdocker/config.toml"
 NETWORKS = ("host", "none", "bridge")
 # Earlier releases' keys that have lost their meaning. A file may still have them.
@@ -148,14 +150,19 @@ class Config:
 
 
 def parse(data: bytes) -> Config:
+    return parse_with(_of_table, data)
+
+
+def parse_with(make: Callable[[dict[str, object]], T], data: bytes) -> T:
+    """`make` gets the table of a TOML file of version 1."""
     try:
-        return _parse(data)
+        return make(_table(data))
     except (ValueError, RecursionError):
         # Python refuses to read or print a number of thousands of digits.
         raise SdockerError("a number is too long, or a list is nested too deeply", "correct that value") from None
 
 
-def _parse(data: bytes) -> Config:
+def _table(data: bytes) -> dict[str, object]:
     import tomli
 
     try:
@@ -172,6 +179,10 @@ def _parse(data: bytes) -> Config:
         raise SdockerError(f"not valid TOML: {error}", hint) from None
     if table.get("version", 1) != 1:
         raise SdockerError(f"version = {table['version']!r} is unknown to this sdocker", "use version = 1")
+    return table
+
+
+def _of_table(table: dict[str, object]) -> Config:
     config = _with_known_networks(schema.load_strictly(Config, _without_retired(table)))
     _check_numbers(config)
     _check_pool(config.ranges)
@@ -256,7 +267,11 @@ def _check_names(config: Config) -> None:
     for kind in config.devices.cdi_kinds:
         if kind.count("/") != 1 or "=" in kind or kind == "nvidia.com/gpu":
             raise SdockerError(f"devices.cdi_kinds: {kind!r} can't be one", "write VENDOR/CLASS; GPUs come anyway")
-    for name in config.environment:
+    check_variables(config.environment)
+
+
+def check_variables(environment: dict[str, str]) -> None:
+    for name in environment:
         if not name or "=" in name:
             raise SdockerError(f"environment: {name!r} is not a variable's name")
 

@@ -140,7 +140,8 @@ def test_dry_run_starts_and_creates_nothing(anyone):
         300 << 20,
         1,
     )
-    assert {"type": "bind", "source": f"{anyone.directory}/new", "target": "/data", "read_only": True} in plan["mounts"]
+    mount = {"type": "bind", "source": f"{anyone.directory}/new", "target": "/data", "read_only": True}
+    assert mount | {"origin": "command line"} in plan["mounts"]
     assert "at /data, read-only" in anyone.out(f"{RUN} {flags}")
     assert not list(anyone.files.glob("[!.]*"))
 

@@ -11,11 +11,24 @@ import pytest
 from slurm_docker.common.errors import SdockerError
 from slurm_docker.keeper.handlers import HANDLERS
 from slurm_docker.plan import references
-from slurm_docker.wire import config, files, helpers, lasting, operations, protocol, run, schema, site, store, values
+from slurm_docker.wire import (
+    config,
+    files,
+    helpers,
+    lasting,
+    operations,
+    protocol,
+    run,
+    schema,
+    site,
+    store,
+    user_config,
+    values,
+)
 
 FIXTURES = Path(__file__).parent / "fixtures"
 V1 = FIXTURES / "v1"
-MODULES = (config, files, helpers, lasting, operations, protocol, run, site, store, values)
+MODULES = (config, files, helpers, lasting, operations, protocol, run, site, store, user_config, values)
 OPERATIONS = operations.Operation.__subclasses__()
 # Only what root reads needs limits. A keeper is its user's own.
 REQUESTS = [site.AppendAudit, site.FindNodeImages, site.UpdateNodeStore, site.SavePrivateImage]
