@@ -1,12 +1,13 @@
 """Every test here runs on the lab, and fails if it leaves anything behind or drains a node."""
 
+import re
 import secrets
 import shutil
 import subprocess
 
 import pytest
-from lab import build, cleanup, driving, nodes, overrides
-from lab.settings import IN_VM, STATE
+from lab import build, cleanup, cluster, driving, nodes, overrides
+from lab.settings import IN_VM, NODES, STATE
 
 # One node, so that a test knows where to look. `ON=` lifts that.
 SETUP = """
@@ -17,19 +18,32 @@ srun() { command srun --quiet ${ON---nodelist=node1} "$@"; }
 """
 
 
-def _convert_images():
-    """Otherwise a test would get a line on stderr if it happened to be the first to use an image on a node."""
-    for node in ("node1", "node2"):
-        names = nodes.path(node, "/var/cache/sdocker/sdocker-node-images/names")
-        if missing := [name for name in build.IMAGES if not any(names.glob(f"*{name.replace('/', '+')}*"))]:
-            nodes.admin(node, "sdocker", "inspect", *missing)
+def _missing(store, images):
+    return [name for name in images if not any(store.glob(f"names/*{name.replace('/', '+')}*"))]
+
+
+@pytest.fixture(scope="session", autouse=True)
+def lab():
+    if not nodes.init_pid("node1"):
+        pytest.exit("the lab is down; run the tests with `scripts/lab test`", returncode=1)
+    yield
+    cleanup.await_sweep()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def lab_images(request, lab):
+    """The MPI images take a lab a minute of CPU, so it gets them only for a file that names one of the MPIs."""
+    names = build.IMAGES if re.search("openmpi|mpich", request.path.read_text()) else build.SMALL_IMAGES
+    cluster.add_images(names)
+    return names
 
 
 @pytest.fixture(autouse=True)
-def users():
-    if not nodes.init_pid("node1"):
-        pytest.exit("the lab is down; run the tests with `scripts/lab test`", returncode=1)
-    _convert_images()
+def users(lab_images):
+    # Otherwise a test would get a line on stderr if it happened to be the first to use an image on a node.
+    for node in NODES:
+        if missing := _missing(nodes.path(node, "/var/cache/sdocker/sdocker-node-images"), lab_images):
+            nodes.admin(node, "sdocker", "inspect", *missing)
     made = []
 
     def make(name, setup=""):
@@ -82,13 +96,11 @@ def direct(users):
 
 
 @pytest.fixture
-def alone(users):
+def alone(users, lab_images):
     """A user with no range and no Docker, on nodes that no admin has set up. Their store has the lab's images."""
     template = STATE / "home/.store"
-    if not template.exists():
-        for name in build.IMAGES:
-            nodes.admin("node1", "env", "SDOCKER_STORE=/home/.store.new", "sdocker", "tag", name, name)
-        template.with_name(".store.new").rename(template)
+    for name in _missing(template, lab_images):
+        nodes.admin("node1", "env", "SDOCKER_STORE=/home/.store", "sdocker", "tag", name, name)
     user = users("user2", "export SDOCKER_STORE=$PWD/.store")
     subprocess.run(["cp", "--archive", "--link", template, user.files / ".store"], check=True)
     subprocess.run(["chown", "--recursive", f"{user.uid}:{user.uid}", user.files / ".store"], check=True)

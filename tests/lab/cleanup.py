@@ -46,7 +46,6 @@ def leftovers():
             "/var/lib/docker/containers",
             "/run/sdocker/jobs",
             "/run/sdocker/keepers",
-            "/run/sdocker/private/notes",
             "/var/cache/sdocker/jobs",
         ):
             found += _listing(node, directory)
@@ -76,6 +75,15 @@ def settle():
     until(lambda: not leftovers(), lambda: f"these to go: {leftovers()}")
     reasons = nodes.admin("node1", "sinfo", "--noheader", "--list-reasons", "--format=%N: %E")
     assert not reasons, f"drained: {reasons}{_ends_of_logs()}"
+
+
+def await_sweep():
+    """Waits until sdockerd has dropped its notes of keepers. That can take two seconds, so `settle` doesn't."""
+
+    def notes():
+        return [note for node in NODES for note in _listing(node, "/run/sdocker/private/notes")]
+
+    until(lambda: not notes(), lambda: f"these to go: {notes()}")
 
 
 def private_tags(node="node1"):

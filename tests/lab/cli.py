@@ -17,7 +17,8 @@ def _parser():
     # scripts/lab has taken it already, as the settings are read on import.
     parser.add_argument("--release", help="of Debian: bookworm, trixie (the default) or testing; it goes first")
     commands = parser.add_subparsers(dest="command", required=True)
-    commands.add_parser("up", help="start the lab, and install the checkout's code in it")
+    up = commands.add_parser("up", help="start the lab, and install the checkout's code in it")
+    up.add_argument("--small", action="store_true", help="leave out the MPI images, until a test needs them")
     commands.add_parser("down", help="stop the lab and remove all but its cache")
     commands.add_parser("demo", help="show docker run leaking and sdocker run holding")
     commands.add_parser(
@@ -44,11 +45,11 @@ def _parser():
 
 
 @contextlib.contextmanager
-def _running():
+def _running(images=build.IMAGES):
     """The lab, left as it was found: up or down."""
     was_up = all(nodes.init_pid(node) for node in NODES)
     try:
-        cluster.up()
+        cluster.up(images)
         yield
     finally:
         if not was_up:
@@ -63,15 +64,15 @@ def _test(arguments):
     # With these, all would take more than CI's 25 minutes.
     arguments = arguments or ["-m", "not slow"]
 
-    def on_other_labs(action):
+    def on_other_labs(*words):
         return [
-            subprocess.Popen([CHECKOUT / "scripts/lab", action], env=os.environ | {"SDOCKER_LAB_NAME": name})
+            subprocess.Popen([CHECKOUT / "scripts/lab", *words], env=os.environ | {"SDOCKER_LAB_NAME": name})
             for name in (worker_lab(NAME, number) for number in range(1, options.labs))
         ]
 
-    with _running():
+    with _running(build.SMALL_IMAGES):
         try:
-            if any([lab.wait() for lab in on_other_labs("up")]):  # noqa: C419, as all must be waited for
+            if any([lab.wait() for lab in on_other_labs("up", "--small")]):  # noqa: C419, as all must be waited for
                 raise LabError("one of the labs did not start")
             workers = [f"--numprocesses={options.labs}", "--dist=worksteal"] * (options.labs > 1)
             return subprocess.run([build.tools(), "-B", "-m", "pytest", *workers, *arguments], cwd=CHECKOUT).returncode
@@ -96,7 +97,7 @@ def _dispatch():
         command = nodes.command(argv, options.node, options.user)
         os.execv(command[0], command)
     elif options.command == "demo":
-        with _running():
+        with _running(build.SMALL_IMAGES):
             demo.show()
     elif options.command == "bench":
         with _running():
@@ -105,7 +106,7 @@ def _dispatch():
         with _running():
             soak.run(options.jobs)
     elif options.command == "up":
-        cluster.up()
+        cluster.up(build.SMALL_IMAGES if options.small else build.IMAGES)
         say("up; try: scripts/lab exec -- srun --gres=gpu:1 sdocker run lab/debian nvidia-smi -L")
     else:
         cluster.down()

@@ -57,7 +57,29 @@ def _on_all_nodes(work):
         list(pool.map(work, NODES))
 
 
-def up():
+def up(images=build.IMAGES):
+    """Starts the lab unless it runs, with at least these images in its nodes' Docker."""
+    _start()
+    add_images(images)
+
+
+def add_images(names):
+    """Imports those of the lab's images that the nodes' Docker has not been given yet."""
+
+    def add(node):
+        for name in names:
+            mark = STATE / node / f"has-{name.replace('/', '+')}"
+            if not mark.exists():
+                changes = [f"--change={instruction}" for instruction in build.IMAGES[name][1]]
+                with open(build.image(name), "rb") as archive:
+                    nodes.admin(node, "docker", "import", *changes, "-", name, stdin=archive)
+                mark.touch()
+
+    with _locked():
+        _on_all_nodes(add)
+
+
+def _start():
     os.umask(0o022)
     recipe = _digest([HERE / "node", HERE / "gpu", HERE / "build.py"]) + repr((SUITE, OPTIONS))
 
@@ -103,7 +125,7 @@ def _boot():
     cable = ["ip", "link", "add", "eth0", "type", "veth", "peer", "name", "eth0", "netns", "/proc/self/fd/0"]
     with open(f"/proc/{nodes.init_pid('node2')}/ns/net") as far_end:
         nodes.admin("node1", *cable, stdin=far_end)
-    _on_all_nodes(_set_up_node)
+    _on_all_nodes(lambda node: nodes.admin(node, "/lab/node/setup", node, NODES[node]))
 
 
 def _start_node(node):
@@ -129,14 +151,6 @@ def _start_node(node):
         raise LabError(f"{node} did not boot:\n{Path(log.name).read_text()}")
     cgroups.settle(node)
     (directory / "init").write_text(f"{int(answer)} {nodes.started_at(int(answer))}")
-
-
-def _set_up_node(node):
-    nodes.admin(node, "/lab/node/setup", node, NODES[node])
-    for name, (_, instructions) in build.IMAGES.items():
-        changes = [f"--change={instruction}" for instruction in instructions]
-        with open(build.image(name), "rb") as archive:
-            nodes.admin(node, "docker", "import", *changes, "-", name, stdin=archive)
 
 
 def _install():

@@ -13,7 +13,7 @@ import textwrap
 import time
 
 from . import nodes
-from .settings import CHECKOUT, STATE, USERS
+from .settings import CHECKOUT, NODES, STATE, USERS
 
 # Only ever a limit on hanging. An emulated machine can raise it.
 PATIENCE = float(os.environ.get("SDOCKER_LAB_PATIENCE", "90"))
@@ -26,6 +26,14 @@ def until(condition, what):
         assert time.monotonic() < deadline, f"gave up waiting for {what() if callable(what) else what}"
         time.sleep(0.05)
     return result
+
+
+def _await_steps(job):
+    """Waits up to a second for the job's slurmstepds to remove their sockets. Polling squeue takes much more CPU."""
+    for _ in range(20):
+        if not any(any(nodes.path(node, "/var/spool/slurmd").glob(f"node?_{job}.*")) for node in NODES):
+            return
+        time.sleep(0.05)
 
 
 def without_sruns_lines(errors):
@@ -135,7 +143,11 @@ class User:
         return until(lambda: text in self.read(name) and self.read(name), lambda: f"{text!r} in {self.read(name)!r}")
 
     def wait_job(self, job):
-        until(lambda: not self.run(f"squeue --noheader --jobs={job}").stdout, f"job {job} to end")
+        def has_ended():
+            _await_steps(job)
+            return not self.run(f"squeue --noheader --jobs={job}").stdout
+
+        until(has_ended, f"job {job} to end")
         return self.read("out")
 
     def write(self, name, content, mode=0o644):

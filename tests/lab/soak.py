@@ -84,6 +84,7 @@ def _partial_files(user):
 
 def _check_idle(users):
     cleanup.settle()
+    cleanup.await_sweep()
     driving.until(lambda: not _users_processes(), lambda: f"these to end: {_users_processes()}")
     for user in users.values():
         driving.until(lambda user=user: not _partial_files(user), f"{user.name}'s partial files to go")
