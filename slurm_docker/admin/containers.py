@@ -42,7 +42,7 @@ def _row(job: int, uid: int, container: ContainerInfo) -> Row:
     return Row(
         id=container.id,
         name=container.name,
-        state="running" if container.running else "exited",
+        state=container.state,
         job=job,
         step=container.plan.allocation.step,
         user=names.user(uid)[0],

@@ -1,6 +1,6 @@
 """The `sdocker` command: parsing and printing only.
 
-May import: admin, engine, task, keeper, rootfs, images, devices, mpi, slurm, plan, launcher, wire, common.
+May import: admin, api, engine, task, keeper, rootfs, images, devices, mpi, slurm, plan, launcher, wire, common.
 """
 
 import importlib
@@ -26,9 +26,9 @@ def dispatch(words: list[str]) -> None:
             "--help",
         ]
     # Every rank comes this way, and importing click would cost each of them more than the rest does.
-    if words[:2] in (["container", "run"], ["container", "exec"]):
+    if words[:2] in (["container", "run"], ["container", "create"], ["container", "exec"]):
         words = words[1:]
-    if words[:1] in (["run"], ["exec"], ["launch"]):
+    if words[:1] in (["run"], ["create"], ["exec"], ["launch"]):
         importlib.import_module(f".{words[0]}", __name__).main(words[1:])
     else:
         from . import commands

@@ -14,17 +14,12 @@ from ..task.run import backend
 from ..wire import addresses
 from . import admin, flags, is_docker, shell, submit
 from .dry_run import describe_gpu
-from .managing import building, containers, engine, general, images, logins, push, requests, transfer, volumes
+from .managing import building, containers, engine, general, images, life, logins, push, requests, transfer, volumes
 from .options import Flag
 
 # Docker's commands that sdocker lacks, with what to do instead.
 ABSENT = {
-    "create": "use `sdocker run -d`",
-    "start": "use `sdocker run -d`; srun --container-name keeps a container's files between steps",
-    "restart": "use `sdocker rm -f`, and `sdocker run -d` again",
-    "attach": "use `sdocker logs -f`, or `sdocker exec -it`",
     "network": "the site sets up the networks; containers share the node's by default",
-    "top": "use `sdocker exec NAME ps`",
     "buildx": "use `sdocker build`",
     "builder": "`sdocker image prune --all` removes the cache of builds",
     "prune": "use `sdocker image prune` or `sdocker container prune`",
@@ -65,6 +60,8 @@ def _like_docker_run(name: str, table: Sequence[Flag], summary: str) -> click.Co
 
 ON_CONTAINERS = [
     _like_docker_run("run", flags.RUN, "Run a command in a container, as this task."),
+    _like_docker_run("create", flags.RUN, "Make a container that waits for `start`."),
+    *(life.start, life.restart, life.attach, life.pause, life.unpause, life.rename, life.top, life.diff),
     _like_docker_run("exec", flags.EXEC, "Run a command in a running container, as this task."),
     *(containers.ps, containers.logs, containers.wait, containers.stop, containers.kill, containers.rm),
     *(containers.stats, containers.port, transfer.cp, transfer.commit, transfer.export),

@@ -103,7 +103,7 @@ def act(task: socket.socket, keeper: socket.socket, pid: int) -> None:
     lacks_cpus = wanted.request.cpus and os.sched_getaffinity(0) != affinity
     if client.needs_the_task(wanted) or wiring.has_own_order(host) or is_misplaced or lacks_cpus:
         _decline()
-    sources.check(wanted.request.mounts, wanted.creatable)
+    sources.check(wanted.request.mounts, wanted.process.creatable)
     warnings = os.pread(2, 65536, 0)
     os.dup2(errors, 2)
     os.write(2, warnings)

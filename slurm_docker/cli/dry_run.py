@@ -100,7 +100,7 @@ def _describe(run: ContainerSpec, plan: Description, mode: str, host: Mapping[st
             for mount in plan.mounts
             if mount.kind != "directory" and not sources.is_left_out(mount)
         ],
-        "ulimits": {LIMITS[number]: limits for number, limits in run.ulimits.items()},
+        "ulimits": {LIMITS[number]: limits for number, *limits in run.process.ulimits},
         "env": env,
         "env_origins": _variables_origins(run, plan, env),
         "store": None if mode == "direct" else _store(),

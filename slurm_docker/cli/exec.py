@@ -8,7 +8,7 @@ from ..devices import observe
 from ..mpi import wiring
 from ..plan.command import Command
 from ..task import run as client
-from ..wire.run import RunRequest
+from ..wire.run import Process, RunRequest
 from . import flags, run
 from .options import parse
 
@@ -34,9 +34,7 @@ def main(words: Sequence[str]) -> None:
     command = Command(tuple(arguments[1:]), "", env, defaults=wiring.variables(host | env, arguments))
     run.close_stdin_as_docker_does(options)
     try:
-        client.start(
-            client.ContainerSpec(request, command, options.on("--tty"), open_stdin=options.on("--interactive")), host
-        )
+        client.start(client.ContainerSpec(request, command, Process(tty=options.on("--tty"))), host)
     except NotFound as error:
         report(error)
         sys.exit(1)

@@ -6,20 +6,20 @@ from collections.abc import Mapping, Sequence
 from typing import Any, get_args
 
 from ..common.errors import SdockerError, tell
+from ..common.frozen import replace
 from ..common.units import parse_signal, parse_size
 from ..devices import observe
 from ..images import files
-from ..mpi import wiring
-from ..plan.command import Command
 from ..plan.model import SLURM_COMMANDS
 from ..rootfs import sources
-from ..task import run, services, surroundings
-from ..wire.run import FrontEnd, GpuChoice, RunRequest
+from ..task import run
+from ..wire.run import FrontEnd, GpuChoice, Process, RunRequest, Settings
 from ..wire.values import LogDriver, Metadata, Mount
 from . import flags, is_docker, mount_syntax, narrowing, own_defaults, values
 from .options import Options, parse
 
 PULLS = {when: when for when in ("missing", "always", "never")}
+STREAMS = ("stdin", "stdout", "stderr")
 LOG_DRIVERS = {name: name for name in get_args(LogDriver)}
 
 
@@ -87,6 +87,8 @@ def _metadata(options: Options, arguments: Sequence[str], network: str) -> Metad
         stop_signal=parse_signal(stop_signal, "--stop-signal") if stop_signal else 0,
         stop_seconds=int(seconds),
         remove=options.on("--rm"),
+        health_check=values.health_check(options),
+        log_size=values.log_size(options.all("--log-opt")),
     )
 
 
@@ -107,9 +109,39 @@ def _devices_and_gpus(
     return devices, tuple(choices), capabilities
 
 
-def _command(options: Options, arguments: Sequence[str], host: Mapping[str, str], env: dict[str, str]) -> Command:
-    entrypoint = options.last("--entrypoint") if "--entrypoint" in options else None
-    return Command(tuple(arguments[1:]), entrypoint, env, defaults=wiring.variables({**host, **env}, arguments))
+def _withheld(options: Options) -> tuple[int, ...]:
+    """Returns the streams that --attach leaves out."""
+    attached = [text.lower() for text in options.all("--attach")]
+    if unknown := {*attached} - {*STREAMS}:
+        raise SdockerError(f"--attach {unknown.pop()}: there is no such stream", "write stdin, stdout or stderr")
+    if attached and options.on("--detach"):
+        raise SdockerError("--attach can't go with --detach", "leave one out")
+    if options.on("--interactive"):
+        attached += ["stdin"] if attached else []
+    return tuple(number for number, name in enumerate(STREAMS) if attached and name not in attached)
+
+
+def _process(options: Options, arguments: Sequence[str], env: dict[str, str], volumes: Sequence[Mount]) -> Process:
+    return Process(
+        arguments=tuple(arguments[1:]),
+        entrypoint=options.last("--entrypoint") if "--entrypoint" in options else None,
+        env=env,
+        tty=options.on("--tty"),
+        open_stdin=options.on("--interactive"),
+        stdin_once=options.on("--interactive") and not options.on("--detach"),
+        ulimits=tuple(
+            (number, *limits) for number, limits in dict(map(values.ulimit, options.all("--ulimit"))).items()
+        ),
+        cpuset=narrowing.cpuset(options.last("--cpuset-cpus")),
+        creatable=tuple(mount.source for mount in volumes),
+    )
+
+
+def _log_driver(options: Options) -> Any:
+    """A script for Docker may ask for the log of a container that has run in the foreground."""
+    is_wanted = options.on("--detach") or "--log-opt" in options or _withheld(options) == (1, 2)
+    is_wanted = is_wanted or (is_docker() and not options.on("--rm"))
+    return _choice(options, "--log-driver", LOG_DRIVERS, "local" if is_wanted else "none")
 
 
 def build(
@@ -137,7 +169,7 @@ def build(
         task=task,
         pull=_choice(options, "--pull", PULLS, "missing"),
         quiet=options.on("--quiet"),
-        mounts=(*filter(mount_syntax.has_effect, mounts), *wiring.mounts(host)),
+        mounts=tuple(filter(mount_syntax.has_effect, mounts)),
         volumes_from=tuple(options.all("--volumes-from")),
         gpus=gpus,
         driver_capabilities=capabilities,
@@ -150,7 +182,7 @@ def build(
         shm_size=parse_size(options.last("--shm-size", "0"), "--shm-size"),
         read_only=options.on("--read-only"),
         mount_directory=not options.on("--no-mount-cwd"),
-        log_driver=_choice(options, "--log-driver", LOG_DRIVERS, "local" if options.on("--detach") else "none"),
+        log_driver=_log_driver(options),
         outside_commands=SLURM_COMMANDS if options.on("--slurm-commands") else (),
         dry_run=options.on("--dry-run"),
         detach=options.on("--detach"),
@@ -166,19 +198,8 @@ def build(
         metadata=_metadata(options, arguments, network),
         front_end=front_end(),
     )
-    request, display = services.connected(request, host, env)
-    request, command = surroundings.provided(request, _command(options, arguments, host, display | env), host)
-    return run.ContainerSpec(
-        request,
-        command,
-        tty=options.on("--tty"),
-        ulimits=dict(map(values.ulimit, options.all("--ulimit"))),
-        creatable=tuple(mount.source for mount in volumes),
-        open_stdin=options.on("--interactive"),
-        cpuset=narrowing.cpuset(options.last("--cpuset-cpus")),
-        cidfile=options.last("--cidfile"),
-        configured=configured,
-    )
+    wanted = run.for_this_task(Settings(request, _process(options, arguments, env, volumes)), host)
+    return replace(wanted, cidfile=options.last("--cidfile"), withheld=_withheld(options), configured=configured)
 
 
 def closes_stdin(options: Options) -> bool:
@@ -188,10 +209,7 @@ def closes_stdin(options: Options) -> bool:
 
 def close_stdin_as_docker_does(options: Options) -> None:
     if closes_stdin(options):
-        null = os.open(os.devnull, os.O_RDONLY)
-        if null:
-            os.dup2(null, 0)
-            os.close(null)
+        run.withhold([0])
 
 
 def show_help(options: Options, command: str) -> None:
@@ -204,13 +222,20 @@ def show_help(options: Options, command: str) -> None:
 def carry_out(wanted: run.ContainerSpec, options: Options, host: Mapping[str, str]) -> None:
     if options.on("--json") and not options.on("--dry-run"):
         raise SdockerError("--json goes with --dry-run", "add --dry-run, or put --json after the image for the command")
-    sources.check(wanted.request.mounts, wanted.creatable)
+    sources.check(wanted.request.mounts, wanted.process.creatable)
     if wanted.request.dry_run:
         from . import dry_run
 
         dry_run.show(wanted, host, options.on("--json"))
+    elif wanted.request.only_creates:
+        print(run.create(wanted))
+    elif wanted.withheld == (1, 2):
+        from ..task import attachment
+
+        print(container := run.start(replace(wanted, request=replace(wanted.request, detach=True)), host), flush=True)
+        attachment.feed(container)
     else:
-        run.start(wanted, host)
+        print(run.start(wanted, host))
 
 
 def from_words(

@@ -6,9 +6,12 @@ import resource
 from collections.abc import Mapping, Sequence
 
 from ..common.errors import SdockerError, suggest, tell
-from ..common.units import architecture, as_os_text, parse_size
+from ..common.units import architecture, as_os_text, parse_duration, parse_size
+from ..plan import settings
 from ..plan.gpus import split_names
 from ..wire.run import GpuChoice
+from ..wire.values import HealthCheck
+from .options import Options
 
 # In the kernel's order, so that a name's position is its number.
 LIMITS = "cpu fsize data stack core rss nproc nofile memlock as locks sigpending msgqueue nice rtprio rttime".split()
@@ -160,3 +163,25 @@ def driver_requirements(env: Mapping[str, str]) -> dict[str, str]:
     return {
         name: value for name, value in env.items() if name.startswith(("NVIDIA_REQUIRE_", "NVIDIA_DISABLE_REQUIRE"))
     }
+
+
+def health_check(options: Options) -> HealthCheck:
+    given = [name for name in options if name.startswith("--health-")]
+    if options.on("--no-healthcheck"):
+        if given:
+            raise SdockerError(f"--no-healthcheck can't go with {given[0]}", "leave one out")
+        return HealthCheck(("NONE",))
+    if not given:
+        return HealthCheck()
+    if not re.fullmatch(r"[0-9]{1,9}", retries := options.last("--health-retries", "0")):
+        raise SdockerError(f"--health-retries {retries}: not a number of tries", "write 3")
+    flags = (f"--health-{name}" for name in ("interval", "timeout", "start-period", "start-interval"))
+    times = [parse_duration(options.last(flag, "0"), flag) for flag in flags]
+    line = options.last("--health-cmd")
+    return HealthCheck(("CMD-SHELL", line) if line else (), int(retries), *times)
+
+
+def log_size(texts: Sequence[str]) -> int:
+    """Returns the bytes that --log-opt lets a log keep."""
+    given = dict(text.partition("=")[::2] for text in texts)
+    return settings.log_size(given)

@@ -17,6 +17,10 @@ class NotFound(SdockerError):
     """No container or image has this name, or the container has ended. Docker's commands end with 1 for that."""
 
 
+class AlreadyRunning(SdockerError):
+    """A container was to be started, and runs."""
+
+
 class NoNamespaces(SdockerError):
     """The node allows this user no user namespace."""
 

@@ -1,9 +1,10 @@
-"""Sizes, number lists, signals and paths, as Docker and Slurm write them."""
+"""Sizes, times, number lists, signals and paths, as Docker and Slurm write them."""
 
 import os
 import posixpath
 import re
 import signal
+import time
 
 from .errors import SdockerError
 
@@ -17,6 +18,15 @@ def parse_size(text: str, what: str) -> int:
     if size >= 2**63:
         raise SdockerError(f"{what}: {text!r} is too large", "write it as 512m or 2g")
     return size
+
+
+def parse_duration(text: str, what: str) -> int:
+    """Returns the nanoseconds of a time such as 1m30s."""
+    units = {"ns": 1, "us": 10**3, "ms": 10**6, "s": 10**9, "m": 60 * 10**9, "h": 3600 * 10**9}
+    part = r"([0-9]{1,6}(?:\.[0-9]{1,9})?)(ns|us|ms|s|m|h)"
+    if not re.fullmatch(f"0|(?:{part}){{1,6}}", text):
+        raise SdockerError(f"{what}: {text!r} is not a length of time", "write it as 500ms, 30s or 1m30s")
+    return sum(round(float(number) * units[unit]) for number, unit in re.findall(part, text))
 
 
 def show_size(size: float) -> str:
@@ -67,3 +77,24 @@ def parse_signal(text: str, what: str) -> int:
 def architecture() -> str:
     """This machine's, by Docker's name."""
     return {"x86_64": "amd64", "aarch64": "arm64"}.get(os.uname().machine, os.uname().machine)
+
+
+def since(then: float) -> str:
+    """Says how long ago a time was, in Docker's words."""
+    seconds = int(time.time() - then)
+    hours = round(seconds / 3600)
+    for limit, words in (
+        (seconds < 1, "Less than a second"),
+        (seconds == 1, "1 second"),
+        (seconds < 60, f"{seconds} seconds"),
+        (seconds < 120, "About a minute"),
+        (seconds < 3600, f"{seconds // 60} minutes"),
+        (hours == 1, "About an hour"),
+        (hours < 48, f"{hours} hours"),
+        (hours < 24 * 14, f"{hours // 24} days"),
+        (hours < 24 * 60, f"{hours // 24 // 7} weeks"),
+        (hours < 24 * 730, f"{hours // 24 // 30} months"),
+    ):
+        if limit:
+            return words
+    return f"{hours // 24 // 365} years"

@@ -27,8 +27,8 @@ from ..rootfs.sources import Source, make_directories
 from ..slurm import controller
 from ..wire import config, schema
 from ..wire.helpers import Inventory
-from ..wire.run import Description, RunRequest, Started, TaskView
-from ..wire.values import Account, IdMaps, Image, Mount, Selection
+from ..wire.run import Description, Process, RunRequest, Started, TaskView
+from ..wire.values import Account, IdMaps, Image, Metadata, Mount, Selection
 from . import configuration, overrides, pipeline, supervisor
 from .api import Docker
 from .images import Images
@@ -174,7 +174,9 @@ class Direct:
         planner = self._planner()
         # It is read as a keeper would read it, so that the same limits hold.
         self.request = schema.load_strictly(RunRequest, schema.dump(request))
-        if request.detach or request.reuse != "never":
+        if request.metadata.health_check.test[1:] or request.metadata.log_size != Metadata().log_size:
+            raise unavailable("a health check or --log-opt")
+        if request.detach or request.only_creates or request.reuse != "never":
             raise unavailable("a container that outlives its command, or that others enter,")
         if request.volumes_from or any(mount.volume for mount in request.mounts):
             raise unavailable("a named volume, or another container's,")
@@ -195,7 +197,9 @@ class Direct:
 
         return supervisor.start(self.node.state, start_container)
 
-    def start(self, opened: Mapping[Mount, Source | None], variables: Mapping[str, str]) -> tuple[list[int], Started]:
+    def start(
+        self, opened: Mapping[Mount, Source | None], variables: Mapping[str, str], process: Process
+    ) -> tuple[list[int], Started]:
         plan = self.planned
         # No container knows of the others here, so chance has to spread them.
         cpus = sorted(os.sched_getaffinity(0))

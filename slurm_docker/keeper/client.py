@@ -5,7 +5,7 @@ import os
 import socket
 import struct
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Literal, TypeVar
 
 from ..common.errors import OutsideJob, SdockerError, tell
@@ -13,7 +13,7 @@ from ..images.callbacks import User
 from ..rootfs import sources
 from ..slurm import cgroups
 from ..wire import addresses, protocol, schema, sdockerd
-from ..wire.run import Description, RunRequest, Sources, Started, TaskView
+from ..wire.run import Description, Process, RunRequest, Sources, Started, TaskView
 from ..wire.store import MAX_FILES
 from ..wire.values import Mount, Selection
 
@@ -34,9 +34,9 @@ def needs_keeper(what: str) -> SdockerError:
 
 
 def need_of(request: RunRequest) -> Need:
-    if request.reuse in ("guest", "exec") and not request.detach:
+    if request.reuse == "start" or (request.reuse in ("guest", "exec") and not request.detach):
         return "any"
-    return "lasting" if request.detach or request.name else "step"
+    return "lasting" if request.detach or request.only_creates or request.name else "step"
 
 
 def _call(address: str) -> socket.socket | None:
@@ -176,12 +176,18 @@ class Keeper:
         self.connection.close()
         return result
 
-    def download(self, operation: "Operation[None]") -> Iterator[bytes]:
+    def follow(self, operation: "Operation[T]") -> Generator[tuple[bytes, int], None, T]:
+        """Yields each piece of Data with its stream, and returns the result."""
         frame = self._open(operation)
         with self.connection:
             while frame.holds(protocol.Data):
-                yield self._data(frame)[0]
+                yield self._data(frame)
                 frame = self._next()
+        result: T = schema.load(operation.result_type(), schema.load(protocol.Done, frame.body).result)
+        return result
+
+    def download(self, operation: "Operation[None]") -> Iterator[bytes]:
+        return (data for data, _ in self.follow(operation))
 
     def gpus(self, task: TaskView) -> Selection:
         from ..wire.operations import ListGpus
@@ -217,11 +223,11 @@ class Keeper:
         return [*forks.call(copy, self.handles[0]).fds]
 
     def start(
-        self, opened: Mapping[Mount, sources.Source | None], variables: Mapping[str, str]
+        self, opened: Mapping[Mount, sources.Source | None], variables: Mapping[str, str], process: Process
     ) -> tuple[list[int], Started]:
         """Returns the socket to the monitor, and the task's line if the monitor is still to be started."""
         mounts = self._copy_of_mounts() if opened else []
         with self.connection:
-            answer = self._exchange(Sources(sources.described(opened), {**variables}), mounts)
+            answer = self._exchange(Sources(sources.described(opened), {**variables}, process), mounts)
         protocol.close_all(mounts)
         return answer.fds, schema.load(Started, answer.body)

@@ -22,8 +22,8 @@ from ..slurm.cgroups import Place
 from ..wire import protocol, schema
 from ..wire import shim_protocol as shim
 from ..wire.helpers import Attachment, DriverSetup
-from ..wire.operations import ContainerInfo
-from ..wire.run import Description, RunRequest
+from ..wire.operations import ContainerInfo, Health
+from ..wire.run import Description, Process, RunRequest, Settings, Sources
 from ..wire.values import Mount
 from . import network, processes
 from .connection import CREDENTIALS
@@ -91,23 +91,53 @@ def _driver_setup(plan: Plan) -> DriverSetup:
     return driver.setup(plan.driver, plan.gpus, others, {mount.target for mount in plan.mounts})
 
 
+@dataclass(eq=False)
+class Record:
+    """What stays of a container when it starts again."""
+
+    id: str
+    name: str
+    settings: Settings
+    # The container of its latest start.
+    latest: "Container" = field(init=False)
+    created: str = field(default_factory=now)
+    log: Log | None = None
+    # How often its command has ended, and the last status.
+    exits: int = 0
+    status: int = 0
+    is_restarting: bool = False
+    is_removed: bool = False
+
+
 class Container:
-    def __init__(self, plan: Plan, first: Task, files: Files, variables: dict[str, str]) -> None:
-        self.id = os.urandom(32).hex()
-        self.name = plan.name or f"job{plan.allocation.job}_{self.id[:6]}"
+    """One start of a container. The next makes another, with the same record and files."""
+
+    def __init__(self, plan: Plan, first: Task, files: Files, sources: Sources, record: Record | None = None) -> None:
+        if record is None:
+            new_id = os.urandom(32).hex()
+            name = plan.name or f"job{plan.allocation.job}_{new_id[:6]}"
+            record = Record(new_id, name, Settings(first.request, sources.process))
+            record.latest = self
+        self.record = record
+        self.id = record.id
         self.plan = plan
         self.first = first
-        self.variables = variables
-        self.state: Literal["starting", "running", "ending", "exited"] = "starting"
+        self.variables = sources.variables
+        self.attachments: Sequence[Attachment] = ()
+        self.state: Literal["created", "starting", "running", "ending", "exited"] = "starting"
+        # While it is paused, the processes that were stopped for that.
+        self.stopped: list[int] | None = None
+        self.health: Health | None = None
+        self.has_ended = threading.Event()
         # None once they have been removed.
         self.files: Files | None = files
         # Whether a later step goes on with its files, or a task saves them.
-        self.is_kept = first.request.reuse != "never" or first.request.saves
+        self.is_kept = first.request.reuse not in ("never", "start") or first.request.saves
         self.tasks: list[Task] = []
         self.ranks: set[str] = set()
         # Tasks with an equal key may share it, if their ranks differ.
         self.key: object = None
-        self.started = now()
+        self.started = "" if first.request.only_creates else now()
         # For output.py: each copy in the user's home by its source, and what they have been told of those.
         self.copies: dict[str, str] = {}
         self.output_line = ""
@@ -118,7 +148,6 @@ class Container:
         self.has_unsaved_output = False
         # Whether a process may run in it that no monitor watches.
         self.may_have_strays = False
-        self.log: Log | None = None
         # The paths of its pins on volumes.
         self.pins: set[str] = set()
         # Held while it is built, and while its descriptors are used.
@@ -130,19 +159,48 @@ class Container:
         self._lifeline: list[int] = []
         self._bridge: network.Bridge | None = None
 
+    @property
+    def name(self) -> str:
+        return self.record.name
+
+    @property
+    def log(self) -> Log | None:
+        return self.record.log
+
+    @property
+    def process(self) -> Process:
+        return self.record.settings.process
+
+    @property
+    def is_idle(self) -> bool:
+        return self.state in ("created", "exited")
+
+    def make_log(self, storage: Storage) -> None:
+        """A command without a client needs one even if nothing is to be kept, so that a client can attach."""
+        request, is_stored = self.first.request, self.plan.log_driver != "none"
+        if self.log is None and (is_stored or request.detach or request.only_creates):
+            size = request.metadata.log_size if is_stored else 0
+            self.record.log = Log(f"{storage.directory}/logs/{self.id}", size)
+
+    def _shown_state(self) -> Literal["created", "running", "paused", "exited"]:
+        if self.state == "created" or self.state == "exited":
+            return self.state
+        return "running" if self.stopped is None else "paused"
+
     def info(self) -> ContainerInfo:
-        is_running = self.state != "exited"
         return ContainerInfo(
             id=self.id,
             name=self.name,
-            running=is_running,
+            state=self._shown_state(),
             status=self.status,
-            pid=self.first.monitor if is_running else 0,
+            pid=0 if self.is_idle else self.first.monitor,
+            created=self.record.created,
             started=self.started,
             ended=self.ended,
             metadata=self.first.request.metadata,
             plan=self.plan.describe(),
             is_oom_killed=self.is_oom_killed,
+            health=self.health,
         )
 
     def root(self) -> int | None:
@@ -173,8 +231,6 @@ class Container:
         self.files.note(self.built.traces)
         if self.plan.network == "bridge":
             self._bridge = network.Bridge(spaces.users, self._handles[1 + self.built.kinds.index("net")])
-        if self.plan.log_driver != "none":
-            self.log = Log(f"{storage.directory}/logs/{self.id}")
 
     def _leave_orders(self, line: socket.socket, storage: Storage, task: Task, seen_as: Description) -> None:
         spaces, count = storage.namespaces, len(self.built.kinds)
@@ -204,6 +260,16 @@ class Container:
         with monitors:
             shim.say(task.line, shim.CLIENT, task.role == "guest", monitors.fileno())
         return clients, far_end
+
+    def resize(self, rows: int, columns: int) -> None:
+        if self.first.line and self.first.status is None:
+            with contextlib.suppress(OSError):
+                shim.say(self.first.line, shim.RESIZE, rows << 16 | columns)
+
+    def commands_pids(self) -> set[int]:
+        """Returns the processes that its commands have started."""
+        roots = self.monitors() | self.strays()
+        return {pid for pid in roots | processes.descendants(roots) if not processes.is_shim(pid)}
 
     def monitors(self) -> set[int]:
         return {task.monitor for task in self.tasks if task.monitor and task.status is None}
@@ -261,6 +327,7 @@ class Container:
 
     def close(self, shares_files: bool) -> None:
         """Ends whatever still runs in it. With `shares_files`, a search would find another container's processes."""
+        self.has_ended.set()
         self.kill()
         if self.plan.host_pid and not shares_files:
             processes.send(self.strays() - self.monitors(), signal.SIGKILL)
@@ -269,5 +336,5 @@ class Container:
             protocol.close_all(self._handles)
         if self._bridge:
             self._bridge.close()
-        if self.log:
+        if self.log and self.record.latest is self:
             self.log.finish()

@@ -1,28 +1,41 @@
 """One handler for each of wire/operations.py's requests. Each returns the type that its request names."""
 
 import contextlib
+import dataclasses
 import math
 import os
+import queue
 from collections.abc import Callable
 from typing import Any
 
 from ..common import forks, streams
 from ..common.errors import SdockerError
+from ..common.frozen import replace
 from ..plan import accounts
+from ..plan.model import Driver
 from ..rootfs import changes
 from ..slurm import controller
 from ..slurm.jobs import has_other_tasks
 from ..wire import operations as op
 from ..wire import protocol, shim_protocol
+from ..wire.run import Sources
 from ..wire.values import Selection
 from . import engines, pause, planning, processes
 from .container import Container
 from .context import Context
+from .logs import Log
 from .storage import Files
 
 
 def _listed(context: Context, ended_too: bool) -> list[Container]:
-    return [each for each in context.job.containers() if ended_too or each.state != "exited"]
+    return [each for each in context.job.containers() if ended_too or not each.is_idle]
+
+
+def _log_of(container: Container) -> Log:
+    if container.log is None:
+        hint = "start it with -d, or with --log-driver local"
+        raise SdockerError(f"{container.name} keeps no log: its output went to its task", hint)
+    return container.log
 
 
 def list_gpus(context: Context, request: op.ListGpus) -> Selection:
@@ -40,13 +53,72 @@ def list_containers(context: Context, request: op.ListContainers) -> tuple[op.Co
 
 
 def inspect_container(context: Context, request: op.InspectContainer) -> op.ContainerInfo:
-    return context.job.find(request.name).info()
+    container = context.job.find(request.name)
+    return dataclasses.replace(container.info(), settings=container.record.settings)
 
 
 def wait_container(context: Context, request: op.WaitContainer) -> int:
     container = context.job.find(request.name)
-    context.job.ends_within(container, math.inf, context.connection.progress)
-    return container.status
+    record, exits = container.record, container.record.exits
+    if request.until == "not-running":
+        context.job.ends_within(container, math.inf, context.connection.progress)
+        return container.status
+    context.connection.data(b" ", 0)
+
+    def is_over() -> bool:
+        return record.is_removed or (request.until == "next-exit" and record.exits > exits)
+
+    context.job.wait_until(is_over, context.connection.progress)
+    return record.status
+
+
+def attach_container(context: Context, request: op.AttachContainer) -> int:
+    container, connection = context.job.find(request.name), context.connection
+    log, record, process = _log_of(container), container.record, container.process
+    with log.listening() as listener:
+        # One that is ending has left no output to wait for.
+        exits, is_ending = record.exits, record.latest.state == "ending"
+        if request.stdin and process.open_stdin:
+            fds = log.stdin(is_last_writer=process.stdin_once and not process.tty)
+            context.cleanup.callback(protocol.close_all, fds)
+            connection.send(protocol.Handle(), fds)
+            protocol.close_all(fds)
+        connection.data(b" ", 0)
+        while True:
+            try:
+                chunk = listener.chunks.get(timeout=0.5)
+            except queue.Empty:
+                connection.progress()
+                if not (is_ending or record.is_removed or record.exits > exits):
+                    continue
+                chunk = None
+            if chunk is None:
+                break
+            connection.data(chunk[1], chunk[0])
+    context.job.wait_until(lambda: record.exits > exits or record.is_removed, connection.progress)
+    return record.status
+
+
+def resize_terminal(context: Context, request: op.ResizeTerminal) -> None:
+    if not (0 <= request.rows < 2**15 and 0 <= request.columns < 2**15):
+        raise SdockerError(f"no terminal has {request.rows} rows and {request.columns} columns", "give fewer")
+    context.job.running(request.name).resize(request.rows, request.columns)
+
+
+def pause_container(context: Context, request: op.PauseContainer) -> None:
+    container = context.job.running(request.name)
+    if request.paused:
+        context.job.pause(container)
+    elif not context.job.resume(container):
+        raise SdockerError(f"container {request.name} is not paused", "there is nothing to do")
+
+
+def rename_container(context: Context, request: op.RenameContainer) -> None:
+    context.job.rename(context.job.find(request.name), request.new_name.removeprefix("/"))
+
+
+def list_processes(context: Context, request: op.ListProcesses) -> tuple[int, ...]:
+    return tuple(processes.oldest_first(context.job.running(request.name).commands_pids()))
 
 
 def kill_container(context: Context, request: op.KillContainer) -> None:
@@ -54,7 +126,9 @@ def kill_container(context: Context, request: op.KillContainer) -> None:
 
 
 def stop_container(context: Context, request: op.StopContainer) -> None:
-    context.job.stop(context.job.find(request.name), request.signal, request.seconds, context.connection.progress)
+    container = context.job.find(request.name)
+    container.record.is_restarting |= request.restarts
+    context.job.stop(container, request.signal, request.seconds, context.connection.progress)
 
 
 def remove_container(context: Context, request: op.RemoveContainer) -> None:
@@ -63,10 +137,10 @@ def remove_container(context: Context, request: op.RemoveContainer) -> None:
 
 def read_logs(context: Context, request: op.ReadLogs) -> None:
     container, connection = context.job.find(request.name), context.connection
-    if container.log is None:
-        hint = "start it with -d, or with --log-driver local"
-        raise SdockerError(f"{container.name} keeps no log: its output went to its task", hint)
-    for line in container.log.read(request, lambda wait: context.job.ends_within(container, wait, connection.progress)):
+    log = _log_of(container)
+    if container.plan.log_driver == "none":
+        raise SdockerError(f"{container.name} keeps no log", "start it without --log-driver none")
+    for line in log.read(request, lambda wait: context.job.ends_within(container, wait, connection.progress)):
         connection.data(line.stamped() if request.timestamps else line.text, line.stream)
 
 
@@ -96,13 +170,28 @@ def _acting_user(container: Container, files: Files) -> tuple[int, int] | None:
     return account.uid, account.gid
 
 
+def _root_with_mounts(context: Context, container: Container, files: Files, stack: contextlib.ExitStack) -> int | None:
+    """What is copied below a mount's target belongs in its source, even while nothing runs. So it is built for this."""
+    if (root := container.root()) is not None:
+        return root
+    binds = [each for each in container.attachments if each.mount.kind == "bind" and each.mount.origin != "launcher"]
+    if not (present := [each for each in binds if os.path.exists(each.mount.source)]):
+        return None
+    bare = replace(container.plan, network="none", host_pid=True, gpus=(), devices=(), driver=Driver())
+    stand_in = Container(replace(bare, read_only=False), container.first, files, Sources({}, {}))
+    stack.callback(stand_in.close, shares_files=True)
+    with files.lock:
+        stand_in.build(context.job.storage, present, None, context.connection.progress)
+    return stand_in.root()
+
+
 def open_files(context: Context, request: op.OpenFiles) -> None:
     """The client's own programs then read and write them. It gets its result early, and closes when it is done."""
     container, storage = context.job.find(request.name), context.job.storage
     if request.purpose == "save":
         _await_other_tasks(context, container)
     with context.job.holding(container, context.progress) as files, contextlib.ExitStack() as stack:
-        root = container.root() if request.purpose == "copy" else None
+        root = _root_with_mounts(context, container, files, stack) if request.purpose == "copy" else None
         if root is None:
             with files.lock:
                 root = storage.root(files)
@@ -145,6 +234,11 @@ HANDLERS: dict[type, Callable[[Context, Any], object]] = {
     op.ListContainers: list_containers,
     op.InspectContainer: inspect_container,
     op.WaitContainer: wait_container,
+    op.AttachContainer: attach_container,
+    op.ResizeTerminal: resize_terminal,
+    op.PauseContainer: pause_container,
+    op.RenameContainer: rename_container,
+    op.ListProcesses: list_processes,
     op.KillContainer: kill_container,
     op.StopContainer: stop_container,
     op.RemoveContainer: remove_container,

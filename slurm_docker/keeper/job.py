@@ -1,9 +1,12 @@
 """A job's containers on this node. Only this module changes a container's state.
 
+created    It has a plan and files, and has never run.
 starting   A task is building it.
 running    It takes tasks.
 ending     Its last task has ended, and what is left of it is being put away.
 exited     It has a status. It is known until `rm`, unless it was started with --rm.
+
+When one that is created or has exited starts, a new Container takes its place as soon as that has been built.
 """
 
 import collections
@@ -15,14 +18,16 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 
-from ..common.errors import EXIT_FAILED, NotFound, SdockerError
+from ..common.errors import EXIT_FAILED, AlreadyRunning, NotFound, SdockerError
 from ..common.frozen import replace
 from ..common.units import parse_signal, parse_size
+from ..plan.container import check_name
 from ..plan.model import Plan
 from ..rootfs.lower import Lower
 from ..rootfs.namespaces import Namespaces
 from ..wire.config import Config
-from . import output, volumes
+from ..wire.run import Sources
+from . import output, pause, processes, volumes
 from .audit import Audit
 from .container import KILLED, Container, Task, now
 from .services import Services
@@ -52,6 +57,12 @@ def _shares_files(plan: Plan, task: Task, other: Container) -> bool:
     if task.request.reuse != "never":
         return other.name == plan.name
     return task.request.saves and (other.first.place, other.files.image.files) == (task.place, plan.image.files)
+
+
+def _is_passing(container: Container) -> bool:
+    """Whether it is a nameless `run` in the foreground, which hardly anyone starts again."""
+    request = container.record.settings.request
+    return not (request.name or request.detach or request.only_creates)
 
 
 class Job:
@@ -100,7 +111,7 @@ class Job:
     def running(self, text: str) -> Container:
         container = self.find(text)
         if container.state != "running":
-            raise NotFound(f"container {text} is not running", f"it ended with status {container.status}")
+            raise NotFound(f"container {text} is not running", f"`sdocker start {text}` starts it")
         return container
 
     def free_cpus(self, allowed: set[int], count: int) -> tuple[int, ...]:
@@ -115,18 +126,29 @@ class Job:
                 is_own_launch = task.launch and other.first.launch == task.launch
                 if other.name == plan.name and not is_own_launch and not other.failure:
                     raise name_taken(other)
-        count = sum(each.state != "exited" or each.log is not None for each in self._containers)
+        count = sum(not each.is_idle or each.log is not None for each in self._containers)
         if count >= config.limits.containers_per_user:
             raise SdockerError(
                 f"you have {count} containers on this node, the site's limit",
                 "wait for some to end, or remove ended ones: sdocker container prune",
             )
 
+    def _successor(self, earlier: Container, plan: Plan, task: Task, sources: Sources) -> Container:
+        if any(each.record is earlier.record and not each.is_idle for each in self._containers):
+            raise AlreadyRunning(f"container {earlier.name} is running", f"see `sdocker attach {earlier.name}`")
+        files = self.files_of(earlier.record.latest)
+        return Container(plan, task, files, sources, earlier.record)
+
+    def _new(self, config: Config, plan: Plan, task: Task, lower: Lower, sources: Sources) -> Container:
+        self._check_new(config, plan, task)
+        shared = (each.files for each in self._containers if each.files and _shares_files(plan, task, each))
+        return Container(plan, task, next(shared, None) or self.storage.new_files(plan.image, lower), sources)
+
     def place(
-        self, config: Config, plan: Plan, task: Task, lower: Lower, sources: object, variables: dict[str, str]
+        self, config: Config, plan: Plan, task: Task, lower: Lower, sources: Sources, earlier: Container | None = None
     ) -> Container:
-        """Puts a task into another rank's container or a new one. `sources` is equal if they mount the same files."""
-        key = (task.launch, task.request.metadata, replace(plan, warnings=()), sources)
+        """Puts a task into another rank's container or a new one, which may be the next start of an `earlier` one."""
+        key = (task.launch, task.request.metadata, replace(plan, warnings=()), sources.binds)
         rank = task.request.task.rank
         with self._changed:
             living = (each for each in self._containers if each.state in ("starting", "running") and not each.failure)
@@ -135,12 +157,13 @@ class Job:
                 (each for each in living if task.launch and each.key == key and rank not in each.ranks), None
             )
             if container is None:
-                self._check_new(config, plan, task)
-                shared = (each.files for each in self._containers if each.files and _shares_files(plan, task, each))
-                files = next(shared, None) or self.storage.new_files(plan.image, lower)
-                container = Container(plan, task, files, variables)
+                if earlier:
+                    container = self._successor(earlier, plan, task, sources)
+                else:
+                    container = self._new(config, plan, task, lower, sources)
+                assert container.files
                 container.key = key
-                files.owners.add(container)
+                container.files.owners.add(container)
                 self._containers.append(container)
             container.tasks = [*container.tasks, task]
             container.ranks.add(rank)
@@ -150,16 +173,36 @@ class Job:
         with self._changed:
             if container.state != "running":
                 raise NotFound(f"container {container.name} is not running", "it has just ended")
+            if container.stopped is not None:
+                raise NotFound(f"container {container.name} is paused", f"`sdocker unpause {container.name}` first")
             container.tasks = [*container.tasks, task]
             container.may_have_strays |= task.role == "guest"
 
     def open(self, container: Container) -> None:
         """Notes that it has been built."""
+        container.make_log(self.storage)
+        if container.log:
+            container.log.begin(has_stdin=container.first.request.detach and container.process.open_stdin)
         with self._changed:
+            earlier, container.record.latest = container.record.latest, container
+            if earlier is not container and earlier in self._containers:
+                self._containers.remove(container)
+                self._containers[self._containers.index(earlier)] = container
+            container.record.is_restarting = False
             container.state = "running"
             self._changed.notify_all()
+        if earlier is not container:
+            self._free(earlier, log_too=False)
         if container.plan.memory_limit:
             threading.Thread(target=container.watch_memory, daemon=True).start()
+
+    def hold(self, container: Container) -> None:
+        """Notes that it has been created, and waits for its start."""
+        container.make_log(self.storage)
+        with self._changed:
+            container.tasks = []
+            container.state = "created"
+            self._changed.notify_all()
 
     def leave(self, container: Container, task: Task) -> bool:
         """Takes out a task that has ended. Returns whether the container has ended with it, and is to be `tidy`-ed."""
@@ -191,21 +234,29 @@ class Job:
             with self._changed:
                 container.ended = now()
                 container.state = "exited"
-                is_removed = container.first.request.metadata.remove and not container.is_kept
+                record = container.record
+                if record.latest is container:
+                    record.exits += 1
+                    record.status = container.status
+                is_removed = container.first.request.metadata.remove and not (container.is_kept or record.is_restarting)
                 if container.has_unsaved_output:
                     container.status = container.status or EXIT_FAILED
                 elif is_removed or container.failure or not container.built.kinds:
                     self._containers.remove(container)
+                    record.is_removed |= record.latest is container
                 self._changed.notify_all()
+            # As in Docker, --rm holds also for a container that can't start.
+            if is_removed and record.latest is not container and record.latest.is_idle:
+                self.forget([record.latest])
 
     def _free(self, container: Container, log_too: bool) -> None:
         with self._changed:
             files, container.files = container.files, None
         if files:
             self.storage.disown(files, container)
-        if container.log and log_too:
+        if container.log and log_too and container.record.latest is container:
             container.log.remove()
-        if log_too:
+        if log_too and container.record.latest is container:
             volumes.release(container)
             volumes.remove_anonymous(self.storage, container)
 
@@ -213,6 +264,9 @@ class Job:
         """Removes ended ones."""
         with self._changed:
             self._containers = [each for each in self._containers if each not in containers]
+            for container in containers:
+                container.record.is_removed |= container.record.latest is container
+            self._changed.notify_all()
         for container in containers:
             self._free(container, log_too=True)
 
@@ -226,7 +280,7 @@ class Job:
             if each.state == "exited" and not (each.is_kept or each.has_unsaved_output)
         ]
         self.forget(ended[MAX_ENDED:])
-        unnamed = [each for each in ended if each.files and not each.plan.name]
+        unnamed = [each for each in ended if each.files and _is_passing(each)]
         for container in unnamed[UNNAMED_WITH_FILES:]:
             self._free(container, log_too=False)
         floor = parse_size(config.images.min_free_space, "images.min_free_space")
@@ -236,16 +290,19 @@ class Job:
             if container.files and self.storage.free_space() < floor:
                 self._free(container, log_too=False)
 
+    def files_of(self, container: Container) -> Files:
+        if container.files is None:
+            rule = f"of a job's unnamed containers in the foreground only the last {UNNAMED_WITH_FILES} keep theirs"
+            hint = f"give it a --name: {rule}, and none does on a full disk"
+            raise SdockerError(f"the files of {container.name} have been removed", hint)
+        return container.files
+
     @contextlib.contextmanager
     def holding(self, container: Container, progress: Callable[[str], None]) -> Iterator[Files]:
         """Keeps its files, and their image mounted, whatever becomes of the container meanwhile."""
         holder = object()
         with self._changed:
-            files = container.files
-            if files is None:
-                rule = f"of a job's unnamed containers only the last {UNNAMED_WITH_FILES} keep theirs"
-                hint = f"give it a --name: {rule}, and none does on a full disk"
-                raise SdockerError(f"the files of {container.name} have been removed", hint)
+            files = self.files_of(container)
             files.owners.add(holder)
         try:
             with files.lock:
@@ -256,11 +313,35 @@ class Job:
             self.storage.disown(files, holder)
 
     def ends_within(self, container: Container, seconds: float, waiting: Waiting) -> bool:
-        return self.wait_until(lambda: container.state == "exited", waiting, seconds)
+        return self.wait_until(lambda: container.is_idle, waiting, seconds)
+
+    def rename(self, container: Container, name: str) -> None:
+        check_name(name)
+        with self._changed:
+            for other in self._containers:
+                if other.name == name:
+                    raise name_taken(other)
+            for record in [each.record for each in self._containers if each.name == container.name]:
+                record.name = name
+                record.settings = replace(record.settings, request=replace(record.settings.request, name=name))
+
+    def pause(self, container: Container) -> None:
+        with self._changed:
+            if container.stopped is not None:
+                raise SdockerError(f"container {container.name} is already paused", "`sdocker unpause` lets it go on")
+            container.stopped = stopped = []
+        stopped += pause.stop(lambda: processes.oldest_first(container.commands_pids()))
+
+    def resume(self, container: Container) -> bool:
+        """Returns whether it was paused."""
+        with self._changed:
+            stopped, container.stopped = container.stopped, None
+        pause.resume(stopped or [])
+        return stopped is not None
 
     def signal(self, container: Container, number: int, waiting: Waiting) -> None:
         if number in (signal.SIGSTOP, signal.SIGCHLD) or not 0 < number < signal.NSIG:
-            raise SdockerError(f"signal {number} can't be sent to a container", "to pause it, send TSTP")
+            raise SdockerError(f"signal {number} can't be sent to a container", "to pause it, use `sdocker pause`")
         if number == signal.SIGKILL:
             # A rank that is just starting has no line yet.
             container.kill()
@@ -269,6 +350,8 @@ class Job:
         for task in container.tasks:
             if task.role == "main":
                 task.signal(number)
+        # As in Docker, it is to get the signal now.
+        self.resume(container)
 
     def stop(self, container: Container, number: int | None, seconds: float | None, waiting: Waiting) -> None:
         """With None, what the container was started with holds."""

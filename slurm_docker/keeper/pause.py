@@ -1,10 +1,10 @@
-"""Holds a container's processes still while its files are read. A user has no freezer, so they get SIGSTOP."""
+"""Holds a container's processes still. A user has no freezer, so they get SIGSTOP."""
 
 import contextlib
 import os
 import signal
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from . import processes
 
@@ -19,17 +19,28 @@ def _has_stopped(pid: int) -> bool:
     return True
 
 
-@contextlib.contextmanager
-def paused(root: int) -> Iterator[None]:
-    """`root` is a handle on its files. Parents stop first and go on last, so that no shell sees a job as suspended."""
+def stop(find: Callable[[], Iterable[int]]) -> list[int]:
+    """Stops the processes that `find` gives, until it gives no new ones. Returns those that were running."""
     stopped: list[int] = []
     deadline = time.monotonic() + PATIENCE_SECONDS
+    while new := [pid for pid in find() if pid not in stopped and not _has_stopped(pid)]:
+        stopped += new
+        processes.send(new, signal.SIGSTOP)
+        while not all(map(_has_stopped, new)) and time.monotonic() < deadline:
+            time.sleep(0.005)
+    return stopped
+
+
+def resume(stopped: list[int]) -> None:
+    """Parents have stopped first and go on last, so that no shell sees a job as suspended."""
+    processes.send(reversed(stopped), signal.SIGCONT)
+
+
+@contextlib.contextmanager
+def paused(root: int) -> Iterator[None]:
+    """`root` is a handle on the container's files."""
+    stopped = stop(lambda: processes.rooted_on(root))
     try:
-        while new := [pid for pid in processes.rooted_on(root) if pid not in stopped and not _has_stopped(pid)]:
-            stopped += new
-            processes.send(new, signal.SIGSTOP)
-            while not all(map(_has_stopped, new)) and time.monotonic() < deadline:
-                time.sleep(0.005)
         yield
     finally:
-        processes.send(reversed(stopped), signal.SIGCONT)
+        resume(stopped)

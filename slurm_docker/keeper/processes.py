@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterable, Iterator
 
 from ..common import kernel, mountinfo
+from ..launcher import PROGRAM
 
 
 def fields(path: str) -> list[bytes]:
@@ -30,16 +31,30 @@ def descendants(pids: Iterable[int]) -> set[int]:
     return found
 
 
+def oldest_first(pids: Iterable[int]) -> list[int]:
+    found = []
+    for pid in pids:
+        with contextlib.suppress(OSError, IndexError):
+            found.append((int(fields(f"/proc/{pid}")[19]), pid))
+    return [pid for _, pid in sorted(found)]
+
+
 def rooted_on(root: int) -> list[int]:
     """Returns the processes whose root is the file system that this descriptor is on, the oldest first."""
     number = os.fstat(root).st_dev
     device = f"{os.major(number)}:{os.minor(number)}"
     found = []
     for pid in map(int, filter(str.isdecimal, os.listdir("/proc"))):
-        with contextlib.suppress(OSError, IndexError):
+        with contextlib.suppress(OSError):
             if any(mount.point == "/" and mount.device == device for mount in mountinfo.read(pid, "overlay")):
-                found.append((int(fields(f"/proc/{pid}")[19]), pid))
-    return [pid for _, pid in sorted(found)]
+                found.append(pid)
+    return oldest_first(found)
+
+
+def is_shim(pid: int) -> bool:
+    with contextlib.suppress(OSError):
+        return kernel.read(f"/proc/{pid}/cmdline").startswith((b"sdocker\0", os.fsencode(PROGRAM) + b"\0"))
+    return False
 
 
 def send(pids: Iterable[int], number: int) -> None:

@@ -25,7 +25,7 @@ from ..wire import shim_protocol as shim
 from ..wire.helpers import Attachment
 from ..wire.run import Description, RunRequest, Source, Sources, Started
 from ..wire.values import Account, Mount
-from . import output, volumes
+from . import health, output, volumes
 from .container import Container, Task
 from .context import Context
 from .job import name_taken
@@ -36,6 +36,8 @@ class Start(NamedTuple):
     plan: Plan
     # The ended containers whose files it goes on with.
     replaces: Sequence[Container] = ()
+    # The container that it is the next start of.
+    earlier: Container | None = None
 
 
 class Join(NamedTuple):
@@ -78,7 +80,7 @@ def _missing(context: Context, request: RunRequest, what: str) -> SdockerError:
     )
 
 
-def _start_again(context: Context, planner: Planner, request: RunRequest, named: Sequence[Container]) -> Start:
+def _with_files_of(context: Context, planner: Planner, request: RunRequest, named: Sequence[Container]) -> Start:
     ended = [each for each in named if each.state == "exited"]
     # Another rank may have taken their place meanwhile.
     for container in (*named, *(each for each in context.job.containers() if each.name == request.name)):
@@ -93,13 +95,26 @@ def _start_again(context: Context, planner: Planner, request: RunRequest, named:
     return Start(planner.plan(request))
 
 
+def _start_again(context: Context, planner: Planner, request: RunRequest) -> Start:
+    earlier = context.job.find(request.name)
+    files = context.job.files_of(earlier)
+    context.facts.use_parts(files.lower.parts)
+    return Start(planner.plan(replace(request, name=earlier.record.settings.request.name), files.image), (), earlier)
+
+
 def _decide(context: Context, caller: Caller, request: RunRequest) -> Start | Join:
     """Plans a new container, a task in a running one, or a new one with an ended one's files."""
     planner = Planner(context.config, caller, context.facts)
     if request.reuse == "guest":
         return _join(context, planner, request, context.job.running(request.name))
+    if request.reuse == "start":
+        return _start_again(context, planner, request)
     if not request.name:
         return Start(planner.plan(request))
+    return _decide_by_name(context, planner, request)
+
+
+def _decide_by_name(context: Context, planner: Planner, request: RunRequest) -> Start | Join:
     # As in pyxis, JOB.STEP names a step's container.
     step = request.name.removeprefix(f"{context.job.number}.") if request.reuse != "never" else request.name
     named = [
@@ -108,7 +123,7 @@ def _decide(context: Context, caller: Caller, request: RunRequest) -> Start | Jo
         if each.name == request.name or (step != request.name and step == each.first.place.step)
     ]
     # The task's own launch may have started some already, for its other ranks.
-    others = [each for each in named if each.first.launch != (caller.allocation.step, request.task.launch)]
+    others = [each for each in named if each.first.launch != (planner.caller.allocation.step, request.task.launch)]
     if others and request.reuse in ("never", "create"):
         raise name_taken(others[0])
     if request.reuse == "never":
@@ -118,7 +133,7 @@ def _decide(context: Context, caller: Caller, request: RunRequest) -> Start | Jo
             return _join(context, planner, request, container)
     if request.reuse == "exec":
         raise _missing(context, request, "running container")
-    return _start_again(context, planner, request, named)
+    return _with_files_of(context, planner, request, named)
 
 
 def _attachments(plan: Plan, binds: dict[str, Source]) -> list[Attachment]:
@@ -143,7 +158,7 @@ def _attachments(plan: Plan, binds: dict[str, Source]) -> list[Attachment]:
     return attachments
 
 
-def _build_once(context: Context, container: Container, lower: Lower, sources: Sources, mounts: int | None) -> None:
+def _build_once(context: Context, container: Container, lower: Lower, mounts: int | None) -> None:
     """With its lock held. The first of its tasks builds it. If that one has gone meanwhile, the next does."""
     storage, files = context.job.storage, container.files
     if container.failure:
@@ -157,13 +172,14 @@ def _build_once(context: Context, container: Container, lower: Lower, sources: S
             storage.use(files, container, lower, context.progress)
             volumes.take(container)
             volumes.fill_empty(storage, container, context.connection.progress)
-            container.build(storage, _attachments(container.plan, sources.binds), mounts, context.connection.progress)
+            container.build(storage, container.attachments, mounts, context.connection.progress)
     except protocol.Hangup:
         raise
     except SdockerError as error:
         container.failure = error
         raise
     context.job.open(container)
+    health.watch(context.job, container)
 
 
 def _cpus(context: Context, container: Container, task: Task) -> tuple[int, ...]:
@@ -244,13 +260,18 @@ def run(context: Context, request: RunRequest) -> None:
     else:
         lower = context.facts.lower(decision.plan.image, decision.plan.ids)
         task = Task(request, connection.place, "main")
-        container = job.place(context.config, decision.plan, task, lower, sources.binds, sources.variables)
+        container = job.place(context.config, decision.plan, task, lower, sources, decision.earlier)
+        container.attachments = container.attachments or _attachments(container.plan, sources.binds)
+    if request.only_creates:
+        job.hold(container)
+        connection.send(Started(container.id))
+        return
     try:
         if request.detach and task.role == "main":
             _stop_with_job(context, container)
         with container.lock:
             if isinstance(decision, Start):
-                _build_once(context, container, lower, sources, mounts[0] if mounts else None)
+                _build_once(context, container, lower, mounts[0] if mounts else None)
             _hand_over(context, container, task, seen_as)
         protocol.close_all(mounts)
         connection.socket.close()

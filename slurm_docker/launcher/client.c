@@ -118,7 +118,7 @@ static void forward(const struct signalfd_siginfo *info)
 /* Ends with 0 once the command has been executed, or with the reason why it can't be. */
 static _Noreturn void start_detached(struct message *start, int spec, const char *options)
 {
-    int flags = (strchr(options, 't') ? DETACH_TERMINAL : 0) | (strchr(options, 'i') ? DETACH_OPEN_STDIN : 0);
+    int flags = (strchr(options, 't') ? DETACH_TERMINAL : 0) | (strchr(options, 'r') ? DETACH_RETURNS : 0);
     int ends[2], fd;
     if (pipe2(ends, O_CLOEXEC) || !send_word(monitor, MSG_DETACH, flags, ends[1]) || !send_message(monitor, start, spec))
         fail(EXIT_SDOCKER, NULL, "the container ended before its command started");
@@ -132,7 +132,8 @@ static _Noreturn void start_detached(struct message *start, int spec, const char
 }
 
 /* Options: `t` gives the command a terminal; `l` logs its output; `a` says that Slurm signals all of a step's
- * processes; `d` detaches, and `i` then keeps stdin open. `then` is a program to run when the command has ended.
+ * processes; `d` detaches, and with `r` its terminal then ends lines with a carriage return.
+ * `then` is a program to run when the command has ended.
  * With a line to the keeper we start the monitor, and with -1 it runs already. */
 void run_client(int monitor_fd, int line_fd, int spec, const char *options, char **then)
 {

@@ -54,7 +54,7 @@ static bool follow_orders(struct orders *orders, int logs[3])
         } else if (order.kind == MSG_FILTER) {
             orders->is_filtered = true;
         } else if (order.kind == MSG_LOG) {
-            logs[order.value == STDOUT_FILENO ? STDOUT_FILENO : STDERR_FILENO] = fd;
+            logs[order.value % 3] = fd;
         } else if (order.kind == MSG_CLIENT) {
             orders->client = fd;
             orders->is_guest = order.value;
@@ -105,7 +105,8 @@ void run_enter(int line)
     give_up_capabilities();
     if (has_own_pids)
         go_on_as_child();
-    for (int stream = STDOUT_FILENO; stream <= STDERR_FILENO; stream++) {
+    /* Stdin comes last, as until then it is the /dev/null that stands in for a missing one. */
+    for (int stream = STDERR_FILENO; stream >= STDIN_FILENO; stream--) {
         dup2(logs[stream], stream);
         if (logs[stream] != STDIN_FILENO)
             close(logs[stream]);

@@ -28,8 +28,7 @@ static _Noreturn void finish(int wait_status)
     /* As with `docker exec`, what a guest leaves in the background goes on, until its step or the container ends. */
     if (!is_guest || wait_status == SIGKILL)
         end_descendants();
-    while (detach_relay())
-        ;
+    terminal_close();
     if (master == MASTER_KEEPER)
         send_word(line, MSG_EXITED, wait_status, -1);
     send_word(client, MSG_EXITED, wait_status, -1);
@@ -61,11 +60,9 @@ static void start(const struct message *message, int spec_fd)
     if (!read_spec(spec_fd, &spec))
         give_up();
     close(spec_fd);
-    int streams[3] = {STDIN_FILENO, STDOUT_FILENO, STDERR_FILENO};
-    if (detached) {
+    if (detached)
         complaints = start_failure;
-        detach_stdio(detach_flags, streams);
-    }
+    int terminal = detach_flags & DETACH_TERMINAL ? terminal_open_detached(detach_flags & DETACH_RETURNS) : -1;
     if ((command = fork()) < 0)
         fail(EXIT_SDOCKER, NULL, "can't start the command: %m");
     if (command == 0) {
@@ -74,9 +71,9 @@ static void start(const struct message *message, int spec_fd)
         prctl(PR_SET_PDEATHSIG, SIGKILL);
         /* Its files in /proc are root's until then. */
         prctl(PR_SET_DUMPABLE, 1);
-        for (int fd = 0; detached && fd < 3; fd++)
-            dup2(streams[fd], fd);
-        if (!(message->value & START_TERMINAL) && detach_terminal() < 0)
+        for (int fd = 0; terminal >= 0 && fd < 3; fd++)
+            dup2(terminal, fd);
+        if (!(message->value & START_TERMINAL) && terminal < 0)
             setpgid(0, 0);
         else if (setsid() < 0 || ioctl(STDIN_FILENO, TIOCSCTTY, 0))
             fail(EXIT_SDOCKER, NULL, "can't give the command its terminal: %m");
@@ -207,15 +204,19 @@ static void read_master(void)
 {
     struct message message;
     int fd;
-    if (master != MASTER_KEEPER || !receive_message(line, &message, &fd) || message.value == SIGKILL)
+    if (master != MASTER_KEEPER || !receive_message(line, &message, &fd))
         finish(SIGKILL);
+    if (message.kind == MSG_RESIZE) {
+        terminal_set_size((uint32_t)message.value >> 16, message.value & 0xffff);
+        return;
+    }
     if (message.kind == MSG_NOTICE) {
         send_word(client, MSG_NOTICE, 0, fd);
         close(fd);
         return;
     }
     /* A signal that comes before the command has started ends it, as it would a moment later. */
-    if (!command)
+    if (!command || message.value == SIGKILL)
         finish(message.value);
     deliver(message.value, false);
 }
@@ -233,11 +234,10 @@ void run_monitor(const struct orders *orders)
     fcntl(client, F_SETFD, FD_CLOEXEC);
     prctl(PR_SET_CHILD_SUBREAPER, 1);
     for (;;) {
-        struct pollfd watched[] = {
-            {client, POLLIN, 0}, {line, POLLIN, 0}, {signals, POLLIN, 0}, {detach_terminal(), POLLIN, 0}};
-        poll(watched, 4, -1);
-        if (watched[3].revents)
-            detach_relay();
+        struct pollfd watched[5] = {{client, POLLIN, 0}, {line, POLLIN, 0}, {signals, POLLIN, 0}};
+        terminal_watch(watched + 3);
+        poll(watched, 5, -1);
+        terminal_relay(watched + 3);
         read_signals();
         if (watched[1].revents)
             read_master();

@@ -39,7 +39,7 @@ enum kind {
     MSG_ROOT,       /* in direct mode, the command is to appear as root */
     MSG_DETACH,     /* the command outlives the client; with a pipe for why it couldn't start, and DETACH_ flags */
     MSG_PTY,        /* asks for a terminal; answered with its master side */
-    MSG_LOG,        /* asks for the log's end of stdout or stderr, as `value` says; the keeper provides them so too */
+    MSG_LOG,        /* asks for the log's end of stdout or stderr, as `value` says; the keeper provides these and stdin */
     MSG_FD,         /* with a descriptor that the command gets as number `value` */
     MSG_START,      /* with the spec's file and `state`; `value` holds START_ flags */
     MSG_SIGNAL,     /* `value` is the signal, with SIGNAL_ flags; the keeper sends this too */
@@ -57,12 +57,14 @@ enum kind {
     /* keeper to client */
     MSG_RELEASED,   /* it has dealt with the task's end; with a file of lines for stderr, if there are any */
     MSG_NOTICE,     /* with such a file, while the command runs; the monitor passes it on */
+    /* keeper to monitor */
+    MSG_RESIZE,     /* `value` has a detached terminal's rows in its upper half, and the columns in its lower */
 };
 
 /* The user namespace, and those of mounts and host name that root inside may change. */
 enum { DISGUISES = 3 };
 enum { START_TERMINAL = 1 };
-enum { DETACH_TERMINAL = 1, DETACH_OPEN_STDIN = 2 };
+enum { DETACH_TERMINAL = 1, DETACH_RETURNS = 2 };
 enum { SIGNAL_NUMBER = 0xff, SIGNAL_GROUP = 0x100, SIGNAL_UNLESS_SEEN = 0x200 };
 
 /* What a process inherits from its parent, apart from descriptors. */
@@ -138,11 +140,6 @@ int log_open(int monitor, int stream);
 int log_tee(int stream, int log);
 void log_drain(void);
 
-/* detach.c */
-void detach_stdio(int flags, int streams[3]);
-int detach_terminal(void);
-bool detach_relay(void);
-
 /* enter.c */
 pid_t enter_start(int line);
 void enter_show(int file);
@@ -160,6 +157,8 @@ _Noreturn void run_stand_in(char **argv);
 
 /* terminal.c */
 int terminal_open(int monitor, int log_fd);
+int terminal_open_detached(bool writes_returns);
+void terminal_set_size(int rows, int columns);
 void terminal_watch(struct pollfd watched[2]);
 void terminal_relay(const struct pollfd watched[2]);
 void terminal_resize(void);

@@ -1,4 +1,5 @@
-/* Relays between the task's terminal and one in the container: job control needs the latter. */
+/* Relays between the task's terminal and one in the container: job control needs the latter.
+ * For a detached command the monitor does that, between the keeper's pipes and the terminal. */
 #include <errno.h>
 #include <fcntl.h>
 #include <stdlib.h>
@@ -33,6 +34,27 @@ int terminal_open(int monitor, int log_fd)
     tcsetattr(keyboard, TCSADRAIN, &raw);
     fcntl(master, F_SETFL, O_NONBLOCK);
     return slave;
+}
+
+int terminal_open_detached(bool writes_returns)
+{
+    struct termios modes;
+    master = open("/dev/ptmx", O_RDWR | O_NOCTTY | O_CLOEXEC | O_NONBLOCK);
+    int slave = master < 0 || unlockpt(master) ? -1 : ioctl(master, TIOCGPTPEER, O_RDWR | O_NOCTTY | O_CLOEXEC);
+    if (slave < 0 || tcgetattr(slave, &modes))
+        fail(EXIT_SDOCKER, "leave out -t", "can't open a terminal in the container: %m");
+    /* Scripts read the log, and would trip over carriage returns. */
+    if (!writes_returns)
+        modes.c_oflag &= ~OPOST;
+    tcsetattr(slave, TCSANOW, &modes);
+    screen = STDOUT_FILENO;
+    terminal_set_size(24, 80);
+    return slave;
+}
+
+void terminal_set_size(int rows, int columns)
+{
+    ioctl(master, TIOCSWINSZ, &(struct winsize){.ws_row = rows, .ws_col = columns});
 }
 
 void terminal_resize(void)

@@ -104,6 +104,11 @@ def _check_outside_commands(request: RunRequest) -> None:
         raise SdockerError("Slurm's commands can't reach a detached container", "leave out -d or --slurm-commands")
 
 
+def check_name(name: str) -> None:
+    if not re.fullmatch(r"[a-zA-Z0-9][a-zA-Z0-9_.-]{0,127}", name):
+        raise SdockerError(f"{name[:200]!r} is not a container name", "use up to 128 letters, digits and _.-")
+
+
 def check(request: RunRequest, caller: Caller, config: Config) -> None:
     """The refusals that need no image, so that they come before a long pull."""
     identity_for(request.user, caller.identity)
@@ -112,8 +117,8 @@ def check(request: RunRequest, caller: Caller, config: Config) -> None:
     privilege_warnings(request, caller.identity, config)
     _check_ports(request, config)
     _check_hosts(request)
-    if request.name and not re.fullmatch(r"[a-zA-Z0-9][a-zA-Z0-9_.-]{0,127}", request.name):
-        raise SdockerError(f"{request.name[:200]!r} is not a container name", "use up to 128 letters, digits and _.-")
+    if request.name:
+        check_name(request.name)
     _check_network(request, config)
     _check_outside_commands(request)
     if min(request.shm_size, request.memory, request.cpus) < 0:

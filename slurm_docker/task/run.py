@@ -21,8 +21,9 @@ from ..plan import command as commands
 from ..rootfs import sources
 from ..slurm import conf
 from ..wire import config, shim_protocol
-from ..wire.run import Description, RunRequest, Started, TaskView
+from ..wire.run import Description, Process, RunRequest, Settings, Started, TaskView
 from ..wire.values import Mount, Port, Selection
+from . import services, surroundings
 
 if TYPE_CHECKING:
     from .agent import RemoteShell
@@ -32,22 +33,38 @@ if TYPE_CHECKING:
 class ContainerSpec:
     request: RunRequest
     command: commands.Command
-    tty: bool = False
-    # Soft and hard limits by resource number.
-    ulimits: dict[int, tuple[int, int]] = field(default_factory=dict)
-    # Mount sources to create if they are missing.
-    creatable: tuple[str, ...] = ()
+    process: Process = Process()
     # Written inside before the command starts.
     files: dict[str, str] = field(default_factory=dict)
     remote_shell: "RemoteShell | None" = None
-    # For a detached command.
-    open_stdin: bool = False
-    cpuset: tuple[int, ...] = ()
+    # Those of stdin, stdout and stderr that the command is not to get.
+    withheld: tuple[int, ...] = ()
     cidfile: str = ""
     # The targets of the mounts and the names of the variables that the user's config has added.
     configured: tuple[str, ...] = ()
     # Gives a command line to run outside when the command has ended, while the container still stands.
     afterwards: Callable[[Description, Started], Sequence[str]] | None = None
+
+
+def for_this_task(settings: Settings, host: Mapping[str, str]) -> ContainerSpec:
+    """Adds what the task's variables and its node imply to what the user has asked for."""
+    request, process = settings.request, settings.process
+    request = replace(request, mounts=(*request.mounts, *wiring.mounts(host)))
+    request, display = services.connected(request, host, process.env)
+    defaults = wiring.variables({**host, **process.env}, (request.image, *process.arguments))
+    command = commands.Command(process.arguments, process.entrypoint, display | process.env, defaults=defaults)
+    return ContainerSpec(*surroundings.provided(request, command, host), process)
+
+
+def again(name: str, settings: Settings, host: Mapping[str, str], detach: bool) -> ContainerSpec:
+    """For the next start of a container. It has this task's GPUs and surroundings, and not those of the first."""
+    request = settings.request
+    if request.front_end == "spank":
+        raise SdockerError(f"{name} was started by srun's options", f"use those again: srun --container-name={name}")
+    mounts = tuple(mount for mount in request.mounts if mount.origin == "user")
+    request = replace(request, task=observe.task(host), mounts=mounts, detach=detach)
+    request = replace(request, name=name, reuse="start", only_creates=False)
+    return for_this_task(Settings(request, settings.process), host)
 
 
 class Backend(Protocol):
@@ -57,7 +74,7 @@ class Backend(Protocol):
     def first_node(self) -> str: ...
     def plan(self, request: RunRequest) -> Description: ...
     def start(
-        self, opened: Mapping[Mount, sources.Source | None], variables: Mapping[str, str]
+        self, opened: Mapping[Mount, sources.Source | None], variables: Mapping[str, str], process: Process
     ) -> tuple[list[int], Started]: ...
 
 
@@ -114,8 +131,8 @@ def _ask_node(run: ContainerSpec, node: Backend | None = None) -> tuple[list[int
     for warning in plan.warnings:
         tell(f"warning: {warning}")
     commands.argv(run.command, plan)
-    with sources.opened(() if plan.joins else plan.mounts, run.creatable) as opened:
-        fds, started = node.start(opened, _for_exec(run.command, plan))
+    with sources.opened(() if plan.joins else plan.mounts, run.process.creatable) as opened:
+        fds, started = node.start(opened, _for_exec(run.command, plan), run.process)
     for warning in started.warnings:
         tell(f"warning: {warning}")
     if node.mode == "direct" and plan.root:
@@ -152,20 +169,33 @@ def _cidfile(path: str) -> Iterator[Callable[[str], object]]:
 
 def _options(run: ContainerSpec, plan: Description) -> str:
     if run.request.detach:
-        options = "d" + "t" * run.tty + "i" * run.open_stdin
+        wanted = {"d": True, "t": run.process.tty, "r": plan.front_end == "docker"}
     else:
-        options = "t" * observe.terminal_wanted(run.tty) + "a" * conf.is_on("cgroup.conf", "SignalChildrenProcesses")
-    return options + "l" * (plan.log_driver != "none")
+        wanted = {
+            "t": observe.terminal_wanted(run.process.tty),
+            "a": conf.is_on("cgroup.conf", "SignalChildrenProcesses"),
+            "l": plan.log_driver != "none",
+        }
+    return "".join(letter for letter in wanted if wanted[letter])
 
 
-def _detach(fds: Sequence[int], spec: bytes, options: str, printed: str) -> NoReturn:
+def _detach(fds: Sequence[int], spec: bytes, options: str) -> None:
+    """Returns once the command runs. If it can't, the shim has said why, and we end."""
     if (child := os.fork()) == 0:
         become_client(fds, spec, options)
     status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-    if status == 0:
-        sys.stdout.write(printed)
-        sys.stdout.flush()
-    sys.exit(status if status >= 0 else EXIT_FAILED)
+    if status:
+        sys.exit(status if status > 0 else EXIT_FAILED)
+
+
+def withhold(streams: Sequence[int]) -> None:
+    null = os.open(os.devnull, os.O_RDWR)
+    for stream in streams:
+        os.dup2(null, stream)
+    if null in streams:
+        os.set_inheritable(null, True)
+    else:
+        os.close(null)
 
 
 def _listen(run: ContainerSpec) -> tuple[ContainerSpec, dict[Port, socket.socket]]:
@@ -199,8 +229,10 @@ def needs_the_task(run: ContainerSpec) -> bool:
     request = run.request
     # /dev/fd and /proc/self lead elsewhere for each process.
     sources = [mount.source for mount in request.mounts if mount.kind == "bind" and mount.source != "/dev/shm"]
-    stays = (request.detach, request.metadata.ports, request.outside_commands, request.dry_run, run.afterwards)
-    return any((*stays, run.ulimits, run.cpuset, run.cidfile, *(is_within(path, "/dev", "/proc") for path in sources)))
+    stays: tuple[object, ...] = (request.detach, request.metadata.ports, request.outside_commands, request.dry_run)
+    stays += (run.afterwards,)
+    stays += (run.process.ulimits, run.process.cpuset, run.cidfile, run.withheld)
+    return any(stays) or any(is_within(path, "/dev", "/proc") for path in sources)
 
 
 def start_for(task: int, run: ContainerSpec, host: Mapping[str, str], node: Backend) -> tuple[list[int], bytes, str]:
@@ -214,10 +246,19 @@ def start_for(task: int, run: ContainerSpec, host: Mapping[str, str], node: Back
     return fds, spec, _options(run, plan)
 
 
-def start(run: ContainerSpec, host: Mapping[str, str]) -> NoReturn:
+def create(run: ContainerSpec) -> str:
+    """Returns the ID of a new container that waits for its start."""
+    with _cidfile(run.cidfile) as write_id:
+        started = _ask_node(run)[1]
+        write_id(started.id)
+    return started.id
+
+
+def start(run: ContainerSpec, host: Mapping[str, str]) -> str:
+    """This process becomes the command's stand-in. Only for a detached command does it return, with the ID."""
     run, listeners = _listen(with_rank_zero(run, host))
-    if run.cpuset:
-        os.sched_setaffinity(0, run.cpuset)
+    if run.process.cpuset:
+        os.sched_setaffinity(0, run.process.cpuset)
     with _cidfile(run.cidfile) as write_id:
         fds, started, plan = _ask_node(run)
         write_id(started.id)
@@ -233,13 +274,15 @@ def start(run: ContainerSpec, host: Mapping[str, str]) -> NoReturn:
         directory = run.request.task.directory or "/"
         agent.start(agent.Agent(host, env, command.env, plan.mounts, directory, run.remote_shell))
     # The shim passes its own limits and affinity on, and the kernel lets nobody raise a hard limit.
-    for number, limits in run.ulimits.items():
-        resource.setrlimit(number, limits)
+    for number, soft, hard in run.process.ulimits:
+        resource.setrlimit(number, (soft, hard))
     if started.cpus:
         os.sched_setaffinity(0, started.cpus)
     spec = shim_protocol.spec(commands.argv(command, plan), env, plan.workdir, run.files)
     if run.request.detach:
-        _detach(fds, spec, _options(run, plan), "" if plan.joins else f"{started.id}\n")
+        _detach(fds, spec, _options(run, plan))
+        return started.id
+    withhold(run.withheld)
     if run.afterwards:
         become_client(fds, spec, _options(run, plan), run.afterwards(plan, started), host)
     become_client(fds, spec, _options(run, plan))

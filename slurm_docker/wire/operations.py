@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Annotated, Any, Generic, Literal, TypeVar
 
 from .helpers import DriverSetup
-from .run import Description, TaskView
+from .run import Description, Settings, TaskView
 from .values import Gpu, IdMaps, Link, Metadata, Port, Selection
 
 Result = TypeVar("Result")
@@ -22,14 +22,34 @@ class Operation(Generic[Result]):
 
 
 @dataclass(frozen=True)
+class Probe:
+    """One run of a health check."""
+
+    started: str
+    ended: str
+    status: int
+    output: str
+
+
+@dataclass(frozen=True)
+class Health:
+    status: Literal["starting", "healthy", "unhealthy"] = "starting"
+    failures: int = 0
+    # The last few, the oldest first.
+    probes: tuple[Probe, ...] = ()
+
+
+@dataclass(frozen=True)
 class ContainerInfo:
     """A container, as `ps` and `inspect` show it."""
 
     id: str
     name: str
-    running: bool
+    state: Literal["created", "running", "paused", "exited"]
     status: int
     pid: int
+    # These times are empty until it has come to that.
+    created: str
     started: str
     ended: str
     metadata: Metadata
@@ -38,6 +58,13 @@ class ContainerInfo:
     links: tuple[Link, ...] = ()
     ports: tuple[Port, ...] = ()
     is_oom_killed: bool = False
+    health: Health | None = None
+    # Only InspectContainer gives these.
+    settings: Settings | None = None
+
+    @property
+    def running(self) -> bool:
+        return self.state in ("running", "paused")
 
 
 @dataclass(frozen=True)
@@ -94,6 +121,47 @@ class InspectContainer(Operation[ContainerInfo]):
 
 @dataclass(frozen=True)
 class WaitContainer(Operation[int]):
+    """Unless it waits for the first of these, Data comes as soon as the wait has begun."""
+
+    name: str
+    until: Literal["not-running", "next-exit", "removed"] = "not-running"
+
+
+@dataclass(frozen=True)
+class AttachContainer(Operation[int]):
+    """Follows the command that runs, or else the next one, and gives its status.
+
+    With `stdin`, a Handle comes first if the command has one. Data of stream 0 then says that the client is attached,
+    and the output follows as Data.
+    """
+
+    name: str
+    stdin: bool
+
+
+@dataclass(frozen=True)
+class ResizeTerminal(Operation[None]):
+    name: str
+    rows: int
+    columns: int
+
+
+@dataclass(frozen=True)
+class PauseContainer(Operation[None]):
+    name: str
+    paused: bool
+
+
+@dataclass(frozen=True)
+class RenameContainer(Operation[None]):
+    name: str
+    new_name: str
+
+
+@dataclass(frozen=True)
+class ListProcesses(Operation[tuple[int, ...]]):
+    """The container's processes, by the node's numbers."""
+
     name: str
 
 
@@ -110,6 +178,8 @@ class StopContainer(Operation[None]):
     name: str
     signal: int | None
     seconds: int | None
+    # It then stays in spite of --rm.
+    restarts: bool = False
 
 
 @dataclass(frozen=True)

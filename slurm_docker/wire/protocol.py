@@ -14,7 +14,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Annotated, Any, NamedTuple, TypeVar
 
 from .. import __version__
-from ..common.errors import NoNamespaces, NotFound, OutsideJob, SdockerError
+from ..common import errors
+from ..common.errors import OutsideJob, SdockerError
 from ..common.frozen import dataclass
 from . import schema
 
@@ -46,21 +47,18 @@ class Failure:
 
     message: str
     hint: str
-    not_found: bool = False
-    outside_job: bool = False
-    no_namespaces: bool = False
+    # The name of the error's class, so that a client can tell one kind from another.
+    kind: str = ""
 
     @classmethod
     def of(cls, error: SdockerError) -> "Failure":
-        kinds = (isinstance(error, kind) for kind in (NotFound, OutsideJob, NoNamespaces))
-        return cls(error.message, error.hint, *kinds)
+        return cls(error.message, error.hint, type(error).__name__)
 
     def error(self) -> SdockerError:
-        if self.outside_job:
+        kind = vars(errors).get(self.kind)
+        if kind is OutsideJob:
             return OutsideJob(os.environ.get("SLURM_JOB_ID", ""))
-        if self.no_namespaces:
-            return NoNamespaces(self.message, self.hint)
-        return (NotFound if self.not_found else SdockerError)(self.message, self.hint)
+        return (kind if kind in SdockerError.__subclasses__() else SdockerError)(self.message, self.hint)
 
 
 @dataclass(frozen=True)

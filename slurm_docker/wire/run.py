@@ -7,8 +7,8 @@ from .values import Account, Allocation, Gpu, Identity, Image, LogDriver, Metada
 
 # `auto` is `shared` for ranks, and `shared` is `host` unless the job has its own namespace.
 Sharing = Literal["auto", "shared", "host", "private"]
-# What to do about a container that has the request's name: Docker's `run` and `exec`, or one of pyxis's modes.
-Reuse = Literal["never", "guest", "auto", "create", "exec", "no_exec"]
+# What to do about a container that has the request's name: Docker's `run`, `exec` and `start`, or one of pyxis's modes.
+Reuse = Literal["never", "guest", "start", "auto", "create", "exec", "no_exec"]
 # The tool whose defaults a container gets. plan/front_ends.py has the table.
 FrontEnd = Literal["sdocker", "spank", "docker", "apptainer"]
 # An image name that stands for a file, which the client sends if the node asks for it.
@@ -72,12 +72,16 @@ class RunRequest:
     dry_run: bool = False
     reuse: Reuse = "never"
     detach: bool = False
+    # For Docker's `create`: the container is planned and given its files, and nothing runs.
+    only_creates: bool = False
     # The client will ask for its files once the command has ended.
     saves: bool = False
     writable: bool = False
     # How many of the task's CPUs to use, and the bytes of its memory; 0 is all.
     cpus: int = 0
     memory: int = 0
+    # The most processes and threads that each of its users may have; 0 is no limit.
+    pids_limit: int = 0
     devices: Annotated[tuple[str, ...], MAX_REPEATS] = ()
     # Swarm's generic resources: a name, with a count or a GPU's UUID.
     resources: Annotated[tuple[tuple[str, str], ...], MAX_REPEATS] = ()
@@ -100,6 +104,33 @@ class RunRequest:
     # The directory of the kept container that this starts.
     kept: str = ""
     front_end: FrontEnd = "sdocker"
+
+
+@dataclass(frozen=True)
+class Process:
+    """What the user has asked of a container's command, with nothing of the task's added."""
+
+    arguments: tuple[str, ...] = ()
+    # None keeps the image's entrypoint and default command; "" clears both.
+    entrypoint: str | None = None
+    env: dict[str, str] = field(default_factory=dict)
+    tty: bool = False
+    # Whether a detached command has a stdin, and whether that ends when the first who attaches to it leaves.
+    open_stdin: bool = False
+    stdin_once: bool = False
+    # Each resource's number, with its soft and hard limit.
+    ulimits: tuple[tuple[int, int, int], ...] = ()
+    cpuset: tuple[int, ...] = ()
+    # The mounts' sources that are created if they are missing.
+    creatable: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Settings:
+    """All that it takes to start a container again."""
+
+    request: RunRequest
+    process: Process
 
 
 @dataclass(frozen=True)
@@ -156,6 +187,7 @@ class Sources:
     binds: dict[str, Source]
     # Those that a later `exec` gets too.
     variables: dict[str, str]
+    process: Process = Process()
 
 
 @dataclass(frozen=True)

@@ -75,6 +75,20 @@ class Port:
 
 
 @dataclass(frozen=True)
+class HealthCheck:
+    """As Docker has it. What is empty or 0 is left to the image, and then to the default."""
+
+    # NONE, CMD with a command's words, or CMD-SHELL with a line for the shell.
+    test: Annotated[tuple[str, ...], 1000] = ()
+    retries: int = 0
+    # In nanoseconds.
+    interval: int = 0
+    timeout: int = 0
+    start_period: int = 0
+    start_interval: int = 0
+
+
+@dataclass(frozen=True)
 class Metadata:
     """What the node keeps of a `run` line for later commands. None of it reaches Docker."""
 
@@ -85,6 +99,9 @@ class Metadata:
     stop_signal: int = 0
     stop_seconds: int = 10
     remove: bool = True
+    health_check: HealthCheck = HealthCheck()
+    # The most bytes that its log keeps.
+    log_size: int = 100 * 10**6
 
 
 @dataclass(frozen=True)
@@ -141,6 +158,7 @@ class Image:
     # Direct mode makes such copies, and release 0.1 did.
     copy: str = ""
     owner: str = ""
+    health_check: HealthCheck = HealthCheck()
 
     @property
     def files(self) -> str:

@@ -20,7 +20,7 @@ from slurm_docker.plan.model import Driver
 from slurm_docker.slurm.cgroups import Place
 from slurm_docker.wire import config, shim_protocol
 from slurm_docker.wire.operations import ReadLogs
-from slurm_docker.wire.run import RunRequest, TaskView
+from slurm_docker.wire.run import RunRequest, Sources, TaskView
 from slurm_docker.wire.values import Allocation, Identity, Image, Metadata, Selection
 
 USER = Identity(2001, 2001, (2001,), "ada", "/home/ada")
@@ -39,7 +39,9 @@ class Node:
         caller = container.Caller(USER, Allocation(7, step), (), 2**30)
         plan = container.make(request, caller, Image("image", "sha256:0"), Selection(), Driver(), policy)
         task = Task(request, Place(7, step, f"/step_{step}"), "main")
-        made = self.job.place(policy, plan, task, self.job.storage.lower(plan.image, (), None), sources, {})
+        made = self.job.place(
+            policy, plan, task, self.job.storage.lower(plan.image, (), None), Sources(sources or {}, {})
+        )
         if made.state == "starting":
             made.built = type(made.built)(("mnt",), (), {}, "")
             self.job.open(made)
@@ -203,20 +205,20 @@ def read(log, **fields):
 
 
 def test_a_log_has_whole_lines_by_stream(tmp_path):
-    log = logs.Log(f"{tmp_path}/logs/id")
+    log = logs.Log(f"{tmp_path}/logs/id", 1000)
+    log.begin(has_stdin=False)
+    pump = log._pump
     for stream, text in ((1, b"on"), (1, b"e\ntwo\n"), (1, b"unfinished")):
         os.write(log.ends[stream], text)
     log.finish()
-    log._pump.join()
+    pump.join()
     log.append(2, [b"error\n"])
     assert read(log) == [(1, b"one\n"), (1, b"two\n"), (1, b"unfinished"), (2, b"error\n")]
     assert read(log, tail=1, follow=True) == [(2, b"error\n")] and read(log, tail=0) == read(log, until=1) == []
 
 
-def test_a_log_keeps_only_its_last_two_files(tmp_path, monkeypatch):
-    monkeypatch.setattr(logs, "FILE_SIZE", 100)
-    log = logs.Log(f"{tmp_path}/logs/id")
-    log.finish()
+def test_a_log_keeps_only_its_last_two_files(tmp_path):
+    log = logs.Log(f"{tmp_path}/logs/id", 200)
     for number in range(100):
         log.append(1, [b"%d\n" % number])
     numbers = [int(text) for _, text in read(log)]

@@ -101,7 +101,7 @@ def test_a_detached_server_gets_a_bridge_and_a_log():
 
 def test_only_the_sources_of_volumes_are_created():
     spec = docker_run("-v /a:/b --mount type=bind,src=/c,dst=/d,ro --tmpfs /e:mode=700 ubuntu")
-    assert spec.creatable == ("/a",)
+    assert spec.process.creatable == ("/a",)
     assert spec.request.mounts == (
         Mount("bind", "/b", "/a"),
         Mount("bind", "/d", "/c", read_only=True),

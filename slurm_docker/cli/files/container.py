@@ -1,5 +1,6 @@
 """A container's files, read and written by the user's own programs through a handle from the keeper."""
 
+import contextlib
 import errno
 import itertools
 import os
@@ -84,9 +85,30 @@ class ContainerFiles:
         """Yields the files of these names, or else all, without sdocker's own traces."""
         return self._with_images_owners(self._without_traces(names))
 
+    def _listed(self) -> list[bytes]:
+        return b"".join(Keeper().download(op.ListChanges(self.container))).split(b"\0")[:-1]
+
+    def differences(self) -> list[tuple[str, str]]:
+        """Returns each path that differs from the image's, with Docker's letter for it: A, C or D."""
+        listed = {os.fsdecode(entry[1:]): entry[:1] for entry in self._listed()}
+        ours = {path for path in listed if path in self.opened.traces and listed[path] != op.DELETED}
+        ours -= {info.name for info, _ in self._without_traces(map(os.fsencode, sorted(ours)))}
+        # A directory is listed as soon as anything in it has changed, so for those only their content counts.
+        leaves = listed.keys() - ours - {*map(posixpath.dirname, listed)}
+        self.become_root()
+        image, found = f"/proc/self/fd/{self._image}", {}
+        for path in {each for leaf in leaves for each in itertools.accumulate(leaf.split("/"), posixpath.join)}:
+            is_known = os.path.lexists(f"{image}/{path}")
+            found[path] = "D" if listed[path] == op.DELETED else "C" if is_known else "A"
+            if listed[path] == op.REPLACED and is_known and not os.path.islink(f"{image}/{path}"):
+                with contextlib.suppress(NotADirectoryError):
+                    hidden = {f"{path}/{name}" for name in os.listdir(f"{image}/{path}")}
+                    found |= dict.fromkeys(hidden - listed.keys(), "D")
+        return [(found[path], path) for path in sorted(found)]
+
     def changes(self) -> Iterator[Member]:
         """Yields what the container has changed, as a layer."""
-        listed = b"".join(Keeper().download(op.ListChanges(self.container))).split(b"\0")[:-1]
+        listed = self._listed()
         for entry in listed:
             kind, path = entry[:1], entry[1:].decode(errors="surrogateescape")
             if kind == op.DELETED:

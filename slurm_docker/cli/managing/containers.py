@@ -2,25 +2,42 @@
 
 import contextlib
 import datetime
+import json
 import os
 import re
 import sys
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import click
 
+from ...api import views
 from ...common import streams
 from ...common.errors import NotFound, SdockerError
-from ...common.units import parse_signal
+from ...common.units import parse_signal, since
 from ...keeper.client import Keeper
 from ...wire import operations as op
-from . import output, views
+from . import output
 from .requests import Command, container_keeper, container_names
 
 one = click.argument("container", shell_complete=container_names)
 several = click.argument("containers", nargs=-1, required=True, metavar="CONTAINER...", shell_complete=container_names)
+TITLES = {
+    "ID": "CONTAINER ID",
+    "Image": "IMAGE",
+    "Command": "COMMAND",
+    "CreatedAt": "CREATED AT",
+    "RunningFor": "CREATED",
+    "Status": "STATUS",
+    "State": "STATE",
+    "Ports": "PORTS",
+    "Names": "NAMES",
+    "Labels": "LABELS",
+    "Mounts": "MOUNTS",
+    "Networks": "NETWORKS",
+}
 STATS_TITLES = {
     "ID": "CONTAINER ID",
     "Container": "CONTAINER",
@@ -32,6 +49,27 @@ STATS_TITLES = {
     "BlockIO": "BLOCK I/O",
     "PIDs": "PIDS",
 }
+
+
+def _row(container: op.ContainerInfo, whole: bool) -> dict[str, Any]:
+    ports = container.metadata.ports if container.running else ()
+    line = views.command_line(container)
+    created = views.seconds(container.created)
+    return {
+        "ID": container.id if whole else container.id[:12],
+        "Image": views.image_name(container.plan.image.name),
+        "Command": json.dumps(line if whole or len(line) <= 20 else f"{line[:19]}…", ensure_ascii=False),
+        "CreatedAt": output.date(created),
+        "RunningFor": f"{since(created)} ago",
+        "Status": views.status(container),
+        "State": container.state,
+        "Ports": ", ".join(f"{views.address(port)}->{port.inside}/tcp" for port in ports),
+        "Names": container.name,
+        "Labels": ",".join(f"{key}={value}" for key, value in container.metadata.labels.items()),
+        "Label": lambda key: container.metadata.labels.get(key, ""),
+        "Mounts": ",".join(mount.source for mount in container.plan.mounts if mount.kind == "bind"),
+        "Networks": container.plan.network,
+    }
 
 
 def find(name: str) -> op.ContainerInfo:
@@ -52,9 +90,9 @@ def ps(
     """List this job's containers on this node."""
     wanted, last = output.parse_filters(filters, views.FILTERS), 1 if latest else last
     found = container_keeper().ask(op.ListContainers(ended_too=everything or last > 0 or "status" in wanted))
-    rows = [views.row(each, no_trunc) for each in found if views.matches(each, wanted)][: last if last > 0 else None]
+    rows = [_row(each, no_trunc) for each in found if views.matches(each, wanted)][: last if last > 0 else None]
     usual = "table {{.ID}}\t{{.Image}}\t{{.Command}}\t{{.RunningFor}}\t{{.Status}}\t{{.Ports}}\t{{.Names}}"
-    click.echo(output.table(rows, output.chosen_form(form, usual, quiet), views.TITLES), nl=False)
+    click.echo(output.table(rows, output.chosen_form(form, usual, quiet), TITLES), nl=False)
 
 
 def _moment(text: str | None, flag: str) -> int:
@@ -93,7 +131,7 @@ def wait(containers: tuple[str, ...]) -> None:
     sys.exit(not output.for_each(containers, lambda name: click.echo(container_keeper().ask(op.WaitContainer(name)))))
 
 
-def _all_at_once(
+def all_at_once(
     names: tuple[str, ...], request: Callable[[str], op.Operation[None]], missing_is_fine: bool = False
 ) -> None:
     def one_of_them(name: str) -> str:
@@ -113,21 +151,19 @@ def _all_at_once(
         )
 
 
+def stop_options(command: Callable[..., None]) -> Callable[..., None]:
+    command = click.option("--signal", "-s", help="What to send first; TERM by default.")(command)
+    note = "Seconds until it is killed; 10 by default."
+    return click.option("--time", "--timeout", "-t", "seconds", type=click.IntRange(-1, 10**9), help=note)(command)
+
+
 @click.command(cls=Command)
-@click.option(
-    "--time",
-    "--timeout",
-    "-t",
-    "seconds",
-    type=click.IntRange(-1, 10**9),
-    help="Seconds until it is killed; 10 by default.",
-)
-@click.option("--signal", "-s", help="What to send first; TERM by default.")
+@stop_options
 @several
 def stop(containers: tuple[str, ...], seconds: int | None, signal: str | None) -> None:
     """Ask containers to end, and kill them if they don't."""
     number = parse_signal(signal, "--signal") if signal else None
-    _all_at_once(containers, lambda name: op.StopContainer(name, number, seconds))
+    all_at_once(containers, lambda name: op.StopContainer(name, number, seconds))
 
 
 @click.command(cls=Command)
@@ -136,7 +172,7 @@ def stop(containers: tuple[str, ...], seconds: int | None, signal: str | None) -
 def kill(containers: tuple[str, ...], signal: str) -> None:
     """Send a signal to containers' commands."""
     number = parse_signal(signal, "--signal")
-    _all_at_once(containers, lambda name: op.KillContainer(name, number))
+    all_at_once(containers, lambda name: op.KillContainer(name, number))
 
 
 @click.command(cls=Command)
@@ -145,7 +181,7 @@ def kill(containers: tuple[str, ...], signal: str) -> None:
 @several
 def rm(containers: tuple[str, ...], force: bool) -> None:
     """Remove containers."""
-    _all_at_once(containers, lambda name: op.RemoveContainer(name, force), missing_is_fine=force)
+    all_at_once(containers, lambda name: op.RemoveContainer(name, force), missing_is_fine=force)
 
 
 @click.command(cls=Command)
@@ -153,7 +189,7 @@ def rm(containers: tuple[str, ...], force: bool) -> None:
 def prune() -> None:
     """Remove this job's ended containers."""
     ended = tuple(each.id for each in container_keeper().ask(op.ListContainers(ended_too=True)) if not each.running)
-    _all_at_once(ended, lambda name: op.RemoveContainer(name, force=False), missing_is_fine=True)
+    all_at_once(ended, lambda name: op.RemoveContainer(name, force=False), missing_is_fine=True)
 
 
 def _stats_row(now: op.Usage, cpu_share: float, whole: bool, asked: tuple[str, ...]) -> dict[str, str]:

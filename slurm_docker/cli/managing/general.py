@@ -6,8 +6,9 @@ import os
 import click
 
 from ... import __version__
+from ...api import views
 from ...common.errors import NotFound, SdockerError
-from . import containers, output, template, views
+from . import containers, output, template
 from .requests import Command, leave_to_docker_in_direct_mode, library
 
 # Scripts ask for Docker's version to learn which options they may use. These are of the release that sdocker follows.

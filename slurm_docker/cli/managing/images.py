@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import click
 
 from ...common.errors import NotFound
+from ...common.units import since
 from ...plan import references
 from .. import values
 from . import output
@@ -57,7 +58,7 @@ def _row(entry: "ImageInfo", whole: bool) -> dict[str, str]:
         "Tag": entry.tag or "<none>",
         "Digest": entry.digest or "<none>",
         "ID": entry.id if whole else entry.id[-64:][:12],
-        "CreatedSince": f"{output.since(entry.created)} ago" if entry.created > 0 else "N/A",
+        "CreatedSince": f"{since(entry.created)} ago" if entry.created > 0 else "N/A",
         "CreatedAt": output.date(max(entry.created, 0)),
         "Size": output.size(entry.size),
     }
@@ -155,7 +156,7 @@ def history(image: str, quiet: bool, no_trunc: bool, form: str | None) -> None:
         rows.append(
             {
                 "ID": "<missing>" if rows else image_id if no_trunc else image_id[-64:][:12],
-                "CreatedSince": f"{output.since(created(step))} ago" if created(step) > 0 else "N/A",
+                "CreatedSince": f"{since(created(step))} ago" if created(step) > 0 else "N/A",
                 "CreatedAt": output.date(max(created(step), 0)),
                 "CreatedBy": command if no_trunc or len(command) <= 45 else f"{command[:44]}…",
                 "Size": output.size(size) if isinstance(size, int) else "0B" if step.get("empty_layer") else "N/A",

@@ -1,6 +1,5 @@
 """Tables, times and sizes as Docker prints them, and its way of going on after an error."""
 
-import datetime
 import json
 import re
 import sys
@@ -16,26 +15,6 @@ from . import template
 T = TypeVar("T")
 format_option = click.option("--format", "form", metavar="TEMPLATE", help="A Go template, `table TEMPLATE`, or `json`.")
 filter_option = click.option("--filter", "-f", "filters", multiple=True, metavar="KEY=VALUE", help="Show only these.")
-
-
-def since(then: float | str) -> str:
-    seconds = int(time.time() - (datetime.datetime.fromisoformat(then).timestamp() if isinstance(then, str) else then))
-    hours = round(seconds / 3600)
-    for limit, words in (
-        (seconds < 1, "Less than a second"),
-        (seconds == 1, "1 second"),
-        (seconds < 60, f"{seconds} seconds"),
-        (seconds < 120, "About a minute"),
-        (seconds < 3600, f"{seconds // 60} minutes"),
-        (hours == 1, "About an hour"),
-        (hours < 48, f"{hours} hours"),
-        (hours < 24 * 14, f"{hours // 24} days"),
-        (hours < 24 * 60, f"{hours // 24 // 7} weeks"),
-        (hours < 24 * 730, f"{hours // 24 // 30} months"),
-    ):
-        if limit:
-            return words
-    return f"{hours // 24 // 365} years"
 
 
 def date(seconds: float) -> str:
@@ -73,8 +52,11 @@ def table(rows: Sequence[Mapping[str, Any]], form: str, titles: Mapping[str, str
         return "".join(f"{template.render(form, row)}\n" for row in rows)
     form = form.removeprefix("table").strip(" ")
     head = [" ".join(titles.get(name, "") for name in re.findall(r"\.(\w+)", cell)[:1]) for cell in form.split("\t")]
-    lines = [head, *(template.render(form, row).split("\t") for row in rows)]
-    widths = [max(10, *(len(cell) + 3 for cell in column)) for column in zip(*lines, strict=False)]
+    return aligned([head, *(template.render(form, row).split("\t") for row in rows)], 10)
+
+
+def aligned(lines: Sequence[Sequence[str]], least_width: int) -> str:
+    widths = [max(least_width, *(len(cell) + 3 for cell in column)) for column in zip(*lines, strict=False)]
     return "".join("".join(map(str.ljust, line[:-1], widths)) + f"{line[-1]}\n" for line in lines)
 
 

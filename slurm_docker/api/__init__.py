@@ -1,0 +1,4 @@
+"""Containers as Docker describes them.
+
+May import: plan, wire, common.
+"""
