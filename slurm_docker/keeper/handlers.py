@@ -20,7 +20,7 @@ from ..wire import operations as op
 from ..wire import protocol, shim_protocol
 from ..wire.run import Sources
 from ..wire.values import Selection
-from . import engines, pause, planning, processes
+from . import engines, pause, planning, processes, volumes
 from .container import Container
 from .context import Context
 from .logs import Log
@@ -174,6 +174,8 @@ def _root_with_mounts(context: Context, container: Container, files: Files, stac
     """What is copied below a mount's target belongs in its source, even while nothing runs. So it is built for this."""
     if (root := container.root()) is not None:
         return root
+    with files.lock:
+        volumes.fill_empty(context.job.storage, container, context.connection.progress)
     binds = [each for each in container.attachments if each.mount.kind == "bind" and each.mount.origin != "launcher"]
     if not (present := [each for each in binds if os.path.exists(each.mount.source)]):
         return None

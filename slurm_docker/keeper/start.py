@@ -242,6 +242,17 @@ def _finish(context: Context, container: Container, task: Task) -> None:
         job.tidy(context.config, container)
 
 
+def _create(context: Context, container: Container, task: Task) -> None:
+    try:
+        volumes.take(container)
+    except SdockerError as error:
+        container.failure = error
+        _finish(context, container, task)
+        raise
+    context.job.hold(container)
+    context.connection.send(Started(container.id))
+
+
 def run(context: Context, request: RunRequest) -> None:
     connection, job = context.connection, context.job
     context.is_quiet = request.quiet
@@ -263,8 +274,7 @@ def run(context: Context, request: RunRequest) -> None:
         container = job.place(context.config, decision.plan, task, lower, sources, decision.earlier)
         container.attachments = container.attachments or _attachments(container.plan, sources.binds)
     if request.only_creates:
-        job.hold(container)
-        connection.send(Started(container.id))
+        _create(context, container, task)
         return
     try:
         if request.detach and task.role == "main":

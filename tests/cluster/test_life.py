@@ -28,6 +28,9 @@ docker rm second
 docker create $none -i --name in lab/busybox cat > /dev/null; echo typed | docker start -ai in; docker rm in
 docker create $none --name broken lab/busybox /missing > /dev/null; try docker start broken; docker rm broken
 try docker start nothing
+docker create $none --name filled -v life:/etc lab/busybox ls /etc/early /etc/passwd > /dev/null
+docker cp -q early filled:/etc; try docker volume rm life
+docker start -a filled; docker rm filled; docker volume rm life
 """
 IN_THE_BACKGROUND = r"""
 docker run $none -d --rm --name server \
