@@ -1,4 +1,4 @@
-"""Writing a file so that no reader sees a part of it, and finding one that another node has written."""
+"""Small operations on files that other processes, also on other nodes, may be reading or changing."""
 
 import contextlib
 import os
@@ -13,8 +13,25 @@ def refresh(directory: str) -> None:
         os.close(os.open(directory, os.O_RDONLY | os.O_DIRECTORY))
 
 
+def discard(path: str) -> None:
+    """Removes a file if it can."""
+    with contextlib.suppress(OSError):
+        os.unlink(path)
+
+
+def size_of(path: str) -> int:
+    """Returns a file's size, which is 0 if the file is gone."""
+    with contextlib.suppress(FileNotFoundError):
+        return os.stat(path).st_size
+    return 0
+
+
+def size_below(directory: str) -> int:
+    return sum(size_of(f"{parent}/{name}") for parent, _, names in os.walk(directory) for name in names)
+
+
 def write_file(path: str, data: bytes, mode: int) -> None:
-    """Whole or not at all."""
+    """Writes a file whole or not at all."""
     partial = f"{os.path.dirname(path)}/.{os.urandom(8).hex()}"
     try:
         with open(partial, "xb") as file:
@@ -22,8 +39,7 @@ def write_file(path: str, data: bytes, mode: int) -> None:
             file.write(data)
         os.rename(partial, path)
     except OSError as error:
-        with contextlib.suppress(OSError):
-            os.unlink(partial)
+        discard(partial)
         raise SdockerError(f"can't write {path}: {error.strerror}", "check that file system's space and mode") from None
 
 

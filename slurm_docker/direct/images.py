@@ -1,7 +1,6 @@
 """Gets the image that a request names into the node's Docker: from a registry, from a file, or as a copy."""
 
 import contextlib
-import json
 import os
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -9,8 +8,9 @@ from typing import Any
 from ..common import streams
 from ..common.errors import SdockerError
 from ..common.frozen import replace
-from ..images import archives, enroot_files
+from ..images import archives, claims, enroot_files
 from ..images.callbacks import User
+from ..images.index import Store
 from ..images.packed import Packed
 from ..plan import references, settings
 from ..plan.model import EMPTY_IMAGE
@@ -21,19 +21,6 @@ from ..wire.values import Identity, Image
 from . import copy, pull
 from .api import Docker
 from .state import StateDirectory
-
-
-def _archive(image: Packed, tag: str) -> Iterator[bytes]:
-    """Yields an archive for `docker load` that has only our tag, whatever names the user's file holds."""
-    names = [f"layer-{index}.tar" for index in range(len(image.layers))]
-    for name, layer in zip(names, image.layers, strict=True):
-        # Reading a compressed layer twice needs no scratch space, which nodes are short of.
-        size = sum(map(len, layer.read())) if layer.size is None else layer.size
-        yield from streams.entry(streams.header(name, size), layer.read())
-    yield from streams.file_entry("config.json", image.config)
-    manifest = [{"Config": "config.json", "RepoTags": [tag], "Layers": names}]
-    yield from streams.file_entry("manifest.json", json.dumps(manifest).encode())
-    yield streams.TAR_END
 
 
 def _names(inspected: dict[str, Any]) -> Iterator[references.Reference]:
@@ -56,16 +43,16 @@ class Images:
             return None
         return settings.of_config(name, found["Id"], found.get("Config") or {})
 
-    def _made_once(self, name: str, make: Callable[[], None], again: bool = False, waiting: str = "") -> Image:
+    def _made_once(self, name: str, make: Callable[[], None], again: bool = False) -> Image:
         """Returns the image of this name. If it is missing, one of the tasks that want it makes it."""
 
-        def work() -> None:
+        def work(_tell: object) -> None:
             if again or not self._find(name):
                 make()
 
         if not again and (image := self._find(name)):
             return image
-        self.state.once(name, work, lambda: self.user.progress(waiting) if waiting else None)
+        claims.once(Store(self.state.directory), name, work, self.user.progress)
         if image := self._find(name):
             return image
         raise SdockerError(f"{name} was removed from Docker just after it got there", "try again")
@@ -92,7 +79,7 @@ class Images:
             login = self.user.login(reference.registry)
             pull.pull(self.docker, reference, login, self.config.images.pull_stall_seconds, self.user.progress)
 
-        return self._made_once(name, fetch, request.pull == "always", f"waiting for another task's pull of {name}")
+        return self._made_once(name, fetch, request.pull == "always")
 
     def _of_file(self, request: RunRequest) -> Image:
         references.check_files_allowed(self.config)
@@ -105,7 +92,9 @@ class Images:
                 contextlib.nullcontext(enroot_files.read(path)) if request.is_squashfs else archives.only_image(path)
             )
             with source as packed:
-                list(self.docker.events("/images/load", data=streams.gathered(_archive(packed, tag))))
+                # It gets only our tag, whatever names the user's file holds.
+                archive = archives.for_docker([Packed(packed.config, packed.layers, [tag])])
+                list(self.docker.events("/images/load", data=streams.gathered(archive)))
 
         image = self._find(tag) if request.dry_run else self._made_once(tag, load)
         return replace(image or Image("", ""), name=path)

@@ -82,13 +82,7 @@ def _driver_mounts(state: StateDirectory, plan: Plan, image: ProbedImage) -> lis
 def mounts(state: StateDirectory, plan: Plan, start: Start) -> tuple[list[Mount], tuple[str, ...]]:
     """Returns the mounts for Docker to make, and warnings."""
     entry = f"probe-v{ProbedImage.version}-{plan.image.files.rpartition(':')[2]}"
-
-    def probed() -> str:
-        return state.cached(entry, lambda: _probe(plan, start))
-
-    if not state.has(entry):
-        state.once(entry, probed, share_failure=False)
-    with open(probed(), "rb") as file:
+    with open(state.cached(entry, lambda: _probe(plan, start)), "rb") as file:
         found = read(ProbedImage, file.read())
     files = {
         "/etc/passwd": accounts.passwd(found.passwd, plan.identity),

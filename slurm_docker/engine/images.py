@@ -22,7 +22,7 @@ from .layouts import Layout
 
 
 def bases(dockerfile: str, arguments: Mapping[str, str]) -> list[str]:
-    """The names that a Dockerfile may take images by. A wrong guess costs only a look."""
+    """Returns the names that a Dockerfile may take images by. A wrong guess costs only a look."""
     text, values = re.sub(r"\\[ \t]*\r?\n", " ", dockerfile), dict(arguments)
     for name, default in re.findall(r"(?im)^\s*ARG\s+(\w+)=(\S*)", text):
         values.setdefault(name, string.Template(default.strip("\"'")).safe_substitute(values))
@@ -192,7 +192,7 @@ class Exchange:
         self.library.user.progress(f"copying {name} into the job's Docker as {engine_name(name)}")
         with self._scratch_layout(self._packed(name)) as layout:
             self._note_base(layout, ours.id)
-            b"".join(self._docker(["load", "--quiet"], layout.docker_archive(engine_name(name))))
+            b"".join(self._docker(["load", "--quiet"], archives.for_docker([layout.packed(engine_name(name))])))
         if loaded := self.in_engine(name):
             self._mark_equal(name, ours, loaded)
 
@@ -234,7 +234,7 @@ class Exchange:
         if stored is None or stored.is_unverified() or not stored.is_whole():
             return image, len(base.layers)
         stored = writer.add_stored(stored)
-        own = stored.config()["rootfs"]["diff_ids"] or []
+        own = stored.layers()
         config["rootfs"]["diff_ids"] = [*own, *layers[len(base.layers) :]]
         own_history = stored.config().get("history") or [{"created_by": "sdocker"} for _ in own]
         config["history"] = [*own_history, *history[len(base.history) :]]

@@ -1,5 +1,6 @@
 """Directories in OCI's layout, through which BuildKit and the engine are given images and the build cache."""
 
+import functools
 import hashlib
 import json
 import os
@@ -8,7 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from ..common import streams
-from ..images.packed import Packed
+from ..images.packed import Layer, Packed
 
 OCI = "application/vnd.oci.image"
 
@@ -90,17 +91,14 @@ class Layout(NamedTuple):
         with open(f"{self.path}/index.json", "w") as file:
             json.dump({"schemaVersion": 2, "manifests": [top]}, file)
 
-    def docker_archive(self, tag: str) -> Iterator[bytes]:
-        """Yields the image in the form that `docker load` reads."""
+    def _chunks(self, digest: str) -> Iterator[bytes]:
+        with open(self.blob(digest), "rb") as file:
+            yield from streams.chunks_of(file)
+
+    def packed(self, tag: str) -> Packed:
         manifest = self.read(self.top())
-        config, *layers = (part["digest"][-64:] for part in (manifest["config"], *manifest["layers"]))
-        for name in dict.fromkeys([config, *layers]):
-            with open(self.blob(name), "rb") as file:
-                header = streams.header(name, os.path.getsize(file.name))
-                yield from streams.entry(header, streams.chunks_of(file))
-        listing = [{"Config": config, "RepoTags": [tag], "Layers": layers}]
-        yield from streams.file_entry("manifest.json", json.dumps(listing).encode())
-        yield streams.TAR_END
+        layers = [Layer(functools.partial(self._chunks, each["digest"]), each["size"]) for each in manifest["layers"]]
+        return Packed(b"".join(self._chunks(manifest["config"]["digest"])), layers, [tag])
 
 
 def _with_known_owners(chunks: Iterable[bytes], owners: Owners) -> Iterator[bytes]:

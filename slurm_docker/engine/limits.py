@@ -7,19 +7,15 @@ import os
 from collections.abc import Iterable, Mapping, Set
 from typing import Any
 
+from ..common.units import parse_ranges
+
 # The kernel's default for --cpu-period, in microseconds.
 PERIOD = 100_000
 
 
-def _numbers(text: str) -> set[int]:
-    """Reads a list such as `0-3,8`."""
-    parts = [part.split("-") for part in text.split(",") if part]
-    return {cpu for part in parts for cpu in range(int(part[0]), int(part[-1]) + 1)}
-
-
 def choose_cpus(settings: Mapping[str, Any], allowed: Set[int], taken: Iterable[int]) -> list[int]:
     """Returns the CPUs that the fewest containers have, or none if Docker's HostConfig has no limit."""
-    named = _numbers(settings.get("CpusetCpus") or "")
+    named = set(parse_ranges(settings.get("CpusetCpus") or ""))
     if named and not named & allowed:
         raise ValueError(f"--cpuset-cpus names none of this job's CPUs, which are {sorted(allowed)}")
     quota = max(settings.get("CpuQuota") or 0, 0) / (settings.get("CpuPeriod") or PERIOD)
@@ -32,12 +28,12 @@ def choose_cpus(settings: Mapping[str, Any], allowed: Set[int], taken: Iterable[
 
 def cpus_of(directory: str) -> list[int]:
     with contextlib.suppress(FileNotFoundError), open(f"{directory}/cpus") as file:
-        return sorted(_numbers(file.read()))
+        return sorted(parse_ranges(file.read()))
     return []
 
 
 def impose(data: str, name: str, shim: int, settings: Mapping[str, Any], running: Iterable[str]) -> None:
-    """For a container that is about to start. scripts.RUNC binds it to the CPUs, and the keeper watches its memory."""
+    """Notes a starting container's limits. scripts.RUNC binds it to the CPUs, and the keeper watches its memory."""
     top = f"{data}/docker/containers"
     taken = [cpu for other in running if other != name for cpu in cpus_of(f"{top}/{other}")]
     cpus = choose_cpus(settings, os.sched_getaffinity(0), taken)

@@ -1,8 +1,9 @@
-"""Reads the archives of `docker save` and OCI's."""
+"""Reads the archives of `docker save` and OCI's, and writes Docker's."""
 
 import bz2
 import contextlib
 import gzip
+import hashlib
 import json
 import lzma
 import os
@@ -42,7 +43,7 @@ def unpacked(file: IO[bytes]) -> Iterator[bytes]:
 
 
 def _names(descriptor: Any) -> tuple[str, ...]:
-    """The image's name, if its annotations have one. The second key often holds only a tag."""
+    """Returns the image's name, if its annotations have one. The second key often holds only a tag."""
     given = [descriptor.get("annotations", {}).get(key, "") for key in NAME_KEYS]
     return tuple(name for name in given if "/" in name or ":" in name)[:1]
 
@@ -115,7 +116,10 @@ def _seekable(file: IO[bytes]) -> Iterator[IO[bytes]]:
 
 @contextlib.contextmanager
 def seekable(path: str, chunks: Iterable[bytes] | None = None) -> Iterator[IO[bytes]]:
-    """With no path, stdin. With `chunks`, the path only names them. Damage that shows later is reported alike."""
+    """Opens an archive uncompressed: the `chunks` if given, or else the path, or else stdin.
+
+    Damage that shows while it is read is reported under the path's name.
+    """
     with contextlib.ExitStack() as stack:
         try:
             given = streams.as_file(chunks) if chunks else stack.enter_context(open(path or sys.stdin.fileno(), "rb"))
@@ -150,3 +154,23 @@ def only_image(path: str) -> Iterator[Packed]:
         if len(images) > 1:
             raise SdockerError(f"{path} holds {len(images)} images", "`sdocker load` it, and run one by its name")
         yield images[0]
+
+
+def for_docker(images: Iterable[Packed]) -> Iterator[bytes]:
+    """Yields an archive that `docker load` reads. A layer that several images have is written once."""
+    manifest = []
+    files: dict[str, str] = {}
+    for image in images:
+        digests = json.loads(image.config)["rootfs"]["diff_ids"] or []
+        for digest, layer in zip(digests, image.layers, strict=True):
+            if digest not in files:
+                files[digest] = f"layer-{len(files)}.tar"
+                # Reading a compressed layer twice needs no scratch space, which nodes are short of.
+                size = sum(map(len, layer.read())) if layer.size is None else layer.size
+                yield from streams.entry(streams.header(files[digest], size), layer.read())
+        config = f"{hashlib.sha256(image.config).hexdigest()}.json"
+        yield from streams.file_entry(config, image.config)
+        layers = [files[digest] for digest in digests]
+        manifest.append({"Config": config, "RepoTags": image.names or None, "Layers": layers})
+    yield from streams.file_entry("manifest.json", json.dumps(manifest).encode())
+    yield streams.TAR_END

@@ -18,7 +18,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from ..common.errors import SdockerError
-from ..common.files import refresh
+from ..common.files import discard, refresh, size_below, size_of
 from ..common.units import architecture, parse_size, show_size
 from ..wire import schema
 from ..wire.store import BuildRecord
@@ -35,13 +35,6 @@ def limit() -> int:
 def _area(store: Store) -> Store:
     """Returns the cache as a store of its own, so that a long build doesn't hold up the cleaning of images."""
     return Store(f"{store.path}/{BUILD_CACHE}/2")
-
-
-def _file_size(path: str) -> int | None:
-    try:
-        return os.stat(path).st_size
-    except FileNotFoundError:
-        return None
 
 
 def _read(path: str) -> BuildRecord | None:
@@ -66,7 +59,7 @@ class Project(NamedTuple):
         if record is None:
             return None
         paths = {digest: f"{self.area.path}/blobs/{digest}" for digest in record.blobs}
-        whole = {digest: path for digest, path in paths.items() if _file_size(path) == record.blobs[digest]}
+        whole = {digest: path for digest, path in paths.items() if size_of(path) == record.blobs[digest]}
         return record.manifest, whole
 
     def save(self, image_id: str, manifest: str, blobs: Mapping[str, str]) -> None:
@@ -84,11 +77,11 @@ class Project(NamedTuple):
         staging.publish(partial, self.record_path)
 
     def _add(self, source: str, path: str, size: int) -> None:
-        if _file_size(path) == size:
+        if size_of(path) == size:
             return
         partial = f"{self.scratch}/{os.path.basename(path)}"
         shutil.copyfile(source, partial)
-        if not staging.move_if_new(partial, path) and _file_size(path) != size:
+        if not staging.move_if_new(partial, path) and size_of(path) != size:
             staging.publish(partial, path)
 
 
@@ -109,8 +102,7 @@ def opened(store: Store, identity: Sequence[str]) -> Iterator[Project]:
 
 def size(store: Store) -> int:
     """Returns the bytes that the cache takes."""
-    walk = os.walk(f"{store.path}/{BUILD_CACHE}")
-    return sum(_file_size(f"{top}/{name}") or 0 for top, _, names in walk for name in names)
+    return size_below(f"{store.path}/{BUILD_CACHE}")
 
 
 def _digests(directory: str) -> list[str]:
@@ -128,11 +120,6 @@ def _records(area: Store) -> dict[str, BuildRecord | None]:
     return {path: _read(path) for path in sorted(times, key=times.__getitem__, reverse=True)}
 
 
-def _remove(path: str) -> None:
-    with contextlib.suppress(OSError):
-        os.unlink(path)
-
-
 def prune(store: Store, everything: bool) -> None:
     """Frees the cache of images that are gone, and the oldest beyond the limit, or else everything."""
     area = _area(store)
@@ -146,11 +133,11 @@ def prune(store: Store, everything: bool) -> None:
         if record and store.entry(record.image) and sum((kept | record.blobs).values()) <= allowed:
             kept |= record.blobs
         else:
-            _remove(path)
+            discard(path)
     # A build shows itself before it reads a record. So one that we don't see now has missed those that were removed.
     refresh(f"{area.path}/partial")
     if staging.other_writers(area):
         return
     needed = {digest for record in _records(area).values() if record for digest in record.blobs}
     for digest in {*present} - needed:
-        _remove(f"{area.path}/blobs/{digest}")
+        discard(f"{area.path}/blobs/{digest}")

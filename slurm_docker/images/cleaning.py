@@ -7,6 +7,7 @@ import time
 from collections.abc import Set
 from typing import NamedTuple
 
+from ..common.files import size_of
 from . import pins, replacing, staging
 from .index import Store, listed
 
@@ -20,12 +21,6 @@ class Usage(NamedTuple):
     in_use: int
     size: int
     reclaimable: int
-
-
-def _size(path: str) -> int:
-    with contextlib.suppress(FileNotFoundError):
-        return os.stat(path).st_size
-    return 0
 
 
 def _files_in(directory: str) -> list[str]:
@@ -101,7 +96,7 @@ def collect(store: Store, only: str = "", grace: int = 0) -> int | None:
     needed = _needed(store, spared)
     _put_back([path for path in unneeded if path in needed])
     unneeded = [path for path in unneeded if path not in needed]
-    freed = sum(_size(path + TRASH) for path in unneeded)
+    freed = sum(size_of(path + TRASH) for path in unneeded)
     for path in unneeded:
         with contextlib.suppress(FileNotFoundError):
             os.unlink(path + TRASH)
@@ -116,6 +111,6 @@ def remove_old_claims(store: Store) -> None:
 def usage(store: Store) -> Usage:
     with contextlib.suppress(OSError):
         pins.remove_ended(store)
-    sizes, needed = {path: _size(path) for path in _files(store)}, _needed(store, set())
+    sizes, needed = {path: size_of(path) for path in _files(store)}, _needed(store, set())
     unneeded = sum(size for path, size in sizes.items() if path not in needed)
     return Usage(len(_files_in(f"{store.path}/images")), len(pins.pinned(store)), sum(sizes.values()), unneeded)

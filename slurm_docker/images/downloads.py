@@ -6,6 +6,7 @@ import os
 import shutil
 import time
 
+from ..common.files import size_below
 from ..common.units import architecture
 from . import staging
 from .index import Store, listed
@@ -37,15 +38,6 @@ def keep_finished(path: str) -> None:
             os.rmdir(parent)
 
 
-def size(path: str) -> int:
-    total = 0
-    for parent, _, names in os.walk(path):
-        for name in names:
-            with contextlib.suppress(FileNotFoundError):
-                total += os.stat(f"{parent}/{name}").st_size
-    return total
-
-
 def remove(path: str) -> None:
     shutil.rmtree(path, ignore_errors=True)
 
@@ -54,6 +46,6 @@ def prune(store: Store) -> int:
     """Removes what failed pulls have left, unless a pull may be under way. Returns the bytes freed."""
     if staging.other_writers(store):
         return 0
-    freed = size(f"{store.path}/downloads")
+    freed = size_below(f"{store.path}/downloads")
     remove(f"{store.path}/downloads")
     return freed

@@ -1,6 +1,5 @@
 """enroot's .sqsh files: a root file system, with the image's settings in /etc/environment and /etc/rc."""
 
-import hashlib
 import json
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -12,7 +11,7 @@ from ..wire.run import Description
 from ..wire.values import Image
 from . import configs, replacing, squashfs
 from .layering import Member
-from .packed import Layer, Packed
+from .packed import Packed, measured
 from .squashfs import text_of as text_of
 
 
@@ -29,16 +28,9 @@ def _without_attributes(members: Iterable[Member]) -> Iterator[Member]:
 
 def read(path: str) -> Packed:
     """Returns the file as an image of one layer, for direct mode's Docker."""
-
-    def files() -> Iterator[bytes]:
-        return streams.archive(_without_attributes(squashfs.members(path)))
-
-    digest, size = hashlib.sha256(), 0
-    for chunk in files():
-        digest.update(chunk)
-        size += len(chunk)
-    config = configs.new_config(settings(path), [f"sha256:{digest.hexdigest()}"], os.path.getmtime(path))
-    return Packed(json.dumps(config).encode(), [Layer(files, size)])
+    layer, digest = measured(lambda: streams.archive(_without_attributes(squashfs.members(path))))
+    config = configs.new_config(settings(path), [digest], os.path.getmtime(path))
+    return Packed(json.dumps(config).encode(), [layer])
 
 
 def _for_saving(
@@ -59,7 +51,7 @@ def _for_saving(
 
 
 def check_destination(path: str) -> None:
-    """Before the command runs, which may take hours."""
+    """Raises if saving there would fail. That is checked before the command runs, which may take hours."""
     squashfs.toolset()
     directory = os.path.dirname(path)
     if path.endswith("/") or os.path.isdir(path):

@@ -11,6 +11,7 @@ from ..common.errors import SdockerError
 from ..common.frozen import replace
 from ..common.units import architecture
 from ..plan import settings
+from ..plan.references import is_id
 from ..wire import schema
 from ..wire.store import LAYER, Entry, Name, Places
 from ..wire.values import Image
@@ -35,11 +36,6 @@ def is_whole(path: str) -> bool:
     except FileNotFoundError:
         return False
     return size >= 48 and superblock.startswith(b"hsqs") and int.from_bytes(superblock[40:], "little") <= size
-
-
-def _is_id(text: str) -> bool:
-    digits = text.removeprefix("sha256:")
-    return 12 <= len(digits) <= 64 and not digits.strip("0123456789abcdef")
 
 
 def _file_name(name: str) -> str:
@@ -108,7 +104,7 @@ class Store:
     def all_names(self, start: str = "") -> list[Name]:
         """Returns the names of every architecture. `start` spares reading the files of names that begin otherwise."""
         start = start.replace("/", "+")
-        files = (each for each in listed(f"{self.path}/names") if each.startswith(start) or _is_id(each[:64]))
+        files = (each for each in listed(f"{self.path}/names") if each.startswith(start) or is_id(each[:64]))
         return [*filter(None, (self._read(self._name_of, f"{self.path}/names/{each}") for each in files))]
 
     def names(self, start: str = "") -> list[Name]:
@@ -136,7 +132,7 @@ class Store:
 
     def find(self, text: str) -> "Stored | None":
         """Finds an image by its whole name, by a digest, or by the start of its ID."""
-        if _is_id(text):
+        if is_id(text):
             return self._by_id(text)
         name = self.name(text)
         if name is None and "@sha256:" in text and os.access(self.path, os.X_OK):

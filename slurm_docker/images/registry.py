@@ -8,15 +8,17 @@ import re
 import time
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from ..common.errors import SdockerError
+from ..common.files import size_below
 from ..common.frozen import replace
 from ..common.units import architecture, show_size
 from ..plan.references import HUB, Reference
 from ..wire.store import Blob, Places
 from ..wire.values import Login
-from . import archives, downloads, signatures, skopeo
+from . import archives, signatures, skopeo
 from .packed import Layer, Packed
 from .skopeo import Failed
 
@@ -55,11 +57,6 @@ def _read_layer(path: str) -> Iterator[bytes]:
         yield from archives.unpacked(file)
 
 
-def _contents(path: str) -> bytes:
-    with open(path, "rb") as file:
-        return file.read()
-
-
 class Remote:
     """An image in one registry, whose layers are downloaded into `directory`."""
 
@@ -81,13 +78,13 @@ class Remote:
 
     def _watcher(self, total: int = 0) -> skopeo.Watch:
         """Returns a function that reports a download's progress, and raises if it stalls or grows too large."""
-        size = downloads.size(self._directory)
+        size = size_below(self._directory)
         changed = told = time.monotonic()
 
         def watch() -> None:
             nonlocal size, changed, told
             now = time.monotonic()
-            latest = downloads.size(self._directory)
+            latest = size_below(self._directory)
             self._check_size(latest)
             if latest != size:
                 size, changed = latest, now
@@ -155,10 +152,10 @@ class Remote:
         source = self._source if self._policy.is_strict else replace(self._source, digest=self.digest)
         self._copy(source, "dir", ["--format=v2s2"])
         self._is_checked = True
-        manifest = json.loads(_contents(f"{converted}/manifest.json"))
+        manifest = json.loads(Path(converted, "manifest.json").read_bytes())
         config, *paths = (f"{converted}/{each['digest'][7:]}" for each in (manifest["config"], *manifest["layers"]))
         layers = [Layer(partial(_read_layer, path)) for path in paths]
-        self.image = Packed(_contents(config), layers, [str(self._name)])
+        self.image = Packed(Path(config).read_bytes(), layers, [str(self._name)])
 
     def _path(self, blob: Blob) -> str:
         return f"{self._directory}/blobs/sha256/{blob.digest[7:]}"
@@ -194,7 +191,7 @@ class Remote:
         # could answer with another manifest this time, and then the one that was checked would not be the one used.
         checked = f"{self._directory}/digest"
         self._copy(self._source, "oci", [*options, "--preserve-digests", f"--digestfile={checked}"], total)
-        if _contents(checked).decode().strip() != self._manifest_digest:
+        if Path(checked).read_text().strip() != self._manifest_digest:
             raise Failed("it changed in the registry during the pull")
 
     def download(self, layers: Sequence[Layer]) -> None:

@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ..common.errors import SdockerError, tell
-from ..common.files import refresh
+from ..common.files import discard, refresh
 from ..slurm import conf, controller
 from ..wire import config
 from . import pins, places, staging
@@ -30,11 +30,6 @@ MARGIN_SECONDS = 300
 def _hidden(path: str, ending: str) -> str:
     directory, name = os.path.split(path)
     return f"{directory}/.{os.fsdecode(os.fsencode(name)[:100])}.sdocker-{ending}"
-
-
-def _remove(path: str) -> None:
-    with contextlib.suppress(OSError):
-        os.unlink(path)
 
 
 def _note(store: Store, hidden: str) -> None:
@@ -139,7 +134,7 @@ def file(path: str) -> Iterator[str]:
         for name in listed(directory):
             _remove_if_unneeded(f"{directory}/{name}")
     try:
-        with staging.at_the_end(lambda: _remove(partial)):
+        with staging.at_the_end(lambda: discard(partial)):
             with _written(partial, store) as place:
                 yield place
             kept = _keep_old(target)

@@ -36,22 +36,6 @@ def _split(image: Stored, available: int) -> tuple[int, list[str]]:
     return kept, []
 
 
-def _config(image: Stored, kept: int, new_layers: list[str]) -> bytes:
-    """Returns the config of an image that has `kept` of this one's layers, and then the new ones."""
-    if not new_layers:
-        return image.entry.config.encode()
-    config = image.config()
-    config["rootfs"]["diff_ids"] = (config["rootfs"]["diff_ids"] or [])[:kept] + new_layers
-    # The history must have as many steps with a layer as there are layers.
-    history = config.get("history") or []
-    with_layers = [step for step in history if not step.get("empty_layer")]
-    for step in with_layers[kept:]:
-        step["empty_layer"] = True
-    unexplained = len(config["rootfs"]["diff_ids"]) - len(with_layers[:kept])
-    config["history"] = history + [{"created": config.get("created"), "created_by": "sdocker"}] * unexplained
-    return json.dumps(config).encode()
-
-
 def _write(path: str, chunks: Iterable[bytes]) -> None:
     with open(path, "wb") as file:
         file.writelines(chunks)
@@ -80,7 +64,7 @@ class Upload:
         pulled = [{"mediaType": blob.media_type, "digest": blob.digest, "size": blob.size} for blob in blobs]
         new = [{"mediaType": layer_type, **self._convert(path)} for path in paths]
 
-        config = _config(self._image, kept, [layer["digest"] for layer in new])
+        config = exporting.config_with(self._image, kept, [layer["digest"] for layer in new])
         config_hash = hashlib.sha256(config).hexdigest()
         _write(f"{self._directory}/{config_hash}", [config])
         manifest = {

@@ -142,10 +142,10 @@ class Writer:
         return Stored(self.store, entry)
 
     def _layers_in_common(self, image: Packed, digests: Sequence[str]) -> int:
-        """With the image that has its name now. Those are likely to be in the next version too."""
+        """Counts the layers shared with the image that has its name now. The next version is likely to have them."""
         for name in image.names:
             if earlier := self.store.find(str(references.parse(name))):
-                return len(os.path.commonprefix([[*digests], earlier.config()["rootfs"]["diff_ids"] or []]))
+                return len(os.path.commonprefix([[*digests], [*earlier.layers()]]))
         return 0
 
     def _fill(self, stack: Stack, image: Packed, base_layers: int = 0) -> None:
