@@ -121,7 +121,8 @@ def vulkan() -> list[str]:
             c_void_p(card), raw := ctypes.create_string_buffer(2048)
         )
         vendor, name = struct.unpack_from("8xI8x256s", raw)
-        found += [name.partition(b"\0")[0].decode()] * (vendor == NVIDIA)
+        if vendor == NVIDIA:
+            found.append(name.partition(b"\0")[0].decode())
     return found
 
 

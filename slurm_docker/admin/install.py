@@ -43,7 +43,7 @@ class Target:
         return ""
 
     def digest(self, path: str) -> str | None:
-        """Of the file or link that is there; None if there is none."""
+        """Returns the checksum of a file or a link, or None if there is neither."""
         if os.path.islink(self.path(path)):
             return _digest(os.fsencode(os.readlink(self.path(path))))
         with contextlib.suppress(FileNotFoundError), open(self.path(path), "rb") as file:
@@ -151,7 +151,7 @@ def _plugstack_for_all_nodes(
 
 
 def _plugstack(target: Target, line: str, manifest: dict[str, str]) -> tuple[Files, str | None]:
-    """The files to write, and the line that the admin has to add, if any."""
+    """Returns the files to write, and the line that the admin has to add, if any."""
     main = os.path.join(
         target.slurm_directory, "".join(target.slurm_values("PlugStackConfig")[-1:]) or "plugstack.conf"
     )
@@ -180,7 +180,7 @@ def _check_options(programs: str, prefix: str | None) -> None:
 
 
 def _leave_to_package(target: Target, manifest: dict[str, str]) -> Iterator[str]:
-    """The unit and the link of an earlier installation by pip would hide the package's."""
+    """Removes the unit and the link of an earlier installation by pip, which would hide the package's."""
     for path in (layout.UNIT, layout.COMMAND):
         if path in manifest:
             yield _remove_if_ours(target, path, manifest.pop(path))
@@ -189,7 +189,7 @@ def _leave_to_package(target: Target, manifest: dict[str, str]) -> Iterator[str]
 
 
 def _basic_files(programs: str) -> Files:
-    """All but the plugin's."""
+    """Returns the files to install, apart from the plugin's."""
     if programs == layout.PACKAGED:
         return {}
     files = {
@@ -257,7 +257,7 @@ def _next_steps(target: Target, plugstack_note: str | None, has_profile: bool) -
 
 
 def _profile(target: Target) -> Files:
-    """The shim makes every user namespace, so AppArmor has to allow that to no other program."""
+    """Returns AppArmor's profile if the node needs one. It names only the shim, which makes every user namespace."""
     if target.text(layout.APPARMOR_SWITCH).strip() != "1":
         return {}
     text = layout.apparmor_profile("sdocker-shim", os.path.realpath(launcher.PROGRAM))
@@ -292,7 +292,7 @@ def install(target: Target, programs: str, plugin: bool, headers: str | None, pr
 
 
 def _still_needed(target: Target, manifest: dict[str, str]) -> dict[str, str]:
-    """Our files that the site's configuration names, each with where it does."""
+    """Returns those of our files that the site's configuration names, each with the place that names it."""
     # Slurm drains a node whose prolog is missing, and starts no job without a required plugin.
     needed = {
         path: f"slurm.conf has {key}={path}" for key, path in layout.HOOKS.items() if path in target.slurm_values(key)

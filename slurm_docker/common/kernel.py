@@ -1,6 +1,6 @@
 """Reads and writes the small files of /proc and /sys with half of the system calls that `open` makes.
 
-sdockerd's threads hand the interpreter's lock around at each one, which is most of its work when many ranks start.
+The keeper's threads hand the interpreter's lock around at each one, which is most of its work when many ranks start.
 """
 
 import os

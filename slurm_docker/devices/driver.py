@@ -66,7 +66,7 @@ def _library_directories() -> set[str]:
 
 @functools.lru_cache(maxsize=1)
 def _driver_files(version: str, _cache_changed: int) -> tuple[tuple[str, str], ...]:
-    """Every library of this version under each of its names. A fixed list would rot with each driver."""
+    """Finds every library of this version under each of its names. A fixed list would rot with each driver."""
     files = {}
     for directory in sorted(_library_directories()):
         top = glob.escape(directory)
@@ -128,8 +128,8 @@ def choose(wanted: str, gpus: Sequence[Gpu], version: str, specs: cdi.Specs) -> 
 
 
 def completed(driver: Driver, gpus: Sequence[Gpu], drawing: bool, keep: Callable[[str], str]) -> Driver:
-    """With what the route itself doesn't bring. NVIDIA's hook has only libraries, and an older CDI spec not all."""
-    nodes = [*filter(is_reachable, [*(node for gpu in gpus for node in gpu.drm), MODESET] * drawing)]
+    """Adds what the route doesn't bring. NVIDIA's hook has only libraries, and an older CDI spec lacks some files."""
+    nodes = filter(is_reachable, [*(node for gpu in gpus for node in gpu.drm), MODESET] if drawing else [])
     mounted = [*driver.files, *((mount.source, mount.target) for mount in driver.edits.mounts)]
     brought = {os.path.basename(mount.target) for mount in driver.edits.mounts}
     programs = [path for source, target in mounted if "/bin/" in target for path in edits.real_programs(source)]
@@ -147,5 +147,5 @@ def completed(driver: Driver, gpus: Sequence[Gpu], drawing: bool, keep: Callable
 
 
 def with_channels(driver: Driver, channels: Sequence[str]) -> Driver:
-    """IMEX channels, by which GPUs on several nodes share memory. They are opened as the task would open them."""
+    """Adds the task's IMEX channels, by which GPUs on several nodes share memory."""
     return replace(driver, devices=tuple(dict.fromkeys([*driver.devices, *filter(CHANNEL.fullmatch, channels)])))

@@ -1,14 +1,12 @@
-"""The node's GPUs, cached for as long as nothing about the driver has changed."""
+"""Lists the node's GPUs, and tells whether anything about them has changed."""
 
 import contextlib
 import glob
 import json
-import math
 import os
 import subprocess
 import sys
 import threading
-import time
 
 from ..common.errors import SdockerError
 from ..common.frozen import replace
@@ -18,8 +16,6 @@ from ..wire.values import Gpu
 from . import drm
 
 CHILD = "import sys; sys.path[:] = sys.argv[1:]; from slurm_docker.devices.nvml import main; main()"
-# A GPU can come back without any other sign, so an inventory with a lost one is kept only for this long.
-LOST_SECONDS = 30
 
 
 def _silent(seconds: int) -> SdockerError:
@@ -64,7 +60,7 @@ def _slurms_order(gpu: Gpu) -> tuple[object, ...]:
 
 
 def fingerprint() -> list[object]:
-    """Changes when the driver is reloaded or upgraded, or a GPU or MIG instance comes, goes or changes."""
+    """Returns marks that change when the driver is reloaded or upgraded, or when a GPU or MIG instance changes."""
     marks: list[object] = []
     # An instance that is made again gets new entries, even where it gets the same numbers.
     instances = glob.glob("/proc/driver/nvidia/capabilities/gpu*/mig/gi*/ci*")
@@ -80,28 +76,3 @@ def fingerprint() -> list[object]:
     with contextlib.suppress(OSError):
         marks.append(os.stat("/sys/module/nvidia").st_ino)
     return marks
-
-
-class Cache:
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._known: tuple[list[object], Inventory] | None = None
-        self._expiry = math.inf
-        self._failure: tuple[float, SdockerError] | None = None
-
-    def get(self, seconds: int) -> Inventory:
-        asked = time.monotonic()
-        with self._lock:
-            # Those who queued behind a failing query share its result, and don't each wait for their own.
-            if self._failure and self._failure[0] >= asked:
-                raise SdockerError(self._failure[1].message, self._failure[1].hint)
-            marks = fingerprint()
-            if self._known is None or self._known[0] != marks or asked > self._expiry:
-                try:
-                    self._known = marks, query(seconds)
-                except SdockerError as error:
-                    self._failure = time.monotonic(), error
-                    raise
-                has_lost = any(gpu.is_lost for gpu in self._known[1].gpus)
-                self._expiry = time.monotonic() + LOST_SECONDS if has_lost else math.inf
-            return self._known[1]

@@ -9,6 +9,9 @@ from ..wire.helpers import Inventory
 from ..wire.site import INVENTORY, PublishInventory
 from . import inventory
 
+# A GPU can come back without any other sign, so an inventory with a lost one is kept only for this long.
+LOST_SECONDS = 30
+
 
 def _fingerprint() -> str:
     return repr(inventory.fingerprint())
@@ -26,7 +29,7 @@ def _read() -> tuple[Inventory, bool]:
     with open(INVENTORY, "rb") as file:
         table = json.load(file)
     found = schema.load(Inventory, table["inventory"])
-    has_expired = any(gpu.is_lost for gpu in found.gpus) and time.time() > table["time"] + inventory.LOST_SECONDS
+    has_expired = any(gpu.is_lost for gpu in found.gpus) and time.time() > table["time"] + LOST_SECONDS
     return found, table["fingerprint"] == _fingerprint() and not has_expired
 
 

@@ -15,8 +15,7 @@ from ..common import mountinfo
 from ..common.errors import SdockerError, tell
 from ..common.frozen import replace
 from ..common.units import clean_path, is_within
-from ..devices import cdi
-from ..devices.inventory import Cache
+from ..devices import cdi, inventory
 from ..images.callbacks import User
 from ..keeper import callers, planning
 from ..plan import accounts, ids, references
@@ -106,7 +105,7 @@ class Node:
         self.caller = caller
         self.user = user
         self.docker = Docker(policy.docker)
-        self._inventory = Cache()
+        self._inventory = functools.cache(inventory.query)
 
     @functools.cached_property
     def state(self) -> StateDirectory:
@@ -139,7 +138,7 @@ class Node:
         return ids.maps(account.uid, account.gid, self.caller.identity)
 
     def inventory(self) -> Inventory:
-        return self._inventory.get(self.config.gpus.nvml_timeout_seconds)
+        return self._inventory(self.config.gpus.nvml_timeout_seconds)
 
     def usable(self, paths: Sequence[str]) -> Sequence[str]:
         # Even to ask for access is to ask the device filter, and it opens nothing.

@@ -58,7 +58,7 @@ class Images:
         raise SdockerError(f"{name} was removed from Docker just after it got there", "try again")
 
     def _by_id(self, text: str) -> Image:
-        """The policy is about names, so the image needs one that it allows."""
+        """Finds an image by its ID. The policy is about names, so the image needs one that it allows."""
         found = self.docker.inspect_image(text) or {}
         if any(not references.refusal(name, self.config) for name in _names(found)):
             return settings.of_config(text, found["Id"], found.get("Config") or {})
@@ -104,7 +104,7 @@ class Images:
             client.import_image_from_data(streams.TAR_END, *EMPTY_IMAGE.split(":"))
 
     def obtain(self, request: RunRequest) -> Image:
-        """In a dry run, an image that is not there yet has no ID."""
+        """Returns the request's image. In a dry run, one that is not there yet has no ID."""
         if request.image == EMPTY_IMAGE:
             return self._made_once(EMPTY_IMAGE, self._import_empty)
         if request.image.startswith(FILE_IMAGE):

@@ -86,7 +86,7 @@ class Store:
         return Name(**{key: table[key] for key in Name.__annotations__})
 
     def _locate(self, name: str) -> tuple[str, Name | None]:
-        """The file that has this name for this node's architecture, or that would have it."""
+        """Returns the file that has this name for this node's architecture, or that would have it."""
         plain = f"{self.path}/names/{_file_name(name)}"
         usual = f"{plain}={architecture()}"
         for path in (usual, plain):
@@ -112,7 +112,7 @@ class Store:
         return [name for name in self.all_names(start) if name.architecture == architecture()]
 
     def names_by_digest(self, text: str) -> list[Name]:
-        """The names that REPOSITORY@DIGEST stands for: itself, and the tags that were pulled or pushed as that."""
+        """Returns the names that REPOSITORY@DIGEST stands for: itself, and the tags pulled or pushed as that."""
         repository, _, digest = text.partition("@")
         tag = re.compile(rf"{re.escape(repository)}:[^/]+")
         found = self.names(repository)

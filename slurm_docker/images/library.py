@@ -48,7 +48,7 @@ def _shown(name: str) -> str:
 
 
 def _digest_under(image: Stored, name: str) -> str:
-    """A digest holds for every name in the repository that it came from."""
+    """Returns the digest that an image has under a name. It holds only in the repository that it came from."""
     if image.name is None or image.name.name.startswith(f"{FILE_IMAGE}/"):
         return ""
     is_same = references.parse(image.name.name).repository == references.parse(name).repository

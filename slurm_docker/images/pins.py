@@ -59,7 +59,7 @@ def _link(store: Store, name: str, text: str) -> str:
 
 
 def make_directory(store: Store, name: str) -> str:
-    """A store is private unless its owner has made the directory."""
+    """Makes one of a store's directories. The store is private unless its owner has made the directory."""
     os.makedirs(store.path, 0o700, exist_ok=True)
     os.makedirs(path := f"{store.path}/{name}", exist_ok=True)
     return path
@@ -88,7 +88,7 @@ def agree(store: Store, name: str, offer: Version) -> Version:
 
 
 def forget_agreement(store: Store, name: str) -> None:
-    """A step that gives the name to another image means that one from then on."""
+    """Lets the step agree anew, once it has given the name to another image."""
     with contextlib.suppress(OSError):
         os.unlink(f"{store.path}/pins/{_of_step(name)}")
 

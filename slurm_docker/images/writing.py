@@ -61,7 +61,7 @@ class Stack:
         return hashlib.sha256(json.dumps([below, *contents]).encode()).hexdigest()
 
     def add(self, key: str, layers: int, sources: Sequence[Source]) -> None:
-        """The sources are read only if the store lacks the file."""
+        """Adds a file made of these sources, which are read only if the store lacks the file."""
         if not is_whole(self.path(key)):
             below = [self.path(file.key) for file in self.files]
             merge = layering.Merge(sources, lambda: squashfs.listing(below), self._budget)
@@ -164,7 +164,7 @@ class Writer:
         return [image.layers[position] for position in rehearsal.lacking]
 
     def add_packed(self, image: Packed, image_id: str = "", base_layers: int = 0) -> Stored:
-        """`image_id` is for Docker's containerd store, whose IDs are not the configs' digests."""
+        """Adds an image. `image_id` is for Docker's containerd store, whose IDs are not the configs' digests."""
         stack = Stack(self)
         self._fill(stack, image, base_layers)
         blobs = tuple(layer.blob for layer in image.layers if layer.blob)

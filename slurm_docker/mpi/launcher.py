@@ -26,7 +26,7 @@ PER_TASK = re.compile(
 SSH_OPTIONS = "1246AaCfGgKkMNnqsTtVvXxYyB:b:c:D:E:e:F:I:i:J:L:l:m:O:o:P:p:Q:R:S:W:w:"
 # Not `-m`, which would let a file like random.py in the user's directory stand in for Python's own.
 MAIN = "import sys; sys.path[:] = filter(None, sys.path); import slurm_docker.__main__"
-SELF = [sys.executable, *["-E"] * sys.flags.ignore_environment, "-c", MAIN]
+SELF = [sys.executable, *(["-E"] if sys.flags.ignore_environment else []), "-c", MAIN]
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Host:
 
 
 def _check_one_part(env: Mapping[str, str]) -> None:
-    """A job that was submitted from a heterogeneous one has that one's variables too."""
+    """Refuses a heterogeneous job, but not one that has only inherited the variables of such a job."""
     parts = {value for name, value in env.items() if re.fullmatch(r"SLURM_JOB_ID_(HET|PACK)_GROUP_\d+", name)}
     if len(parts) > 1 and env.get("SLURM_JOB_ID") in parts:
         raise SdockerError(
@@ -63,7 +63,7 @@ def _tasks_per_node(env: Mapping[str, str]) -> list[tuple[str, int]]:
 
 
 def hosts(env: Mapping[str, str], slots: int, workers: str) -> list[Host]:
-    """One for each node: Open MPI hangs if two of its daemons with ranks have the same hostname.
+    """Returns a host for each node. Open MPI hangs if two of its daemons with ranks have the same hostname.
 
     Under the names of `workers`, no host looks local, so no rank starts in the launcher's own container.
     """
@@ -74,7 +74,7 @@ def hosts(env: Mapping[str, str], slots: int, workers: str) -> list[Host]:
 
 
 def files(known: Sequence[Host]) -> dict[str, str]:
-    """Under the names that Kubeflow's operator gives them."""
+    """Returns the hostfiles' texts, by the paths that Kubeflow's operator gives them."""
     with_colons = [f"{host.name}:{host.slots}" for host in known]
     return {
         f"{DIRECTORY}/hostfile": "".join(f"{host.name} slots={host.slots}\n" for host in known),
@@ -85,7 +85,7 @@ def files(known: Sequence[Host]) -> dict[str, str]:
 
 
 def variables(env: Mapping[str, str], known: Sequence[Host]) -> dict[str, str]:
-    """For Open MPI 4 and 5, MPICH, Intel MPI and pdsh."""
+    """Returns the launcher's variables for Open MPI 4 and 5, MPICH, Intel MPI and pdsh."""
     hostfile, hydra = f"{DIRECTORY}/hostfile", f"{DIRECTORY}/hostfile.hydra"
     found = {
         "OMPI_MCA_orte_default_hostfile": hostfile,
@@ -119,7 +119,7 @@ def _whole_node(host: Host, env: Mapping[str, str]) -> list[str]:
 
 
 def on_node(host: Host, env: Mapping[str, str]) -> tuple[list[str], dict[str, str]]:
-    """srun and its environment, for one task that has all that the job has on a node."""
+    """Returns srun's words and environment for one task that has all that the job has on a node."""
     options = [
         "--quiet",
         "--nodes=1",
@@ -134,7 +134,7 @@ def on_node(host: Host, env: Mapping[str, str]) -> tuple[list[str], dict[str, st
 
 
 def parse_ssh(arguments: Sequence[str], known: Sequence[Host]) -> tuple[Host, str, bool]:
-    """The host, the shell command, and whether stdin is passed on."""
+    """Returns the host, the shell command, and whether stdin is passed on."""
     try:
         # As in OpenSSH, options can follow the host too.
         before, rest = getopt.getopt([*arguments], SSH_OPTIONS)
@@ -154,7 +154,7 @@ def parse_ssh(arguments: Sequence[str], known: Sequence[Host]) -> tuple[Host, st
 def remote_shell(
     known: Sequence[Host], run_words: Sequence[str], arguments: Sequence[str], env: Mapping[str, str]
 ) -> tuple[list[str], dict[str, str]]:
-    """What runs outside for `ssh HOST COMMAND` inside: a step there, with a container like the launcher's."""
+    """Returns the step that stands for `ssh HOST COMMAND`, which has a container like the launcher's."""
     host, command, with_stdin = parse_ssh(arguments, known)
     srun, kept = on_node(host, wiring.rendezvous(env, known[0].node, "launch") | dict(env))
     worker = [*SELF, "launch", "--worker", *run_words, "sh", "-c", command]

@@ -31,13 +31,13 @@ def is_copy(path: str) -> bool:
 
 
 def _beside_commands() -> list[str]:
-    """Where a Slurm that was built with --prefix has its files."""
+    """Returns the directories in which a Slurm that was built with --prefix may have its files."""
     tops = (os.path.dirname(path) for path in os.get_exec_path() if os.path.exists(f"{path}/sinfo"))
     return [f"{top}/etc" for top in tops]
 
 
 def environment() -> dict[str, str]:
-    """For Slurm's commands, which need not be on a daemon's PATH."""
+    """Returns an environment for Slurm's commands, which need not be on a daemon's PATH."""
     env = {**os.environ, "PATH": ":".join([*os.get_exec_path(), *slurmd.programs(), "/usr/bin", "/usr/sbin"])}
     found = directory()
     return {"SLURM_CONF": f"{found}/slurm.conf"} | env if found else env
@@ -45,7 +45,7 @@ def environment() -> dict[str, str]:
 
 @functools.lru_cache(maxsize=32)
 def parse(text: str) -> list[Line]:
-    """Each line's (lower-case key, value) pairs. An include is the pair ("include", path)."""
+    """Returns each line's (lower-case key, value) pairs. An include is the pair ("include", path)."""
     lines = []
     for line in re.sub(r"\\[ \t\r]*\n", "", re.sub(r"(?<!\\)#.*", "", text)).splitlines():
         include = re.fullmatch(r"\s*include\s+(\S+)\s*", line, re.IGNORECASE)
@@ -56,7 +56,7 @@ def parse(text: str) -> list[Line]:
 
 
 def read(name: str, top: str | None = None, depth: int = 0) -> list[Line]:
-    """The lines of a file and of those it includes; none if it can't be read."""
+    """Returns the lines of a file and of those that it includes, or none if it can't be read."""
     top = top or directory()
     if top is None or depth > 8:
         return []
@@ -85,7 +85,7 @@ def is_on(name: str, key: str) -> bool:
 
 
 def expand(hostlist: str) -> list[str]:
-    """`a[1-2],b` as names. Slurm writes lists of device files the same way."""
+    """Returns the names in a list such as `a[1-2],b`. Slurm writes lists of device files the same way."""
     names = []
     for pattern in re.findall(r"(?:[^,\[\]]|\[[^\]]*\])+", hostlist):
         parts = re.split(r"\[([^\]]*)\]", pattern)
@@ -95,7 +95,7 @@ def expand(hostlist: str) -> list[str]:
 
 
 def includes(hostlist: str, name: str) -> bool:
-    """Without expanding it, for a list that a user may have written."""
+    """Whether the list has this name. It is not expanded, as it may have a million."""
     patterns = (re.split(r"\[([^\]]*)\]", each) for each in re.findall(r"(?:[^,\[\]]|\[[^\]]*\])+", hostlist))
     return any(_fits(parts, name) for parts in patterns if len(parts) <= 9)
 
@@ -125,7 +125,7 @@ def _numbers(ranges: str) -> list[str]:
 
 
 def node_name() -> str:
-    """This node's name in Slurm, which need not be its hostname."""
+    """Returns this node's name in Slurm, which need not be its hostname."""
     host = os.uname().nodename
     short = host.partition(".")[0]
     for line in map(dict, read("slurm.conf")):
@@ -137,7 +137,7 @@ def node_name() -> str:
 
 
 def release() -> str | None:
-    """Like "24.11". Not from srun, which won't start beside a plugin for another Slurm."""
+    """Returns Slurm's release, such as "24.11". srun is not asked, as it won't start beside another's plugin."""
     import shutil
     import subprocess
 

@@ -14,6 +14,8 @@ from ..common.units import parse_ranges
 from . import conf
 
 SECONDS = 20
+# A node's ranks all start at once, and the others take the first one's answer.
+_ASKING = threading.Lock()
 # In a child, because importing pyslurm changes dlopen's flags and a Slurm call can exit the process.
 PYSLURM = """
 import sys; sys.path[:] = sys.argv[3:]
@@ -45,7 +47,7 @@ def _ask(argv: list[str], job: int) -> str:
 
 
 def _gres_of(text: str, node: str) -> str:
-    """The job's name, comment and paths are the user's text, so a second line for this node means doubt."""
+    """Returns the node's GRES. A second line for it is refused, as that may be a part of the job's name or comment."""
     lines = re.findall(r"^ +Nodes=(\S+) CPU_IDs=\S* Mem=\S* GRES=(\S*)", text, re.MULTILINE)
     own = [gres for nodes, gres in lines if conf.includes(nodes, node)]
     if len(own) != 1:
@@ -93,17 +95,15 @@ def by_scontrol(job: int, node: str) -> tuple[int, ...]:
     return parse_scontrol(_details(job), node)
 
 
-@functools.lru_cache(maxsize=256)
-def _known(_job: int, _run: int) -> tuple["threading.Lock", list[dict[str, Share]]]:
-    return threading.Lock(), []
+@functools.cache
+def _shares(job: int, node: str, _attempt: int) -> dict[str, Share]:
+    return parse_shares(_details(job), node)
 
 
 def shares(job: int, node: str, run: int) -> dict[str, Share]:
-    """Asked once for all of a job's tasks. `run` tells a requeued job's runs apart."""
-    lock, answers = _known(job, run)
-    with lock:
-        answers += [] if answers else [parse_shares(_details(job), node)]
-    return answers[0]
+    """Returns the job's share of each GRES. `run` tells a requeued job's runs apart."""
+    with _ASKING:
+        return _shares(job, node, run)
 
 
 def by_pyslurm(job: int, node: str) -> tuple[int, ...]:
@@ -123,7 +123,7 @@ def gpu_indices(job: int, node: str) -> tuple[int, ...]:
 
 
 def current_jobs() -> set[str] | None:
-    """The numbers of the cluster's jobs that have not ended, or None if Slurm doesn't say."""
+    """Returns the numbers of the cluster's jobs that have not ended, or None if Slurm doesn't say."""
     argv = ["squeue", "--all", "--noheader", "--states=RUNNING,SUSPENDED,COMPLETING,STOPPED,CONFIGURING", "--format=%A"]
     with contextlib.suppress(OSError, subprocess.SubprocessError):
         if (done := _run(argv)).returncode == 0:
@@ -151,28 +151,22 @@ def jobs_with_nodes() -> list[Job] | None:
         return None
 
 
-def _first_node(job: int, step: str) -> str:
+@functools.lru_cache(maxsize=256)
+def _first_node(job: int, step: str, _attempt: int) -> str:
     number, plus, _ = step.partition("+")
     # Each part of a heterogeneous job is a job, and the step need not have all of them.
     parts = _run(["squeue", "--all", "--noheader", f"--jobs={job}", "--Format=HetJobIDSet:999"]).stdout.split()[:1]
     for each in parse_ranges(parts[0]) if parts and parts[0][0].isdigit() else [job]:
-        layout = _run(["sattach", "--layout", f"{each}.{number}{'+0' * len(plus)}"]).stdout
+        layout = _run(["sattach", "--layout", f"{each}.{number}+0" if plus else f"{each}.{number}"]).stdout
         if match := re.search(r"Node \d+ \((\S+)\), \d+ task\(s\):(?: \d+)* 0\b", layout):
             return match[1]
     raise SdockerError(f"`sattach --layout` doesn't know step {job}.{step}")
 
 
-@functools.lru_cache(maxsize=256)
-def _known_first(_job: int, _step: str, _run: int) -> tuple["threading.Lock", list[str]]:
-    return threading.Lock(), []
-
-
 def first_node(job: int, step: str, run: int) -> str:
-    """Asked once for all of a step's tasks on this node."""
-    lock, answers = _known_first(job, step, run)
+    """Returns the node of a step's first task. `run` tells a requeued job's runs apart."""
     try:
-        with lock:
-            answers += [] if answers else [_first_node(job, step)]
+        with _ASKING:
+            return _first_node(job, step, run)
     except (OSError, subprocess.TimeoutExpired) as error:
         raise SdockerError(f"can't ask Slurm: {error}") from None
-    return answers[0]

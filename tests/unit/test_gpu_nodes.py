@@ -6,7 +6,7 @@ import pytest
 
 from slurm_docker.common.errors import SdockerError
 from slurm_docker.common.frozen import replace
-from slurm_docker.devices import cdi, inventory, nvml
+from slurm_docker.devices import cdi, inventory, nvml, published
 from slurm_docker.plan import gpus, libraries, requirements
 from slurm_docker.slurm import conf, gres
 from slurm_docker.wire.helpers import Inventory
@@ -95,13 +95,14 @@ def test_a_lost_gpu_keeps_its_index_while_slurm_counts_it(monkeypatch, count, in
     assert {gpu.minor: gpu.slurm_index for gpu in gres.numbered(node_without(1))} == indices
 
 
-def test_a_lost_gpu_is_asked_for_again(monkeypatch):
-    answers = [Inventory(gpus=tuple(node_without(lost))) for lost in (0, None, 1)]
-    left = iter(answers)
-    monkeypatch.setattr(inventory, "query", lambda _: next(left))
-    monkeypatch.setattr(inventory, "LOST_SECONDS", -1)
-    cache = inventory.Cache()
-    assert [cache.get(1) for _ in range(3)] == [answers[0], answers[1], answers[1]]
+@pytest.mark.parametrize(("lost", "seconds", "holds"), [(0, 30, True), (0, -1, False), (None, -1, True)])
+def test_a_lost_gpu_is_asked_for_again(monkeypatch, tmp_path, lost, seconds, holds):
+    found = Inventory(gpus=tuple(node_without(lost)))
+    monkeypatch.setattr(inventory, "query", lambda _: found)
+    monkeypatch.setattr(published, "LOST_SECONDS", seconds)
+    monkeypatch.setattr(published, "INVENTORY", tmp_path / "gpus.json")
+    published.INVENTORY.write_bytes(published.describe(1))
+    assert published.current() == (found if holds else None)
 
 
 @pytest.mark.parametrize("text", ["{", "", "[1]", "kind: a.b/c", "{kind: a.b/c, devices: [1]}", "\0"])

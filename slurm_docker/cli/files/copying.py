@@ -8,7 +8,7 @@ from .container import ContainerFiles
 
 
 def _cp(keeps_owners: bool) -> list[str]:
-    kept = "mode,timestamps,links" + ",ownership" * keeps_owners
+    kept = "mode,timestamps,links,ownership" if keeps_owners else "mode,timestamps,links"
     # A link in the way is replaced, and not followed out of the container.
     return ["cp", "--recursive", "--no-dereference", "--remove-destination", f"--preserve={kept}"]
 
@@ -41,7 +41,9 @@ def out_of(container: str, source: str, target: str, keeps_owners: bool, follows
 def into(container: str, source: str, target: str, keeps_owners: bool, follows: bool) -> None:
     files = ContainerFiles(container, "copy")
     files.become_root()
-    place = files.resolve(target, follows=True) + "/" * target.endswith("/")
+    place = files.resolve(target, follows=True)
+    if target.endswith("/"):
+        place += "/"
     if source == "-":
         owners = "--same-owner" if keeps_owners else "--no-same-owner"
         files.run(["tar", "--extract", "--preserve-permissions", owners, f"--directory={place}"])
