@@ -1,4 +1,4 @@
-"""Containers as Docker describes them.
+"""Docker's Engine API, and containers as it describes them. server.py lists the modules that have routes.
 
-May import: plan, wire, common.
+May import: keeper, mpi, slurm, plan, wire, common.
 """

@@ -8,6 +8,7 @@ from typing import Any
 import click
 
 from .. import __version__
+from ..api import system
 from ..common.errors import SdockerError, suggest, tell
 from ..devices import observe
 from ..task.run import backend
@@ -81,7 +82,7 @@ for command in (
     Group("volume", volumes.COMMANDS, help="Directories that containers mount by name, in any job."),
     Group("system", [images.df], help="The space that your images take."),
     *(container, image, images.ls, containers.save_container, logins.login, logins.logout),
-    *(general.inspect, general.version, general.info, shell.as_docker, shell.completion),
+    *(general.inspect, general.version, general.info, shell.as_docker, shell.api, shell.completion),
     _like_docker_run(
         "launch",
         flags.LAUNCH + flags.RUN,
@@ -139,9 +140,11 @@ def keeper(job: int) -> None:
 def main(words: Sequence[str]) -> None:
     if is_docker() and words in (["--version"], ["-v"]):
         # Scripts look for these words.
-        click.echo(f"Docker version {general.DOCKER_VERSION}, build sdocker-{__version__}")
+        click.echo(f"Docker version {system.DOCKER_VERSION}, build sdocker-{__version__}")
         return
     try:
+        if is_docker() and words[:1] == ["compose"]:
+            shell.compose_as_docker(words[1:])
         status = sdocker.main(list(words) or ["--help"], prog_name="sdocker", standalone_mode=False)
     except click.Abort:
         sys.exit(1)

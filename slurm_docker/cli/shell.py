@@ -1,13 +1,23 @@
-"""What a shell can be told of sdocker: the name `docker`, and completion."""
+"""What a shell can be told of sdocker: the name `docker`, Docker's socket, and completion."""
 
 import os
 import shlex
+import shutil
 import sys
+from collections.abc import Mapping, Sequence
+from typing import NoReturn
 
 import click
 import click.shell_completion
 
+from ..api import access
+from ..common import signals
 from ..common.errors import SdockerError
+from ..devices import observe
+from ..keeper.client import Keeper
+from ..slurm import cgroups
+from ..task.run import backend
+from .managing.requests import real_docker
 
 # Not click's own, which takes bash's words. Those break at : and =, which images and flags are full of.
 BASH = r"""_sdocker_completion() {
@@ -25,13 +35,8 @@ BASH = r"""_sdocker_completion() {
 complete -o default -F _sdocker_completion sdocker"""
 
 
-@click.command("as-docker")
-@click.argument("directory", required=False)
-def as_docker(directory: str | None) -> None:
-    """Make `docker` mean sdocker:  eval "$(sdocker as-docker)"
-
-    It puts a link into DIRECTORY, by default ~/.local/share/sdocker/bin, and prints the line that puts that on PATH.
-    """
+def _link_docker(directory: str | None) -> str:
+    """Returns the directory, which now has a link named docker."""
     data = os.environ.get("XDG_DATA_HOME") or os.path.expanduser("~/.local/share")
     directory = os.path.abspath(directory or f"{data}/sdocker/bin")
     link, own = f"{directory}/docker", os.path.realpath(sys.argv[0])
@@ -47,7 +52,68 @@ def as_docker(directory: str | None) -> None:
             os.rename(fresh, link)
         except OSError as error:
             raise SdockerError(f"can't create {link}: {error.strerror}", "name another directory") from None
-    click.echo(f'export PATH={shlex.quote(directory)}:"$PATH"')
+    return directory
+
+
+def _api_variables() -> dict[str, str]:
+    """There are none in direct mode, where programs reach the node's Docker by themselves."""
+    node = backend(need="lasting")
+    return access.variables(node, observe.environment()) if isinstance(node, Keeper) else {}
+
+
+def _execute(argv: Sequence[str], variables: Mapping[str, str]) -> NoReturn:
+    env = observe.environment()
+    if "DOCKER_HOST" in variables:
+        env = {name: value for name, value in env.items() if name not in access.OVERRIDING}
+    signals.restore()
+    try:
+        os.execvpe(argv[0], [*argv], env | {**variables})
+    except OSError as error:
+        hint = "name a command of the node's, or a directory with a slash in it"
+        raise SdockerError(f"can't execute {argv[0]}: {error.strerror}", hint) from None
+
+
+def _is_directory(words: Sequence[str]) -> bool:
+    if len(words) != 1 or shutil.which(words[0]):
+        return False
+    return os.path.isdir(words[0]) or ("/" in words[0] and not os.path.lexists(words[0]))
+
+
+@click.command("as-docker", context_settings={"allow_interspersed_args": False})
+@click.argument("words", nargs=-1, metavar="[COMMAND... | DIRECTORY]")
+def as_docker(words: tuple[str, ...]) -> None:
+    """Run a command for which `docker` and Docker's socket mean sdocker.
+
+    With no command it prints the lines for a shell:  eval "$(sdocker as-docker)"
+    The link named docker goes into DIRECTORY, by default ~/.local/share/sdocker/bin.
+    """
+    if words and not _is_directory(words):
+        path = os.pathsep.join([_link_docker(None), *os.get_exec_path()])
+        _execute(words, _api_variables() | {"PATH": path})
+    click.echo(f'export PATH={shlex.quote(_link_docker(words[0] if words else None))}:"$PATH"')
+    if cgroups.own_place() and (variables := _api_variables()):
+        click.echo(f"unset {' '.join(access.OVERRIDING)}")
+        for name, value in variables.items():
+            click.echo(f"export {name}={shlex.quote(value)}")
+
+
+def compose_as_docker(words: Sequence[str]) -> NoReturn:
+    """`docker compose` is the real Compose, with sdocker's socket."""
+    docker, alone = real_docker(), shutil.which("docker-compose")
+    if docker:
+        _execute([docker, "compose", *words], _api_variables())
+    if alone:
+        _execute([alone, *words], _api_variables())
+    raise SdockerError("Docker Compose is not installed on this node", "put docker-compose on your PATH")
+
+
+@click.command(hidden=True)
+@click.argument("listener", type=int)
+def api(listener: int) -> None:
+    """Serve Docker's API. The job's keeper runs this."""
+    from ..api import server
+
+    server.serve(listener)
 
 
 @click.command()

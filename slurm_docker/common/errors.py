@@ -14,7 +14,15 @@ class SdockerError(Exception):
 
 
 class NotFound(SdockerError):
-    """No container or image has this name, or the container has ended. Docker's commands end with 1 for that."""
+    """No container or image has this name. Docker's commands end with 1 for that."""
+
+
+class NotRunning(NotFound):
+    """The container has ended, has not started yet, or is paused."""
+
+
+class Conflict(SdockerError):
+    """A name is taken, or the thing is in use."""
 
 
 class AlreadyRunning(SdockerError):

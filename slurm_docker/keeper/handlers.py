@@ -20,7 +20,7 @@ from ..wire import operations as op
 from ..wire import protocol, shim_protocol
 from ..wire.run import Sources
 from ..wire.values import Selection
-from . import engines, pause, planning, processes, volumes
+from . import api, engines, pause, planning, processes, volumes
 from .container import Container
 from .context import Context
 from .logs import Log
@@ -248,5 +248,6 @@ HANDLERS: dict[type, Callable[[Context, Any], object]] = {
     op.ReadStats: read_stats,
     op.OpenFiles: open_files,
     op.ListChanges: list_changes,
+    op.StartApi: api.start,
     **engines.HANDLERS,
 }

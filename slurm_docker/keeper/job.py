@@ -18,7 +18,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 
-from ..common.errors import EXIT_FAILED, AlreadyRunning, NotFound, SdockerError
+from ..common.errors import EXIT_FAILED, AlreadyRunning, Conflict, NotFound, NotRunning, SdockerError
 from ..common.frozen import replace
 from ..common.units import parse_signal, parse_size
 from ..plan.container import check_name
@@ -44,7 +44,7 @@ Waiting = Callable[[], None]
 
 
 def name_taken(container: Container) -> SdockerError:
-    return SdockerError(
+    return Conflict(
         f'the name "{container.name}" is already in use by container {container.id[:12]} of this job',
         f"choose another, or remove that one: sdocker rm -f {container.name}",
     )
@@ -111,7 +111,7 @@ class Job:
     def running(self, text: str) -> Container:
         container = self.find(text)
         if container.state != "running":
-            raise NotFound(f"container {text} is not running", f"`sdocker start {text}` starts it")
+            raise NotRunning(f"container {text} is not running", f"`sdocker start {text}` starts it")
         return container
 
     def free_cpus(self, allowed: set[int], count: int) -> tuple[int, ...]:
@@ -172,9 +172,9 @@ class Job:
     def join(self, container: Container, task: Task) -> None:
         with self._changed:
             if container.state != "running":
-                raise NotFound(f"container {container.name} is not running", "it has just ended")
+                raise NotRunning(f"container {container.name} is not running", "it has just ended")
             if container.stopped is not None:
-                raise NotFound(f"container {container.name} is paused", f"`sdocker unpause {container.name}` first")
+                raise NotRunning(f"container {container.name} is paused", f"`sdocker unpause {container.name}` first")
             container.tasks = [*container.tasks, task]
             container.may_have_strays |= task.role == "guest"
 
@@ -328,7 +328,7 @@ class Job:
     def pause(self, container: Container) -> None:
         with self._changed:
             if container.stopped is not None:
-                raise SdockerError(f"container {container.name} is already paused", "`sdocker unpause` lets it go on")
+                raise Conflict(f"container {container.name} is already paused", "`sdocker unpause` lets it go on")
             container.stopped = stopped = []
         stopped += pause.stop(lambda: processes.oldest_first(container.commands_pids()))
 
@@ -371,7 +371,7 @@ class Job:
         """Removes it with the containers of its other ranks, which have its name too."""
         same = [each for each in self.containers() if each.name == container.name]
         if not force and any(each.state == "running" for each in same):
-            raise SdockerError(f"container {container.name} is running", "stop it first, or add --force")
+            raise Conflict(f"container {container.name} is running", "stop it first, or add --force")
         for each in same:
             self.signal(each, signal.SIGKILL, waiting)
         self.forget(same)

@@ -26,7 +26,7 @@ from ..wire import config as policy
 from ..wire.operations import ListContainers
 from ..wire.run import RunRequest
 from ..wire.values import IdMaps
-from . import callers, output, start, volumes
+from . import api, callers, output, start, volumes
 from .connection import Connection
 from .context import Context
 from .facts import Memory
@@ -138,6 +138,7 @@ class Keeper:
         try:
             with contextlib.suppress(OSError):
                 os.unlink(self._address)
+            api.stop()
             output.save_for_good(self.job.containers(), self.job.storage.namespaces)
             for container in self.job.containers():
                 volumes.release(container)
@@ -183,6 +184,7 @@ class Keeper:
         self.job.services.stop()
         while self._others_run():
             time.sleep(0.02)
+        api.stop()
         with self._lock:
             self._is_ending = True
             self._end_if_idle()

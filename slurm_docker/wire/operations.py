@@ -229,6 +229,14 @@ class ListChanges(Operation[None]):
 
 
 @dataclass(frozen=True)
+class StartApi(Operation[str]):
+    """Gives the path of the socket for Docker's API. The server is executed with the listener's number added."""
+
+    argv: Names
+    env: Annotated[dict[str, str], 10000]
+
+
+@dataclass(frozen=True)
 class EnginePlaces:
     runtime: str
     data: str

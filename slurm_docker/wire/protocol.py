@@ -58,7 +58,9 @@ class Failure:
         kind = vars(errors).get(self.kind)
         if kind is OutsideJob:
             return OutsideJob(os.environ.get("SLURM_JOB_ID", ""))
-        return (kind if kind in SdockerError.__subclasses__() else SdockerError)(self.message, self.hint)
+        if not (isinstance(kind, type) and issubclass(kind, SdockerError)):
+            kind = SdockerError
+        return kind(self.message, self.hint)
 
 
 @dataclass(frozen=True)

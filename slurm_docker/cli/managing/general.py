@@ -6,15 +6,11 @@ import os
 import click
 
 from ... import __version__
-from ...api import views
+from ...api import system, views
+from ...api.system import API_VERSION, DOCKER_VERSION, STORAGE_DRIVER
 from ...common.errors import NotFound, SdockerError
 from . import containers, output, template
 from .requests import Command, leave_to_docker_in_direct_mode, library
-
-# Scripts ask for Docker's version to learn which options they may use. These are of the release that sdocker follows.
-DOCKER_VERSION = "26.1.0"
-API_VERSION = "1.45"
-STORAGE_DRIVER = "overlay"
 
 format_option = click.option("--format", "-f", "form", metavar="TEMPLATE", help="A Go template, or `json`.")
 
@@ -51,7 +47,7 @@ def _show(form: str | None, facts: object, text: str) -> None:
 def version(form: str | None) -> None:
     """Show the version of sdocker, and the one it gives as Docker."""
     leave_to_docker_in_direct_mode()
-    server = {"Version": DOCKER_VERSION, "ApiVersion": API_VERSION, "Driver": STORAGE_DRIVER}
+    server = system.version_facts() | {"Driver": STORAGE_DRIVER}
     text = f"Client: sdocker\n Version:     {__version__}\n\nServer: sdocker, in place of Docker"
     text += f"\n Version:     {DOCKER_VERSION}\n API version: {API_VERSION}"
     _show(form, {"Client": {"Version": __version__}, "Server": server}, text)
@@ -62,6 +58,6 @@ def version(form: str | None) -> None:
 def info(form: str | None) -> None:
     """Describe this node as Docker would."""
     leave_to_docker_in_direct_mode()
-    facts = {"Name": os.uname().nodename, "ServerVersion": DOCKER_VERSION, "Driver": STORAGE_DRIVER, "OSType": "linux"}
+    facts = system.node_facts()
     text = f"Client: sdocker {__version__}\n\nServer:\n Server Version: {DOCKER_VERSION}"
     _show(form, facts, f"{text}\n Storage Driver: {STORAGE_DRIVER}\n Name: {facts['Name']}")

@@ -51,15 +51,22 @@ def _is_direct_mode() -> bool:
     return False
 
 
+def real_docker() -> str | None:
+    """Returns the path of Docker's own command, if the node has it."""
+    for directory in (*os.get_exec_path(), "/usr/bin"):
+        docker = shutil.which("docker", path=directory)
+        if docker and os.path.basename(os.path.realpath(docker)) != "sdocker":
+            return docker
+    return None
+
+
 def leave_to_docker_in_direct_mode() -> None:
     """There Docker's images are the user's own, so Docker's own command takes this process's place."""
     if not _is_direct_mode():
         return
-    for directory in (*os.get_exec_path(), "/usr/bin"):
-        docker = shutil.which("docker", path=directory)
-        if docker and os.path.basename(os.path.realpath(docker)) != "sdocker":
-            signals.restore()
-            os.execv(docker, ["docker", *sys.argv[1:]])
+    if docker := real_docker():
+        signals.restore()
+        os.execv(docker, ["docker", *sys.argv[1:]])
     raise SdockerError("in direct mode this is a job for Docker's own command, which is missing", "install it")
 
 

@@ -1,0 +1,80 @@
+"""The API's process. The job's keeper starts it, and it gives each connection a thread."""
+
+import os
+import signal
+import socket
+import threading
+import time
+from typing import NoReturn
+
+from ..common.errors import SdockerError
+from ..keeper.connection import Connection as Caller
+from ..slurm import cgroups
+from . import system
+from .connection import Connection
+from .http import Answer, Forbidden, Request, Routes, Unserved
+
+ROUTES: list[Routes] = [
+    system.route,
+]
+# A client may keep a few open for each of its sandboxes.
+MAX_CONNECTIONS = 4096
+FAULTS = {signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGABRT}
+
+
+def answer(request: Request) -> Answer:
+    for routes in ROUTES:
+        if handler := routes.find(request):
+            return handler()
+    raise Unserved(f"{request.method} {request.path[:200]}")
+
+
+def _is_allowed(peer: socket.socket, place: cgroups.Place) -> bool:
+    """A process of the user's that is not in the job must not get its GPUs."""
+    caller = Caller(peer, place)
+    try:
+        return caller.uid == os.getuid() and caller.place.job == place.job
+    except (SdockerError, OSError):
+        return False
+
+
+def _attend(peer: socket.socket, place: cgroups.Place, places: threading.Semaphore) -> None:
+    def refuse(_: Request) -> NoReturn:
+        raise Forbidden(f"this socket serves only its user's processes in job {place.job}", "use srun --overlap")
+
+    try:
+        with peer:
+            Connection(peer, answer if _is_allowed(peer, place) else refuse).serve()
+    finally:
+        places.release()
+
+
+def _end_with_keeper() -> NoReturn:
+    """The keeper holds the other end of stdin."""
+    os.read(0, 1)
+    os._exit(0)
+
+
+def _outlast_signals() -> None:
+    """Slurm signals all of a step's processes. A handler is not passed on to children, as a mask would be."""
+    for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP, signal.SIGCHLD, *FAULTS}:
+        signal.signal(number, lambda *_: None)
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+
+
+def serve(listening: int) -> NoReturn:
+    os.set_inheritable(listening, False)
+    listener = socket.socket(fileno=listening)
+    _outlast_signals()
+    threading.Thread(target=_end_with_keeper, daemon=True).start()
+    place = cgroups.own_place()
+    assert place
+    # A connection beyond the limit waits for its turn.
+    places = threading.Semaphore(MAX_CONNECTIONS)
+    while True:
+        places.acquire()
+        try:
+            threading.Thread(target=_attend, args=(listener.accept()[0], place, places), daemon=True).start()
+        except (OSError, RuntimeError):
+            places.release()
+            time.sleep(0.1)
