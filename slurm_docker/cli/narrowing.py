@@ -1,4 +1,4 @@
-"""The values of the flags that take a part of what the task has: CPUs, devices and ports."""
+"""The values of the flags that take a part of what the task has: CPUs and devices."""
 
 import math
 import os
@@ -8,11 +8,6 @@ from collections.abc import Sequence
 from ..common.errors import SdockerError, tell
 from ..common.units import parse_ranges
 from ..wire.run import GpuChoice
-from ..wire.values import Port
-
-MAX_PORTS = 256
-PORTS = r"([0-9]{1,5}(?:-[0-9]{1,5})?)"
-PUBLISH = rf"(?:(?:([0-9]+(?:\.[0-9]+){{3}})?|\[([0-9a-fA-F:]+)\]):(?=.*:))?(?:{PORTS}?:)?{PORTS}(?:/(\w+))?"
 
 
 def cpu_count(text: str) -> int:
@@ -63,37 +58,3 @@ def resources(texts: Sequence[str]) -> tuple[tuple[str, str], ...]:
         if not (name and value):
             raise SdockerError(f"--generic-resource {name}{equals}{value}: not NAME=COUNT", "write gpu=2, or SSD=1")
     return tuple((name, value) for name, _, value in pairs)
-
-
-def _pairs(outside_range: str | None, inside_range: str) -> list[tuple[int, int]]:
-    """Each port of the node's, or 0 for any, with the container's."""
-    inside = parse_ranges(inside_range)
-    outside = parse_ranges(outside_range) if outside_range else (0,) * len(inside)
-    if min(inside) < 1 or max(*inside, *outside) > 65535:
-        raise ValueError
-    return list(zip(outside, inside, strict=True))
-
-
-def _ports(text: str) -> list[Port]:
-    match = re.fullmatch(PUBLISH, text)
-    try:
-        if not match:
-            raise ValueError
-        pairs = _pairs(match[3], match[4])
-    except ValueError:
-        hint = "write 8888:8888; a port is at most 65535, and two ranges must be as long"
-        raise SdockerError(f"-p {text}: not [IP:][PORT:]PORT", hint) from None
-    if match[5] not in (None, "tcp"):
-        raise SdockerError(
-            f"-p {text}: only TCP can be published", "use --network host, where every port is the node's"
-        )
-    return [Port(match[1] or match[2] or "", *pair) for pair in pairs]
-
-
-def ports(texts: Sequence[str], network: str) -> tuple[Port, ...]:
-    wanted = tuple(dict.fromkeys(port for text in texts for port in _ports(text)))
-    if len(wanted) > MAX_PORTS:
-        raise SdockerError(f"-p names {len(wanted)} ports, and the limit is {MAX_PORTS}", "use --network host")
-    if network == "host" and any(port.outside != port.inside or port.address for port in wanted):
-        tell("warning: as in Docker, -p does nothing with --network host: the command listens on the node itself")
-    return () if network == "host" else wanted

@@ -3,13 +3,19 @@
  * closed ports hold, which they would not with Docker's address translation.
  */
 #include <errno.h>
+#include <net/if.h>
 #include <netinet/in.h>
 #include <netinet/tcp.h>
+#include <string.h>
+#include <sys/ioctl.h>
 #include <sys/socket.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
 #include "shim.h"
+
+/* The loopback interface, and one for each network that a container may be on. */
+enum { MAX_INTERFACES = 65 };
 
 static int call(const void *address, socklen_t size)
 {
@@ -34,12 +40,33 @@ static _Noreturn void copy(int from, int to)
     _exit(0);
 }
 
+/* The container's own addresses come first, since a server may trust its localhost more than other clients. */
+static int call_server(int port)
+{
+    struct ifreq interfaces[MAX_INTERFACES];
+    struct ifconf list = {.ifc_len = sizeof interfaces, .ifc_req = interfaces};
+    int any = socket(AF_INET, SOCK_DGRAM, 0);
+    if (ioctl(any, SIOCGIFCONF, &list))
+        list.ifc_len = 0;
+    close(any);
+    /* The kernel lists the loopback interface first. */
+    size_t count = list.ifc_len / sizeof *interfaces;
+    for (size_t i = 1; i <= count; i++) {
+        struct sockaddr_in v4;
+        memcpy(&v4, &interfaces[i % count].ifr_addr, sizeof v4);
+        v4.sin_port = htons(port);
+        int fd = call(&v4, sizeof v4);
+        if (fd >= 0)
+            return fd;
+    }
+    struct sockaddr_in6 v6 = {.sin6_family = AF_INET6, .sin6_port = htons(port), .sin6_addr = IN6ADDR_LOOPBACK_INIT};
+    return call(&v6, sizeof v6);
+}
+
 static _Noreturn void relay(int outside, int port)
 {
-    struct sockaddr_in v4 = {.sin_family = AF_INET, .sin_port = htons(port), .sin_addr = {htonl(INADDR_LOOPBACK)}};
-    struct sockaddr_in6 v6 = {.sin6_family = AF_INET6, .sin6_port = htons(port), .sin6_addr = IN6ADDR_LOOPBACK_INIT};
-    int inside = call(&v4, sizeof v4);
-    if (inside < 0 && (inside = call(&v6, sizeof v6)) < 0)
+    int inside = call_server(port);
+    if (inside < 0)
         _exit(1);
     pid_t other = fork();
     if (other < 0)

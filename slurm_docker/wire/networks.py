@@ -1,7 +1,6 @@
 """The requests about a job's networks on a node. Their handlers are in keeper/network_handlers.py."""
 
-from dataclasses import dataclass, field
-
+from ..common.frozen import dataclass, field
 from .operations import Operation, Table
 from .values import Endpoint, Link
 

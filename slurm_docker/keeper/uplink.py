@@ -1,17 +1,19 @@
-"""The way out of a container's own network: a slirp4netns, which makes each connection anew as the user."""
+"""The way out of a job's networks: one slirp4netns, which makes each connection anew as the user."""
 
+import contextlib
+import fcntl
 import os
+import socket
+import struct
 import subprocess
-import time
 
-from ..common import forks, programs, syscalls
+from ..common import programs
 from ..common.errors import SdockerError
-from ..plan.model import BRIDGE_SUBNET
+from ..plan.networks import UPLINK_SUBNET
 
-PROGRAM, TUNNEL = "slirp4netns", "/dev/net/tun"
+PROGRAM, TUNNEL, INTERFACE = "slirp4netns", "/dev/net/tun", "uplink"
 WITHOUT = "--network host needs none, nor does --network none, which works with -p"
-# How long an ended container's last data may take to leave.
-FLUSH_SECONDS = 2
+GET_ADDRESS = 0x8915
 
 
 def require() -> str:
@@ -27,31 +29,35 @@ def require() -> str:
     return program
 
 
-def _socket_tables(users: int, network: int) -> forks.Answer:
-    syscalls.enter_namespace(users, syscalls.USER_NAMESPACE)
-    syscalls.enter_namespace(network, syscalls.NETWORK_NAMESPACE)
-    paths = filter(os.path.exists, ("/proc/self/net/tcp", "/proc/self/net/tcp6"))
-    return forks.Answer(fds=[os.open(path, os.O_RDONLY) for path in paths])
+def node_address() -> str:
+    """Returns what `host-gateway` stands for: the address that the node's name has, or else its first."""
+    own = []
+    with socket.socket(type=socket.SOCK_DGRAM) as any_socket:
+        for _, name in socket.if_nameindex():
+            with contextlib.suppress(OSError):
+                answer = fcntl.ioctl(any_socket, GET_ADDRESS, struct.pack("40s", name.encode()))
+                own.append(socket.inet_ntoa(answer[20:24]))
+    with contextlib.suppress(OSError):
+        own = socket.gethostbyname_ex(os.uname().nodename)[2] + own
+    for address in own:
+        if not address.startswith("127."):
+            return address
+    raise SdockerError("host-gateway stands for the node's IPv4 address, and it has none", "use --network host")
 
 
-def _has_unsent_data(table: int) -> bool:
-    with open(table, closefd=False) as file:
-        file.seek(0)
-        rows = [line.split() for line in file][1:]
-    return any(int(row[4].partition(":")[0], 16) for row in rows)
-
-
-class Bridge:
+class Uplink:
     def __init__(self, users: int, network: int) -> None:
         """Connects the namespace `network`, which belongs to the user namespace `users`."""
-        argv = [require(), "--configure", "--mtu=65520", f"--cidr={BRIDGE_SUBNET}", "--netns-type=path"]
-        self._tables = forks.call(lambda: _socket_tables(users, network), users, network).fds
+        argv = [require(), "--configure", "--mtu=65520", f"--cidr={UPLINK_SUBNET}", "--netns-type=path"]
+        # Each of these would be an address that leads to the node's localhost.
+        argv += ["--disable-host-loopback", "--disable-dns"]
         # The program ends when the second pipe closes, and so also if the keeper is killed.
-        (ready, their_ready), (their_lifeline, self._lifeline) = os.pipe(), os.pipe()
+        ready, their_ready = os.pipe()
+        their_lifeline, self._lifeline = os.pipe()
         argv += [f"--ready-fd={their_ready}", f"--exit-fd={their_lifeline}", f"--userns-path=/proc/self/fd/{users}"]
         with open(os.memfd_create("errors"), errors="replace") as errors, open(ready, "rb", 0) as readiness:
             self._process = subprocess.Popen(
-                [*argv, f"/proc/self/fd/{network}", "eth0"],
+                [*argv, f"/proc/self/fd/{network}", INTERFACE],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 stderr=errors,
@@ -65,12 +71,10 @@ class Bridge:
                 lines = [line.strip() for line in errors if not line.startswith("WARNING")]
                 raise SdockerError(f"{PROGRAM} failed: {'; '.join(lines)[:400]}", WITHOUT)
 
+    def has_ended(self) -> bool:
+        return self._process.poll() is not None
+
     def close(self) -> None:
-        """A command may end as soon as it has written to a socket, so what it has written is let out first."""
-        deadline = time.monotonic() + FLUSH_SECONDS
-        while any(map(_has_unsent_data, self._tables)) and time.monotonic() < deadline:
-            time.sleep(0.01)
         self._process.kill()
         self._process.wait()
-        for fd in (*self._tables, self._lifeline):
-            os.close(fd)
+        os.close(self._lifeline)
