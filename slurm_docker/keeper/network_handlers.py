@@ -1,11 +1,39 @@
-"""One handler for each of wire/networks.py's requests."""
+"""The handlers of wire/networks.py's requests, and the part of a container's start that is about networks."""
 
-from collections.abc import Callable
+import contextlib
+import os
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from ..plan.networks import check_allowed, check_endpoint
+from ..common.errors import SdockerError
+from ..common.frozen import replace
+from ..plan.networks import OF_CONTAINER, check_allowed, check_endpoint, is_bridged
 from ..wire import networks as op
+from .container import Container
 from .context import Context
+
+
+@contextlib.contextmanager
+def _sharing(container: Container, other: Container) -> Iterator[None]:
+    """The container is built with an empty network, and its commands enter the other's instead."""
+    theirs = other.plan
+    if theirs.network == "host":
+        raise SdockerError(f"container {other.name} has the node's network", "use --network host")
+    plan = replace(container.plan, hostname=theirs.hostname or container.plan.hostname, address=theirs.address)
+    container.plan = replace(plan, extra_hosts=theirs.extra_hosts, networking=theirs.networking)
+    yield
+    with other.lock:
+        os.dup2(other.network_namespace(), container.network_namespace(), inheritable=False)
+
+
+def joining(context: Context, container: Container) -> contextlib.AbstractContextManager[None]:
+    """Goes around a container's build, with its lock held."""
+    network = container.plan.network
+    if network.startswith(OF_CONTAINER):
+        return _sharing(container, context.job.running(network.removeprefix(OF_CONTAINER)))
+    if is_bridged(network):
+        return context.job.networks(context.config).joining(container)
+    return contextlib.nullcontext()
 
 
 def create_network(context: Context, request: op.CreateNetwork) -> op.NetworkInfo:

@@ -29,8 +29,8 @@ def require() -> str:
     return program
 
 
-def node_address() -> str:
-    """Returns what `host-gateway` stands for: the address that the node's name has, or else its first."""
+def _node_address() -> str:
+    """Returns the address that the node's name has, or else its first."""
     own = []
     with socket.socket(type=socket.SOCK_DGRAM) as any_socket:
         for _, name in socket.if_nameindex():
@@ -43,6 +43,11 @@ def node_address() -> str:
         if not address.startswith("127."):
             return address
     raise SdockerError("host-gateway stands for the node's IPv4 address, and it has none", "use --network host")
+
+
+def resolved(extra_host: tuple[str, str]) -> tuple[str, str]:
+    name, address = extra_host
+    return name, _node_address() if address == "host-gateway" else address
 
 
 class Uplink:
