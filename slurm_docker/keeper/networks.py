@@ -190,7 +190,7 @@ class Networks:
 
     @contextlib.contextmanager
     def joining(self, container: Container) -> Iterator[None]:
-        """Goes around a container's build, with its lock held. Its address is needed before, and its namespace after."""
+        """Goes around a container's build, which needs its address and makes its namespace."""
         try:
             with self._lock:
                 self._plugs[container] = ()
