@@ -49,10 +49,11 @@ address() { sdocker inspect -f "{{.NetworkSettings.Networks.$1.IPAddress}}" web;
 sdocker network create own > id; sdocker network create other > id; sdocker network create --internal closed > id
 sdocker network connect own web; sdocker network connect closed web
 echo peers $(fetch bridge $(address bridge); fetch other $(address own); fetch own $(address own); fetch closed web)
-echo outside $(fetch own node2:18081; fetch own server.test:18081; fetch closed 10.77.0.2:18081; fetch closed node2:18081)
-pgrep -c -u $UID slirp4netns
-kill -KILL $(pgrep -u $UID slirp4netns)
-while pgrep -u $UID -r R,S,D slirp4netns > id; do sleep 0.1; done; fetch own node2:18081
+echo outside $(fetch own node2:18081; fetch own server.test:18081) \
+    $(fetch closed 10.77.0.2:18081; fetch closed node2:18081)
+uplinks=$(for pid in $(pgrep slirp4netns); do grep -q job_$SLURM_JOB_ID/ /proc/$pid/cgroup && echo $pid; done)
+echo $uplinks | wc -w; kill -KILL $uplinks
+until grep -q zombie /proc/$uplinks/status; do sleep 0.1; done; fetch own node2:18081
 sdocker run --network none lab/busybox sh -c 'ls /sys/class/net; wget http://10.77.0.2:18081 2>&1 | grep -c unreach'
 """
 END = "kill $(jobs -p)"
@@ -70,7 +71,8 @@ docker network create --internal back > log; docker network create --label c spa
 status docker network create front; status docker network create --subnet 10.91.0.128/25 overlapping
 docker network ls --format '{{.Name}} {{.Driver}} {{.Scope}} {{.Internal}} {{.Labels}}'; docker network ls | head -1
 docker network ls -f label=a=b --format '{{.Name}}'; docker network ls -q -f type=custom | wc -l
-docker network inspect -f '{{.Name}} {{.Driver}} {{.Internal}} {{json .Labels}} {{range .IPAM.Config}}{{.Subnet}}{{end}}' front
+docker network inspect -f '{{.Name}} {{.Driver}} {{.Internal}} {{json .Labels}}' front
+docker network inspect -f '{{range .IPAM.Config}}{{.Subnet}}{{end}}' front
 
 docker run -d --name web --network front --network-alias www --expose 80 -P lab/busybox sh -c "$serve" web > log
 db=$(docker run -d --name db --network name=front,alias=sql,ip=10.91.0.77 --network back lab/busybox sh -c "$serve" db)
