@@ -11,6 +11,7 @@ NEW_LINK, DELETE_LINK, GET_LINK, NEW_ADDRESS, NEW_ROUTE, DELETE_ROUTE = 16, 17, 
 NEW_NEIGHBOUR, NEW_RULE, SET_NEIGHBOUR_TABLE = 28, 32, 67
 REQUEST_WITH_ANSWER, REPLACE, CREATE = 0x5, 0x100, 0x400
 LINK_MAC, LINK_NAME, LINK_MTU, LINK_MASTER, LINK_INFO, LINK_FAMILIES, LINK_NAMESPACE = 1, 3, 4, 10, 18, 26, 28
+LINK_SENDING_QUEUES, LINK_RECEIVING_QUEUES = 31, 32
 INFO_KIND, INFO_DATA, INFO_PORT_DATA = 1, 2, 5
 VETH_PEER, PORT_ISOLATED, BRIDGE_SNOOPING = 1, 33, 23
 IPV4_SETTINGS, FORWARDING, PROXY_ARP = 1, 1, 3
@@ -23,6 +24,8 @@ MAIN_TABLE, LOOPBACK, IS_UP, ANSWER, GET_INDEX = 254, 1, 1, 2, 0x8933
 HEADER = struct.Struct("=IHHII")
 # The largest that slirp4netns takes. It is much faster with large packets.
 MTU = 65520
+# By default each end would have a queue for every CPU, in each direction.
+OF_EACH_END: dict[int, "Value"] = {LINK_MTU: MTU, LINK_SENDING_QUEUES: 1, LINK_RECEIVING_QUEUES: 1}
 
 Value = bytes | str | int | dict[int, "Value"]
 
@@ -80,9 +83,9 @@ class Netlink:
 
     def add_pair(self, index: int, bridge: int, namespace: int, name: str, mac: bytes) -> None:
         """Adds a veth pair from a bridge into a namespace, where its end has this name and MAC, and the next index."""
-        peer = _link(index + 1) + _encoded({LINK_NAME: name, LINK_MAC: mac, LINK_MTU: MTU, LINK_NAMESPACE: namespace})
+        peer = _link(index + 1) + _encoded({LINK_NAME: name, LINK_MAC: mac, LINK_NAMESPACE: namespace, **OF_EACH_END})
         info: Value = {INFO_KIND: "veth", INFO_DATA: {VETH_PEER: peer}}
-        attributes = {LINK_NAME: f"veth{index}", LINK_MTU: MTU, LINK_MASTER: bridge, LINK_INFO: info}
+        attributes = {LINK_NAME: f"veth{index}", LINK_MASTER: bridge, LINK_INFO: info, **OF_EACH_END}
         self._ask(NEW_LINK, CREATE, _link(index, is_up=True), attributes)
 
     def isolate(self, index: int) -> None:
