@@ -78,7 +78,7 @@ class Netlink:
 
     def add_bridge(self, index: int, mac: bytes) -> None:
         info: Value = {INFO_KIND: "bridge", INFO_DATA: {BRIDGE_SNOOPING: b"\0"}}
-        attributes = {LINK_NAME: f"br{index}", LINK_MAC: mac, LINK_MTU: MTU, LINK_INFO: info}
+        attributes: dict[int, Value] = {LINK_NAME: f"br{index}", LINK_MAC: mac, LINK_MTU: MTU, LINK_INFO: info}
         self._ask(NEW_LINK, CREATE, _link(index, is_up=True), attributes)
 
     def add_pair(self, index: int, bridge: int, namespace: int, name: str, mac: bytes) -> None:

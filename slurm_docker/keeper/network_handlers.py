@@ -7,8 +7,10 @@ from typing import Any
 
 from ..common.errors import SdockerError
 from ..common.frozen import replace
-from ..plan.networks import OF_CONTAINER, check_allowed, check_endpoint, is_bridged
+from ..plan.networks import OF_CONTAINER, check_allowed, check_endpoint, endpoints, is_bridged
 from ..wire import networks as op
+from ..wire.config import NETWORKS
+from ..wire.run import RunRequest
 from .container import Container
 from .context import Context
 
@@ -24,6 +26,14 @@ def _sharing(container: Container, other: Container) -> Iterator[None]:
     yield
     with other.lock:
         os.dup2(other.network_namespace(), container.network_namespace(), inheritable=False)
+
+
+def check(context: Context, request: RunRequest) -> None:
+    """Refuses a network that does not exist, before an image is pulled for nothing."""
+    for endpoint in endpoints(request):
+        if endpoint.network not in NETWORKS:
+            check_allowed(endpoint.network, context.config)
+            context.job.networks(context.config).find(endpoint.network)
 
 
 def joining(context: Context, container: Container) -> contextlib.AbstractContextManager[None]:

@@ -56,7 +56,7 @@ class Inside:
         with ours:
             with theirs:
                 argv = [PROGRAM, "network", str(users), str(namespace)]
-                status = subprocess.call(argv, stdout=theirs, pass_fds=(users, namespace), env={})
+                status = subprocess.call(argv, stdout=theirs.fileno(), pass_fds=(users, namespace), env={})
             if status:
                 raise OSError(status, os.strerror(status))
             first, *self._counters = (fd for _ in range(3) for fd in socket.recv_fds(ours, 64, 1)[1])
