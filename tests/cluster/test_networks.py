@@ -69,7 +69,7 @@ networks='{{range $name, $_ := .NetworkSettings.Networks}}{{$name}} {{end}}'
 docker network create --label a=b --subnet 10.91.0.0/24 front | wc -c
 docker network create --internal back > log; docker network create --label c spare > log
 status docker network create front; status docker network create --subnet 10.91.0.128/25 overlapping
-docker network ls --format '{{.Name}} {{.Driver}} {{.Scope}} {{.Internal}} {{.Labels}}'; docker network ls | head -1
+docker network ls --format '{{.Name}} {{.Driver}} {{.Scope}} {{.Internal}} {{.Labels}}'; docker network ls | sed -n 1p
 docker network ls -f label=a=b --format '{{.Name}}'; docker network ls -q -f type=custom | wc -l
 docker network inspect -f '{{.Name}} {{.Driver}} {{.Internal}} {{json .Labels}}' front
 docker network inspect -f '{{range .IPAM.Config}}{{.Subnet}}{{end}}' front
@@ -78,7 +78,7 @@ docker run -d --name web --network front --network-alias www --expose 80 -P lab/
 db=$(docker run -d --name db --network name=front,alias=sql,ip=10.91.0.77 --network back lab/busybox sh -c "$serve" db)
 ready web; ready db
 get web db sql DB db.front ${db:0:12}; get db web www
-docker exec web nslookup 10.91.0.77 | grep -o 'db.front' | head -1
+docker exec web nslookup 10.91.0.77 | grep -o 'db.front' | sed -n 1p
 docker inspect -f '{{with .NetworkSettings.Networks.front}}{{.IPAddress}}/{{.IPPrefixLen}} {{.Gateway}}{{end}}' web db
 docker inspect -f "{{.HostConfig.NetworkMode}} $networks{{json .Config.ExposedPorts}}" web db
 docker network inspect -f '{{range .Containers}}{{.Name}} {{.IPv4Address}}{{println}}{{end}}' front | sort
