@@ -12,8 +12,9 @@ from ..plan import command, references, settings
 from ..wire.operations import ContainerInfo, Health
 from ..wire.run import Process, RunRequest
 from ..wire.values import Port
+from . import network_views
 
-FILTERS = ("id", "name", "label", "status", "exited", "health", "ancestor")
+FILTERS = ("id", "name", "label", "status", "exited", "health", "ancestor", "network")
 
 
 def image_name(name: str) -> str:
@@ -70,6 +71,7 @@ def matches(container: ContainerInfo, filters: Mapping[str, Sequence[str]]) -> b
         return {
             "id": container.id.startswith(value),
             "label": value in labels or value in (f"{name}={text}" for name, text in labels.items()),
+            "network": any(value in (link.endpoint.network, link.network_id) for link in container.links),
             "status": value == container.state,
             "health": value == (container.health.status if container.health else "none"),
             "exited": container.state == "exited" and value == str(container.status),
@@ -125,6 +127,7 @@ def _config(container: ContainerInfo, request: RunRequest, process: Process) -> 
         "AttachStdin": process.stdin_once,
         "AttachStdout": not request.detach,
         "AttachStderr": not request.detach,
+        "ExposedPorts": network_views.exposed_ports(container, request) or None,
         "Tty": process.tty,
         "OpenStdin": process.open_stdin,
         "StdinOnce": process.stdin_once,
@@ -145,12 +148,6 @@ def inspection(container: ContainerInfo) -> dict[str, Any]:
     plan, metadata = container.plan, container.metadata
     request, process = container.settings.request, container.settings.process
     path, *arguments = _argv(container)
-    ports: dict[str, list[dict[str, str]]] = {}
-    for port in metadata.ports:
-        ports.setdefault(f"{port.inside}/tcp", []).append(
-            {"HostIp": port.address or "0.0.0.0", "HostPort": str(port.outside)}
-        )
-    has_address = plan.network not in ("host", "none")
     return {
         "Id": container.id,
         "Created": _stamp(container.created),
@@ -164,8 +161,7 @@ def inspection(container: ContainerInfo) -> dict[str, Any]:
         "Platform": "linux",
         "HostConfig": {
             "AutoRemove": metadata.remove,
-            "NetworkMode": plan.network,
-            "PortBindings": ports,
+            **network_views.host_config(request),
             "IpcMode": "host" if plan.host_ipc else "private",
             "PidMode": "host" if plan.host_pid else "",
             "Privileged": False,
@@ -185,7 +181,6 @@ def inspection(container: ContainerInfo) -> dict[str, Any]:
             if mount.kind in ("bind", "tmpfs")
         ],
         "Config": _config(container, request, process),
-        "NetworkSettings": {"Ports": ports if container.running else {}}
-        | ({} if has_address else {"IPAddress": "", "Networks": {plan.network: {"IPAddress": ""}}}),
+        "NetworkSettings": network_views.settings(container, request),
         "Slurm": {"Job": plan.allocation.job, "Step": plan.allocation.step, "Gpus": [gpu.uuid for gpu in plan.gpus]},
     }

@@ -15,12 +15,24 @@ from ..task.run import backend
 from ..wire import addresses
 from . import admin, flags, is_docker, shell, submit
 from .dry_run import describe_gpu
-from .managing import building, containers, engine, general, images, life, logins, push, requests, transfer, volumes
+from .managing import (
+    building,
+    containers,
+    engine,
+    general,
+    images,
+    life,
+    logins,
+    networks,
+    push,
+    requests,
+    transfer,
+    volumes,
+)
 from .options import Flag
 
 # Docker's commands that sdocker lacks, with what to do instead.
 ABSENT = {
-    "network": "the site sets up the networks; containers share the node's by default",
     "buildx": "use `sdocker build`",
     "builder": "`sdocker image prune --all` removes the cache of builds",
     "prune": "use `sdocker image prune` or `sdocker container prune`",
@@ -80,6 +92,7 @@ for command in (
     *ON_CONTAINERS,
     *ON_IMAGES,
     Group("volume", volumes.COMMANDS, help="Directories that containers mount by name, in any job."),
+    Group("network", networks.COMMANDS, help="The networks of this job's containers on this node."),
     Group("system", [images.df], help="The space that your images take."),
     *(container, image, images.ls, containers.save_container, logins.login, logins.logout),
     *(general.inspect, general.version, general.info, shell.as_docker, shell.api, shell.completion),

@@ -15,7 +15,7 @@ from ..rootfs import sources
 from ..task import run
 from ..wire.run import FrontEnd, GpuChoice, Process, RunRequest, Settings
 from ..wire.values import LogDriver, Metadata, Mount
-from . import flags, is_docker, mount_syntax, narrowing, own_defaults, values
+from . import flags, is_docker, mount_syntax, narrowing, network_flags, own_defaults, values
 from .options import Options, parse
 
 PULLS = {when: when for when in ("missing", "always", "never")}
@@ -83,7 +83,7 @@ def _metadata(options: Options, arguments: Sequence[str], network: str) -> Metad
         arguments=values.shortened(arguments[1:]),
         entrypoint=options.last("--entrypoint")[:256] if "--entrypoint" in options else None,
         labels=labels,
-        ports=narrowing.ports(options.all("--publish"), network),
+        ports=network_flags.ports(options.all("--publish"), network),
         stop_signal=parse_signal(stop_signal, "--stop-signal") if stop_signal else 0,
         stop_seconds=int(seconds),
         remove=options.on("--rm"),
@@ -160,7 +160,7 @@ def build(
     mounts += usual
     env = defaults.environment | env
     devices, gpus, capabilities = _devices_and_gpus(options, mounts, env)
-    network = options.last("--network") or ("bridge" if "--publish" in options else "host")
+    network, networking = network_flags.read(options, usual="host")
     image = files.resolve(arguments[0])
     request = RunRequest(
         image=image.name,
@@ -176,7 +176,8 @@ def build(
         user=options.last("--user"),
         name=options.last("--name"),
         workdir=options.last("--workdir"),
-        network="bridge" if network == "default" else network,
+        network=network,
+        networking=networking,
         ipc=_choice(options, "--ipc", {"host": "host", "private": "private", "shareable": "private"}, "auto"),
         pid=_choice(options, "--pid", {"host": "host", "private": "private"}, "auto"),
         shm_size=parse_size(options.last("--shm-size", "0"), "--shm-size"),

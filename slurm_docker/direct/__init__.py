@@ -18,7 +18,7 @@ from ..common.units import clean_path, is_within
 from ..devices import cdi, inventory
 from ..images.callbacks import User
 from ..keeper import callers, planning
-from ..plan import accounts, ids, references
+from ..plan import accounts, ids, networks, references
 from ..plan.container import Caller
 from ..plan.model import OUTSIDE_COMMANDS, Plan
 from ..plan.mounts import is_reserved, source_refusal
@@ -27,7 +27,7 @@ from ..slurm import controller
 from ..wire import config, schema
 from ..wire.helpers import Inventory
 from ..wire.run import Description, Process, RunRequest, Started, TaskView
-from ..wire.values import Account, IdMaps, Image, Metadata, Mount, Selection
+from ..wire.values import Account, IdMaps, Image, Metadata, Mount, Networking, Port, Selection
 from . import configuration, overrides, pipeline, supervisor
 from .api import Docker
 from .images import Images
@@ -179,6 +179,8 @@ class Direct:
             raise unavailable("a container that outlives its command, or that others enter,")
         if request.volumes_from or any(mount.volume for mount in request.mounts):
             raise unavailable("a named volume, or another container's,")
+        if networks.uses_own(request) or replace(request.networking, exposed=()) != Networking():
+            raise unavailable(f"--network {request.network[:200]}" if networks.uses_own(request) else "-P or --dns")
         plan = planner.plan(request)
         _check_volumes(plan.image)
         if (plan.root or request.writable) and not request.dry_run:
@@ -197,7 +199,11 @@ class Direct:
         return supervisor.start(self.node.state, start_container)
 
     def start(
-        self, opened: Mapping[Mount, Source | None], variables: Mapping[str, str], process: Process
+        self,
+        opened: Mapping[Mount, Source | None],
+        variables: Mapping[str, str],
+        process: Process,
+        ports: tuple[Port, ...],
     ) -> tuple[list[int], Started]:
         plan = self.planned
         # No container knows of the others here, so chance has to spread them.

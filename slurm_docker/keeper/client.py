@@ -10,12 +10,13 @@ from typing import TYPE_CHECKING, Literal, TypeVar
 
 from ..common.errors import OutsideJob, SdockerError, tell
 from ..images.callbacks import User
+from ..plan import networks
 from ..rootfs import sources
 from ..slurm import cgroups
 from ..wire import addresses, protocol, schema, sdockerd
 from ..wire.run import Description, Process, RunRequest, Sources, Started, TaskView
 from ..wire.store import MAX_FILES
-from ..wire.values import Mount, Selection
+from ..wire.values import Mount, Port, Selection
 
 if TYPE_CHECKING:
     from ..wire.operations import Operation
@@ -36,7 +37,7 @@ def needs_keeper(what: str) -> SdockerError:
 def need_of(request: RunRequest) -> Need:
     if request.reuse == "start" or (request.reuse in ("guest", "exec") and not request.detach):
         return "any"
-    return "lasting" if request.detach or request.only_creates or request.name else "step"
+    return "lasting" if request.detach or request.only_creates or request.name or networks.uses_own(request) else "step"
 
 
 def _call(address: str) -> socket.socket | None:
@@ -223,11 +224,15 @@ class Keeper:
         return [*forks.call(copy, self.handles[0]).fds]
 
     def start(
-        self, opened: Mapping[Mount, sources.Source | None], variables: Mapping[str, str], process: Process
+        self,
+        opened: Mapping[Mount, sources.Source | None],
+        variables: Mapping[str, str],
+        process: Process,
+        ports: tuple[Port, ...],
     ) -> tuple[list[int], Started]:
         """Returns the socket to the monitor, and the task's line if the monitor is still to be started."""
         mounts = self._copy_of_mounts() if opened else []
         with self.connection:
-            answer = self._exchange(Sources(sources.described(opened), {**variables}, process), mounts)
+            answer = self._exchange(Sources(sources.described(opened), {**variables}, process, ports), mounts)
         protocol.close_all(mounts)
         return answer.fds, schema.load(Started, answer.body)

@@ -17,6 +17,7 @@ from ..common.errors import SdockerError
 from ..common.units import show_size
 from ..launcher import PROGRAM
 from ..plan.model import OUTSIDE_COMMANDS, Edits, Plan
+from ..plan.networks import endpoints
 from ..rootfs import builder, driver
 from ..slurm.cgroups import Place
 from ..wire import protocol, schema
@@ -24,8 +25,8 @@ from ..wire import shim_protocol as shim
 from ..wire.helpers import Attachment, DriverSetup
 from ..wire.operations import ContainerInfo, Health
 from ..wire.run import Description, Process, RunRequest, Settings, Sources
-from ..wire.values import Mount
-from . import network, processes
+from ..wire.values import Link, Mount
+from . import processes
 from .connection import CREDENTIALS
 from .logs import Log
 from .storage import Files, Storage
@@ -157,7 +158,9 @@ class Container:
         # Its root directory, its namespaces as `built` lists them, and those that root inside has instead.
         self._handles: list[int] = []
         self._lifeline: list[int] = []
-        self._bridge: network.Bridge | None = None
+        # What it has on its networks, and on the node, while it runs.
+        self.links: tuple[Link, ...] = ()
+        self.ports = sources.ports
 
     @property
     def name(self) -> str:
@@ -199,6 +202,8 @@ class Container:
             ended=self.ended,
             metadata=self.first.request.metadata,
             plan=self.plan.describe(),
+            links=self.links or tuple(map(Link, endpoints(self.record.settings.request))),
+            ports=() if self.is_idle else self.ports,
             is_oom_killed=self.is_oom_killed,
             health=self.health,
         )
@@ -207,6 +212,12 @@ class Container:
         """Returns a new descriptor of its root directory, with its mounts, or None if it has ended."""
         with self.lock:
             return os.dup(self._handles[0]) if self._handles else None
+
+    def network_namespace(self) -> int:
+        """With its lock held. Returns its own descriptor, which closes when it ends."""
+        if not self._handles:
+            raise SdockerError(f"container {self.name} is not running", "it has just ended")
+        return self._handles[1 + self.built.kinds.index("net")]
 
     def build(
         self, storage: Storage, attachments: Sequence[Attachment], mounts: int | None, waiting: Callable[[], None]
@@ -229,8 +240,6 @@ class Container:
         self._handles = [*answer.fds]
         self.built = schema.load(builder.Built, answer.result)
         self.files.note(self.built.traces)
-        if self.plan.network == "bridge":
-            self._bridge = network.Bridge(spaces.users, self._handles[1 + self.built.kinds.index("net")])
 
     def _leave_orders(self, line: socket.socket, storage: Storage, task: Task, seen_as: Description) -> None:
         spaces, count = storage.namespaces, len(self.built.kinds)
@@ -334,7 +343,5 @@ class Container:
         with self.lock:
             protocol.close_all(self._lifeline)
             protocol.close_all(self._handles)
-        if self._bridge:
-            self._bridge.close()
         if self.log and self.record.latest is self:
             self.log.finish()

@@ -20,7 +20,7 @@ from ..wire import operations as op
 from ..wire import protocol, shim_protocol
 from ..wire.run import Sources
 from ..wire.values import Selection
-from . import api, engines, pause, planning, processes, volumes
+from . import api, engines, network_handlers, pause, planning, processes, volumes
 from .container import Container
 from .context import Context
 from .logs import Log
@@ -250,4 +250,5 @@ HANDLERS: dict[type, Callable[[Context, Any], object]] = {
     op.ListChanges: list_changes,
     op.StartApi: api.start,
     **engines.HANDLERS,
+    **network_handlers.HANDLERS,
 }

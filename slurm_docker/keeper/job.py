@@ -17,6 +17,7 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING
 
 from ..common.errors import EXIT_FAILED, AlreadyRunning, Conflict, NotFound, NotRunning, SdockerError
 from ..common.frozen import replace
@@ -32,6 +33,9 @@ from .audit import Audit
 from .container import KILLED, Container, Task, now
 from .services import Services
 from .storage import Files, Storage
+
+if TYPE_CHECKING:
+    from .networks import Networks
 
 MAX_ENDED = 1000
 # Scripts leave out --rm for thousands of containers, whose files would fill the disk.
@@ -75,6 +79,15 @@ class Job:
         self._changed = threading.Condition()
         # The oldest first.
         self._containers: list[Container] = []
+        # None until they are first asked for, as most jobs use only the node's network.
+        self.made_networks: Networks | None = None
+
+    def networks(self, config: Config) -> "Networks":
+        from .networks import Networks
+
+        with self._changed:
+            self.made_networks = self.made_networks or Networks(self.storage.namespaces.users, config.engine.subnet)
+        return self.made_networks
 
     def _lose_image(self, lower: Lower) -> None:
         for container in self._containers.copy():
@@ -148,7 +161,7 @@ class Job:
         self, config: Config, plan: Plan, task: Task, lower: Lower, sources: Sources, earlier: Container | None = None
     ) -> Container:
         """Puts a task into another rank's container or a new one, which may be the next start of an `earlier` one."""
-        key = (task.launch, task.request.metadata, replace(plan, warnings=()), sources.binds)
+        key = (task.launch, task.request.metadata, replace(plan, warnings=()), sources.binds, sources.ports)
         rank = task.request.task.rank
         with self._changed:
             living = (each for each in self._containers if each.state in ("starting", "running") and not each.failure)
@@ -224,6 +237,8 @@ class Job:
         assert files
         try:
             container.close(shares_files=len(files.users) > 1)
+            if self.made_networks:
+                self.made_networks.leave(container)
             self.storage.stop_using(files, container)
             if not container.failure and (notice := output.save(container, files, self.storage.namespaces)):
                 last.notices.append(notice)

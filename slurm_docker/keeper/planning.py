@@ -19,7 +19,7 @@ from ..wire.config import Config
 from ..wire.helpers import Inventory
 from ..wire.run import RunRequest, TaskView
 from ..wire.values import Account, Gpu, IdMaps, Image, Selection
-from . import devices, network
+from . import devices, uplink
 
 PROLOG_RECORDS = "/run/sdocker/jobs"
 # These are there to be mounted on, so a mount on one hides nothing.
@@ -119,7 +119,9 @@ class Planner:
         allocation = self.caller.allocation
         container.check(request, self.caller, self.config)
         if request.network == "bridge" and not self.direct:
-            network.require()
+            uplink.require()
+        if request.network != "host" and not self.direct:
+            request = replace(request, extra_hosts=tuple(map(uplink.resolved, request.extra_hosts)))
         if request.pid == "auto" and not self.direct and _is_proc_covered():
             request = replace(request, pid="shared")
         selection = functools.reduce(gpus.narrow, request.gpus, self.task_gpus(request.task))

@@ -142,6 +142,8 @@ class Keeper:
             output.save_for_good(self.job.containers(), self.job.storage.namespaces)
             for container in self.job.containers():
                 volumes.release(container)
+            if self.job.made_networks:
+                self.job.made_networks.close()
             self.job.storage.unmount_all()
             # Slurm is about to look for us, and sdockerd removes the directories that it has made.
             if not self._is_sites:
@@ -166,7 +168,8 @@ class Keeper:
             while self._clients and time.monotonic() < deadline:
                 time.sleep(0.001)
             with self._lock:
-                holds_nothing = observe.is_whole_job(env) or not self.job.containers()
+                has_networks = self.job.made_networks and self.job.made_networks.has_own()
+                holds_nothing = observe.is_whole_job(env) or not (self.job.containers() or has_networks)
                 if holds_nothing and not self._clients and self.job.services.is_empty() and not self._others_run():
                     self.end()
 

@@ -25,7 +25,7 @@ from ..wire import shim_protocol as shim
 from ..wire.helpers import Attachment
 from ..wire.run import Description, RunRequest, Source, Sources, Started
 from ..wire.values import Account, Mount
-from . import health, output, volumes
+from . import health, network_handlers, output, volumes
 from .container import Container, Task
 from .context import Context
 from .job import name_taken
@@ -168,7 +168,7 @@ def _build_once(context: Context, container: Container, lower: Lower, mounts: in
     try:
         if context.is_sites:
             storage.require_space(context.config)
-        with files.lock:
+        with network_handlers.joining(context, container), files.lock:
             storage.use(files, container, lower, context.progress)
             volumes.take(container)
             volumes.fill_empty(storage, container, context.connection.progress)
@@ -256,6 +256,7 @@ def _create(context: Context, container: Container, task: Task) -> None:
 def run(context: Context, request: RunRequest) -> None:
     connection, job = context.connection, context.job
     context.is_quiet = request.quiet
+    network_handlers.check(context, request)
     request = volumes.resolved(job, request)
     decision = _decide(context, connection.caller(), request)
     seen_as = decision.description if isinstance(decision, Join) else decision.plan.describe()

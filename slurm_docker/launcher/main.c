@@ -20,6 +20,8 @@ int main(int argc, char **argv)
         run_init();
     if (argc >= 2 && !strcmp(argv[1], "namespace"))
         run_namespace(argc > 2 ? atoi(argv[2]) : -1);
+    if (argc == 4 && !strcmp(argv[1], "network"))
+        run_network(atoi(argv[2]), atoi(argv[3]));
     if (argc == 3 && !strcmp(argv[1], "monitor"))
         run_monitor(&(struct orders){.master = MASTER_NONE, .client = atoi(argv[2]), .line = -1});
     if (argc == 3 && !strcmp(argv[1], "supervise"))

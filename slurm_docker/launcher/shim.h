@@ -167,6 +167,7 @@ void terminal_close(void);
 _Noreturn void run_call(const char *program, char **arguments);
 _Noreturn void run_report(void);
 _Noreturn void run_namespace(int parent);
+_Noreturn void run_network(int users, int network);
 _Noreturn void run_init(void);
 _Noreturn void run_relay(pid_t keeper);
 _Noreturn void run_enter(int line);

@@ -7,10 +7,10 @@ import re
 from ..common.errors import SdockerError
 from ..common.frozen import dataclass, replace
 from ..common.units import is_within, show_size
-from ..wire.config import NETWORKS, Config
+from ..wire.config import Config
 from ..wire.run import RunRequest, Sharing
 from ..wire.values import Account, Allocation, Identity, Image, Mount, Selection
-from . import mounts
+from . import mounts, networks
 from .model import SLURM_COMMANDS, Driver, Plan
 
 CAPABILITIES = ("compute", "compat32", "graphics", "utility", "video", "display", "ngx")
@@ -68,11 +68,6 @@ def privilege_warnings(request: RunRequest, identity: Identity, config: Config) 
     return (f"going on without {asked}: a container has your rights, devices and limits, and no more",)
 
 
-def _check_ports(request: RunRequest, config: Config) -> None:
-    if request.metadata.ports and not config.networks.publish:
-        raise SdockerError("this site's policy does not allow -p", "leave it out to listen on the node's own network")
-
-
 def _check_hosts(request: RunRequest) -> None:
     for name in (*filter(None, [request.hostname]), *(name for name, _ in request.extra_hosts)):
         if not HOSTNAME.fullmatch(name):
@@ -83,16 +78,6 @@ def _check_hosts(request: RunRequest) -> None:
                 raise ValueError
         except ValueError:
             raise SdockerError(f"--add-host {name}: {address[:80]!r} is not an address", "write NAME:IP") from None
-
-
-def _check_network(request: RunRequest, config: Config) -> None:
-    if request.network not in config.networks.allow:
-        allowed = ", ".join(config.networks.allow)
-        if request.network not in NETWORKS:
-            raise SdockerError(f"there is no network {request.network!r}", f"use one of: {allowed}")
-        raise SdockerError(
-            f"this site's policy does not allow the network {request.network!r}", f"it allows: {allowed}"
-        )
 
 
 def _check_outside_commands(request: RunRequest) -> None:
@@ -115,11 +100,10 @@ def check(request: RunRequest, caller: Caller, config: Config) -> None:
     if len(json.dumps(request.metadata, default=vars)) > MAX_METADATA:
         raise SdockerError("the labels and ports take more than 32 KiB", "use fewer or shorter ones")
     privilege_warnings(request, caller.identity, config)
-    _check_ports(request, config)
     _check_hosts(request)
     if request.name:
         check_name(request.name)
-    _check_network(request, config)
+    networks.check(request, config)
     _check_outside_commands(request)
     if min(request.shm_size, request.memory, request.cpus) < 0:
         raise SdockerError("--shm-size, --memory and --cpus can't be negative")
@@ -194,6 +178,7 @@ def make(
         mounts=arranged,
         workdir=workdir,
         network=request.network,
+        networking=request.networking,
         host_ipc=host_ipc,
         host_pid=_shares_with_host(request.pid, request),
         shm_size=0 if host_ipc else request.shm_size or caller.allocation.memory or caller.node_memory // 2,

@@ -2,7 +2,7 @@
 
 from ..common.frozen import dataclass, field
 from ..wire.run import Description, FrontEnd
-from ..wire.values import Account, Allocation, Gpu, Identity, IdMaps, Image, LogDriver, Mount, Route
+from ..wire.values import Account, Allocation, Gpu, Identity, IdMaps, Image, LogDriver, Mount, Networking, Route
 
 # sdocker's own files in a container. /dev is a fresh tmpfs, so no image can lay a symlink in their way.
 INSIDE = "/dev/.sdocker"
@@ -14,11 +14,6 @@ EMPTY_IMAGE = "sdocker.invalid/empty:latest"
 SLURM_COMMANDS = ("srun", "sbatch", "salloc", "squeue", "scontrol", "scancel", "sinfo", "sacct", "sstat")
 # Where they appear inside. A directory of our own would drop off the PATH of a login shell.
 OUTSIDE_COMMANDS = "/usr/local/bin"
-
-# A bridge's addresses are those reserved for documentation, so they hide no host of the site's.
-BRIDGE_SUBNET = "203.0.113.0/24"
-# Where slirp4netns puts the node, its name server and the container in that network.
-BRIDGE_GATEWAY, BRIDGE_NAME_SERVER, BRIDGE_ADDRESS = "203.0.113.2", "203.0.113.3", "203.0.113.100"
 
 ZONES, ZONES_INSIDE = "/usr/share/zoneinfo", "/etc/zoneinfo"
 # Where the binds route puts them. NVIDIA's images have this on their search path already.
@@ -91,6 +86,9 @@ class Plan:
     ids: IdMaps | None = None
     hostname: str = ""
     extra_hosts: tuple[tuple[str, str], ...] = ()
+    networking: Networking = Networking()
+    # Its address on its first network, which the keeper fills in at its start.
+    address: str = ""
     memory_limit: int = 0
     # Whether it gets Docker's limits on system calls, /proc and /sys.
     is_filtered: bool = False

@@ -52,6 +52,7 @@ def of_config(name: str, image_id: str, settings: dict[str, Any]) -> Image:
         workdir=settings.get("WorkingDir") or "",
         volumes=tuple(settings.get("Volumes") or []),
         stop_signal=settings.get("StopSignal") or "",
+        exposed=tuple(settings.get("ExposedPorts") or []),
         user=settings.get("User") or "",
         health_check=health_check(settings.get("Healthcheck") or {}),
     )
@@ -65,6 +66,7 @@ def to_config(image: Image) -> dict[str, Any]:
         "WorkingDir": image.workdir,
         "Volumes": {path: {} for path in image.volumes},
         "StopSignal": image.stop_signal,
+        "ExposedPorts": {port: {} for port in image.exposed},
         "User": image.user,
         "Healthcheck": health_settings(image.health_check),
     }

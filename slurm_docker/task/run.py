@@ -18,6 +18,7 @@ from ..images.callbacks import User
 from ..keeper import client
 from ..mpi import wiring
 from ..plan import command as commands
+from ..plan import networks
 from ..rootfs import sources
 from ..slurm import conf
 from ..wire import config, shim_protocol
@@ -74,7 +75,11 @@ class Backend(Protocol):
     def first_node(self) -> str: ...
     def plan(self, request: RunRequest) -> Description: ...
     def start(
-        self, opened: Mapping[Mount, sources.Source | None], variables: Mapping[str, str], process: Process
+        self,
+        opened: Mapping[Mount, sources.Source | None],
+        variables: Mapping[str, str],
+        process: Process,
+        ports: tuple[Port, ...],
     ) -> tuple[list[int], Started]: ...
 
 
@@ -131,8 +136,12 @@ def _ask_node(run: ContainerSpec, node: Backend | None = None) -> tuple[list[int
     for warning in plan.warnings:
         tell(f"warning: {warning}")
     commands.argv(run.command, plan)
+    listeners = _listen(run.request, plan)
     with sources.opened(() if plan.joins else plan.mounts, run.process.creatable) as opened:
-        fds, started = node.start(opened, _for_exec(run.command, plan), run.process)
+        fds, started = node.start(opened, _for_exec(run.command, plan), run.process, tuple(listeners))
+    for port, listener in listeners.items():
+        with listener:
+            _tell_monitor(fds[0], shim_protocol.PORT, port.inside, listener.fileno())
     for warning in started.warnings:
         tell(f"warning: {warning}")
     if node.mode == "direct" and plan.root:
@@ -198,15 +207,13 @@ def withhold(streams: Sequence[int]) -> None:
         os.close(null)
 
 
-def _listen(run: ContainerSpec) -> tuple[ContainerSpec, dict[Port, socket.socket]]:
-    """The request then has the numbers that the ports got."""
-    if not run.request.metadata.ports:
-        return run, {}
+def _listen(request: RunRequest, plan: Description) -> dict[Port, socket.socket]:
+    wanted = networks.ports(request, plan.image)
+    if request.only_creates or not wanted:
+        return {}
     from . import ports
 
-    listeners = ports.listen(run.request.metadata.ports)
-    metadata = replace(run.request.metadata, ports=tuple(listeners))
-    return replace(run, request=replace(run.request, metadata=metadata)), listeners
+    return ports.listen(wanted)
 
 
 def with_rank_zero(run: ContainerSpec, host: Mapping[str, str]) -> ContainerSpec:
@@ -230,7 +237,7 @@ def needs_the_task(run: ContainerSpec) -> bool:
     # /dev/fd and /proc/self lead elsewhere for each process.
     sources = [mount.source for mount in request.mounts if mount.kind == "bind" and mount.source != "/dev/shm"]
     stays: tuple[object, ...] = (request.detach, request.metadata.ports, request.outside_commands, request.dry_run)
-    stays += (run.afterwards,)
+    stays += (run.afterwards, request.networking.publishes_all)
     stays += (run.process.ulimits, run.process.cpuset, run.cidfile, run.withheld)
     return any(stays) or any(is_within(path, "/dev", "/proc") for path in sources)
 
@@ -256,15 +263,12 @@ def create(run: ContainerSpec) -> str:
 
 def start(run: ContainerSpec, host: Mapping[str, str]) -> str:
     """This process becomes the command's stand-in. Only for a detached command does it return, with the ID."""
-    run, listeners = _listen(with_rank_zero(run, host))
+    run = with_rank_zero(run, host)
     if run.process.cpuset:
         os.sched_setaffinity(0, run.process.cpuset)
     with _cidfile(run.cidfile) as write_id:
         fds, started, plan = _ask_node(run)
         write_id(started.id)
-    for port, listener in listeners.items():
-        with listener:
-            _tell_monitor(fds[0], shim_protocol.PORT, port.inside, listener.fileno())
     command = replace(run.command, env=started.variables | run.command.env)
     env = commands.environment(command, plan, host)
     if plan.outside_commands and not run.request.detach:

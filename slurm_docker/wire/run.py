@@ -3,7 +3,7 @@
 from typing import Annotated, Literal
 
 from ..common.frozen import dataclass, field
-from .values import Account, Allocation, Gpu, Identity, Image, LogDriver, Metadata, Mount, Networking, Route
+from .values import Account, Allocation, Gpu, Identity, Image, LogDriver, Metadata, Mount, Networking, Port, Route
 
 # `auto` is `shared` for ranks, and `shared` is `host` unless the job has its own namespace.
 Sharing = Literal["auto", "shared", "host", "private"]
@@ -188,6 +188,8 @@ class Sources:
     # Those that a later `exec` gets too.
     variables: dict[str, str]
     process: Process = Process()
+    # Those on which the task listens for the container.
+    ports: tuple[Port, ...] = ()
 
 
 @dataclass(frozen=True)

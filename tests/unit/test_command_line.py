@@ -55,7 +55,7 @@ def test_dockers_spellings():
 
 @pytest.mark.parametrize(
     ("words", "text"),
-    [(["--gpu", "1"], "--gpus"), (["-e"], "NAME"), (["--rm=maybe"], "true"), (["--dns=a"], "--add-host")],
+    [(["--gpu", "1"], "--gpus"), (["-e"], "NAME"), (["--rm=maybe"], "true"), (["--link=a"], "own")],
 )
 def test_bad_flags_get_a_hint(words, text):
     with pytest.raises(SdockerError) as caught:
@@ -64,8 +64,8 @@ def test_bad_flags_get_a_hint(words, text):
 
 
 def test_all_refused_flags_are_named_at_once():
-    with pytest.raises(SdockerError, match="-P, --sysctl"):
-        parse("-P", "--runtime=nvidia", "--sysctl", "X", "image")
+    with pytest.raises(SdockerError, match="--use-api-socket, --sysctl"):
+        parse("--use-api-socket", "--runtime=nvidia", "--sysctl", "X", "image")
 
 
 # Any bytes, as Python decodes argv. A bare st.text() would first spend seconds on a table of all of Unicode.

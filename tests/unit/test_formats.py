@@ -16,6 +16,7 @@ from slurm_docker.wire import (
     files,
     helpers,
     lasting,
+    networks,
     operations,
     protocol,
     run,
@@ -28,7 +29,7 @@ from slurm_docker.wire import (
 
 FIXTURES = Path(__file__).parent / "fixtures"
 V1 = FIXTURES / "v1"
-MODULES = (config, files, helpers, lasting, operations, protocol, run, site, store, user_config, values)
+MODULES = (config, files, helpers, lasting, networks, operations, protocol, run, site, store, user_config, values)
 OPERATIONS = operations.Operation.__subclasses__()
 # Only what root reads needs limits. A keeper is its user's own.
 REQUESTS = [site.AppendAudit, site.FindNodeImages, site.UpdateNodeStore, site.SavePrivateImage]

@@ -136,7 +136,7 @@ def test_the_workdir_is_created_unless_that_is_declined():
         ({"mounts": (Mount("bind", "/x", "/a"), Mount("bind", "/x/", "/b"))}, "two different mounts"),
         ({"hostname": "a b"}, "not a host's name"),
         ({"extra_hosts": (("a", "fe80::1%eth0"),)}, "not an address"),
-        ({"network": "other"}, "there is no network"),
+        ({"network": "other", "policy": '[networks]\nallow = ["host"]'}, "does not allow the network"),
         ({"outside_commands": ("rm",)}, "only Slurm's commands"),
         ({"outside_commands": ("srun",), "network": "none"}, "only on the host's network"),
         ({"outside_commands": ("srun",), "detach": True}, "detached"),

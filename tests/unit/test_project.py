@@ -42,7 +42,7 @@ def test_the_reference_has_every_command_and_option():
     # flags.md has run's, and launch has those too.
     of_run = real["run"]
     assert documented == {
-        name: options - of_run if name.endswith(("run", "create", "launch")) else options
+        name: options - of_run if name.removeprefix("container ") in ("run", "create", "launch") else options
         for name, options in real.items()
     }
 

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from slurm_docker.cli import narrowing
+from slurm_docker.cli import narrowing, network_flags
 from slurm_docker.cli.managing import output, template
 from slurm_docker.common.errors import SdockerError
 from slurm_docker.plan import enroot, references
@@ -54,7 +54,7 @@ def test_tables_and_sizes_look_like_dockers():
 
 def test_port_spellings():
     texts = ["80", "81:82/tcp", "127.0.0.1::83", "[::1]:84:85", "90-91:100-101", "10.0.0.1:86:87"]
-    assert narrowing.ports(texts, "bridge") == tuple(
+    assert network_flags.ports(texts, "bridge") == tuple(
         Port(*port)
         for port in [
             ("", 0, 80),
@@ -74,7 +74,7 @@ def test_narrowing_values_are_read_or_refused(text):
         with contextlib.suppress(SdockerError):
             parser(text)
     with contextlib.suppress(SdockerError):
-        assert all(0 < port.inside < 65536 > port.outside for port in narrowing.ports([text], "bridge"))
+        assert all(0 < port.inside < 65536 > port.outside for port in network_flags.ports([text], "bridge"))
 
 
 @given(

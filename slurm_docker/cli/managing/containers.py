@@ -52,7 +52,6 @@ STATS_TITLES = {
 
 
 def _row(container: op.ContainerInfo, whole: bool) -> dict[str, Any]:
-    ports = container.metadata.ports if container.running else ()
     line = views.command_line(container)
     created = views.seconds(container.created)
     return {
@@ -63,12 +62,12 @@ def _row(container: op.ContainerInfo, whole: bool) -> dict[str, Any]:
         "RunningFor": f"{since(created)} ago",
         "Status": views.status(container),
         "State": container.state,
-        "Ports": ", ".join(f"{views.address(port)}->{port.inside}/tcp" for port in ports),
+        "Ports": ", ".join(f"{views.address(port)}->{port.inside}/tcp" for port in container.ports),
         "Names": container.name,
         "Labels": ",".join(f"{key}={value}" for key, value in container.metadata.labels.items()),
         "Label": lambda key: container.metadata.labels.get(key, ""),
         "Mounts": ",".join(mount.source for mount in container.plan.mounts if mount.kind == "bind"),
-        "Networks": container.plan.network,
+        "Networks": ",".join(link.endpoint.network for link in container.links),
     }
 
 
@@ -250,11 +249,7 @@ def stats(containers: tuple[str, ...], everything: bool, no_stream: bool, no_tru
 def port(container: str, inside: str | None) -> None:
     """List a container's published ports."""
     found = find(container)
-    ports = [
-        each
-        for each in found.metadata.ports
-        if found.running and inside in (None, str(each.inside), f"{each.inside}/tcp")
-    ]
+    ports = [each for each in found.ports if inside in (None, str(each.inside), f"{each.inside}/tcp")]
     if inside and not ports:
         raise SdockerError(f"{container} publishes no port {inside}", f"`sdocker port {container}` lists them")
     for each in ports:

@@ -11,7 +11,7 @@ import click
 
 from ...common import signals
 from ...common.errors import NoNamespaces, SdockerError, report
-from ...keeper.client import Keeper, needs_keeper
+from ...keeper.client import Keeper, Need, needs_keeper
 from ...task.run import backend
 from ...wire import config
 from ...wire.operations import ListContainers
@@ -31,9 +31,9 @@ class Command(click.Command):
             sys.exit(1)
 
 
-def container_keeper() -> Keeper:
-    if not isinstance(node := backend(), Keeper):
-        raise needs_keeper("finding a container")
+def container_keeper(need: Need = "any") -> Keeper:
+    if not isinstance(node := backend(need=need), Keeper):
+        raise needs_keeper("finding a container or a network")
     return node
 
 
