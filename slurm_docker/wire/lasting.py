@@ -3,11 +3,14 @@
 volumes/NAME/record   A Volume.
 volumes/NAME/_data/   Its files.
 kept/NAME/record      A Kept container.
-kept/NAME/images/     An empty file for each image that it needs, named by the ID. Cleaning reads only these.
+kept/NAME/images/     An empty directory for each image that it needs, named by the ID. Cleaning reads only these.
 */NAME/pins/          A link for each container that is using it, named JOB.CLUSTER.ID. Its text starts with the node.
 """
 
 from dataclasses import dataclass
+
+# The process of a save prints the paths that it has missed, each with a NUL, and then this.
+SAVED = b"saved"
 
 
 @dataclass(frozen=True)
