@@ -133,13 +133,13 @@ def next_start(directory: str, detach: bool) -> ContainerSpec:
     except OSError as error:
         tell(f"warning: {line.directory}, where {record.name} was made, is not mounted: {error.strerror}")
         os.chdir("/")
-    os.environ["PWD"] = line.directory
     os.environ["SDOCKER_STORE"] = lasting.store_of(directory).path
     if line.is_docker:
         sys.argv[0] = "docker"
     options = Options({name: [*values] for name, values in line.options.items()})
     options["--detach"] = [str(detach).lower()]
-    wanted = run.build(options, (record.image, *line.arguments[1:]), observe.environment(), ())
+    host = observe.environment() | {"PWD": line.directory}
+    wanted = run.build(options, (record.image, *line.arguments[1:]), host, ())
     _refuse_ranks(wanted)
     return replace(wanted, request=replace(wanted.request, kept=directory, kept_id=record.id))
 

@@ -46,7 +46,7 @@ def science(user):
 
 def test_every_recipe_has_a_test():
     source = (CHECKOUT / "tests/cluster/test_recipes.py").read_text()
-    assert len(RECIPES) == 7 and [title for title in RECIPES if f'user, "{title}")' not in source] == []
+    assert len(RECIPES) == 8 and [title for title in RECIPES if f'user, "{title}")' not in source] == []
 
 
 def test_pytorch_and_jupyter(user, science):
@@ -83,6 +83,31 @@ def test_database_and_compose(user, servers):
             assert re.search(rf"-\n +{count}\n", output(user, "A database beside a job"))
     with overrides.image("redis", base=servers):
         assert re.search(r"worker-1 +\| 1\n", output(user, "Compose"))
+
+
+def test_a_development_environment(user):
+    shutil.copy(build.ssh_server(), user.files / "dev.tar")
+    user.out(f"sdocker import -c '{build.PATH}' -c 'ENV OF_IMAGE=yes' dev.tar my-dev")
+    proxy = re.search(r"ProxyCommand ssh LOGIN_NODE (.*)", (CHECKOUT / "docs/recipes.md").read_text())[1]
+    settings = ["IdentityFile key", "UserKnownHostsFile known", "StrictHostKeyChecking accept-new", "BatchMode yes"]
+    user.write("ssh.conf", "\n".join([f"ProxyCommand sh -c {proxy}", *settings]))
+    user.out("ssh-keygen -q -t ed25519 -N '' -f key; mkdir -p ~/.ssh; cp key.pub ~/.ssh/authorized_keys")
+    try:
+        for node in ("node1", "node2"):
+            user.setup += f"\nON=--nodelist={node}"
+            job = submit(user, "A development environment that lasts")
+            user.wait_for(f"dev is ready on {node}")
+            shown = user.out("ssh -F ssh.conf -tt dev 'tty; echo $OF_IMAGE; nvidia-smi -L; hostname >> /opt/nodes'")
+            assert re.match(r"/dev/pts/\d+\s+yes\s+GPU 0", shown)
+            user.out("scp -F ssh.conf dev:/opt/nodes nodes")
+            # This is the lab's registry, reached from inside.
+            request = "GET /v2/ HTTP/1.0\r\n\r\n"
+            assert user.out("ssh -F ssh.conf -W node1:5000 dev", input=request).startswith("HTTP/1.0 ")
+            user.out(f"scancel {job}")
+            user.wait_job(job)
+    finally:
+        shutil.rmtree(user.files.parent / ".ssh")
+    assert user.read("nodes") == "node1\nnode2\n"
 
 
 def test_snakemake(user):

@@ -23,7 +23,7 @@ NOTE = Note(message="a kept container's changes")
 
 def _layer(files: ContainerFiles, listed: Sequence[bytes]) -> Iterator[Member]:
     """A file that is as sdocker has made it, such as /etc/passwd, may have been otherwise at an earlier save."""
-    left_out = {os.fsdecode(entry[1:]) for entry in listed} & files.opened.traces.keys()
+    left_out = {os.fsdecode(entry[1:]) for entry in listed if entry[:1] != DELETED} & files.opened.traces.keys()
     for info, content in files.layer(listed):
         left_out.discard(info.name)
         yield info, content

@@ -1,0 +1,176 @@
+"""Containers that outlive their job."""
+
+import random
+import re
+
+import pytest
+from lab import driving, nodes
+
+ON_NODE2 = "ON=--nodelist=node2; "
+LISTING = "cd /usr/share/base-files; find . /opt -printf '%p %y %m %l\\n' -type f -exec md5sum {} + | sort | md5sum"
+
+
+@pytest.fixture
+def user(users):
+    return users("user1", "export SDOCKER_STORE=$PWD/.store")
+
+
+def layers(user):
+    return sorted((user.files / ".store/layers").iterdir())
+
+
+def test_a_later_job_on_another_node_goes_on_with_it(either):
+    either.write("step", 'echo "$A $(hostname) $(ls /dev/nvidia[0-9]* 2> /dev/null | wc -l)" >> ~/log; cat ~/log')
+    first = "A=kept srun sdocker run -q --keep --name dev -e A -v data:/data lab/debian sh step"
+    assert either.out(first) == "kept node1 0"
+    assert not (either.files.parent / "sdocker-output").exists()
+    assert either.out("sdocker ps -a --format '{{.Names}} {{.Image}} {{.State}}'", "node2") == "dev lab/debian exited"
+    assert "kept container dev" in either.run("sdocker volume rm data").stderr
+    either.out("sdocker rmi lab/debian; sdocker image prune -af")
+    later = either.run(f"{ON_NODE2}cd /; SDOCKER_STORE={either.directory}/.store srun --gres=gpu:2 sdocker start -a dev")
+    assert (later.stdout, later.stderr) == ("kept node1 0\nkept node2 2\n", "")
+    assert either.out("sdocker inspect -f '{{.State.ExitCode}} {{.Config.Cmd}}' dev") == "0 [sh step]"
+    assert either.out("sdocker rm dev; sdocker volume rm data; sdocker ps -aq; ls -A .store/kept") == "dev\ndata"
+
+
+def test_scancel_saves_it_and_no_second_job_gets_it(either):
+    either.write("step", "cat /note; trap 'echo trapped > /note' TERM; echo up; while :; do sleep 0.1; done")
+    create = "sdocker create -q --keep --name dev lab/busybox sh -c '[ -e /note ] && cat /note || . ./step'"
+    job = either.batch(f"{create}\nsrun sdocker start -a dev")
+    either.wait_for("up")
+    assert f"in use by job {job} on node1" in either.run(f"{ON_NODE2}srun sdocker start -a dev").stderr
+    assert f"in use by job {job} on node1" in either.run("sdocker rm -f dev").stderr
+    either.out(f"scancel {job}")
+    either.wait_job(job)
+    later = either.run(f"{ON_NODE2}srun sdocker start -a dev")
+    assert (later.stdout, later.stderr) == ("trapped\n", "")
+
+
+@pytest.mark.slow
+def test_the_time_limit_saves_a_detached_one(either):
+    either.write("step", "[ -e /note ] && exec cat /note; trap 'echo trapped > /note; exit' TERM; sleep 600 & wait")
+    job = either.batch("sdocker run -qd --keep --name dev lab/busybox sh step; echo up; sleep 600", "--time=10")
+    either.wait_for("up")
+    nodes.admin("node1", "scontrol", "update", f"job={job}", "EndTime=now+2")
+    assert "TIME LIMIT" in either.wait_job(job)
+    later = either.run("srun sdocker start -a dev")
+    assert (later.stdout, later.stderr) == ("trapped\n", "")
+
+
+@pytest.mark.slow
+def test_after_a_kill_it_is_at_its_last_save(user):
+    user.write("step", "[ -e /big ] && exec md5sum /big; head -c 20000000 /dev/urandom > /big; md5sum /big; sleep 600")
+    job = user.batch("sdocker run -q --keep --name dev lab/busybox sh step")
+    written = user.wait_for("/big")
+    holds_it = f"sdocker inspect -f '{{{{.Size}}}}' $(sdocker inspect -f '{{{{.Image}}}}' dev)"
+    driving.until(lambda: int(user.run(holds_it).stdout or 0) > 20000000, "a save in the background")
+    nodes.admin("node1", "sh", "-c", f"kill -KILL $(scontrol listpids {job} | awk 'NR > 1 {{print $1}}' | {OWN}); :")
+    user.wait_job(job)
+    assert user.out("sdocker ps -a --format '{{.Status}}'").startswith("Exited (137)")
+    later = user.run(f"{ON_NODE2}srun sdocker start -a dev")
+    assert later.stdout.strip() in written
+    assert re.search(rf"job {job} ended before .* last save, of 20\d\d-", later.stderr)
+    assert user.run("srun sdocker start -a dev").stderr == ""
+
+
+# Of the pids on stdin, those of user1.
+OWN = "xargs -I@ find /proc/@ -maxdepth 0 -user user1 -printf '%f\\n'"
+
+
+def random_changes(chance):
+    def path():
+        return "/".join([chance.choice(["/opt", "/usr/share/base-files"]), *chance.choices("ab", k=chance.randint(1, 3))])
+
+    forms = ["mkdir -p {0}", "mkdir -p {0}", "echo $RANDOM >> {0}", "rm -rf {0}", "mv -T {0} {1}", "ln -sT {1} {0}"]
+    forms += ["ln -T {0} {1}", "chmod 750 {0}", "rm -rf {0}; mkdir {0}", "rm -f /usr/share/base-files/motd"]
+    return "; ".join(chance.choice(forms).format(path(), path()) for _ in range(25))
+
+
+@pytest.mark.slow
+def test_saves_in_the_background_add_up_to_the_containers_files(either):
+    chance = random.Random(22)
+    for number in range(12):
+        either.write(f"changes{number}", f"{{ {random_changes(chance)}; }} 2> /dev/null; head -c 17M /dev/zero > /big")
+    either.write("list", LISTING)
+    lines = either.job("""
+        image() { grep -o '"image": "sha256:[0-9a-f]*", "base' .store/kept/dev/record; }
+        sdocker create -q --keep --name dev lab/debian sleep infinity > /dev/null
+        sdocker start dev > /dev/null
+        for number in $(seq 0 11); do
+            before=$(image); sdocker exec dev bash changes$number
+            [ $((number % 3)) = 2 ] || { while [ "$(image)" = "$before" ]; do sleep 0.2; done; continue; }
+            sdocker exec dev sh list; sdocker restart dev > /dev/null; sdocker exec dev sh list
+        done
+        sdocker rm -f dev > /dev/null; ls .store/kept
+    """)
+    assert lines[::2] == lines[1::2] and len({*lines}) == 4
+
+
+@pytest.mark.slow
+def test_a_hundred_starts_leave_one_small_layer(user):
+    user.out("srun sdocker create -q --keep --name dev lab/busybox sh -c 'echo >> /count; wc -l < /count'")
+    base = layers(user)
+    for count in range(10, 101, 10):
+        assert user.job("for _ in $(seq 10); do sdocker start -a dev; done")[-1] == str(count)
+    (own,) = {*layers(user)} - {*base}
+    (entry,) = (user.files / ".store/images").iterdir()
+    assert own.stat().st_size < 16384 and entry.stat().st_size < 4096
+    assert user.out("sdocker rm dev; find .store/layers .store/images -type f") == "dev"
+
+
+@pytest.mark.slow
+def test_a_store_that_cannot_be_written_loses_nothing(user):
+    user.write("step", "[ -e /note ] && exec cat /note; echo precious > /note; chmod 500 .store/layers")
+    lines = user.job("""
+        sdocker run -q --keep --name dev lab/busybox sh step 2> refusal || echo $?
+        sdocker cp dev:/note rescued; cat rescued
+        chmod 700 .store/layers; while [ "$(ls .store/kept/dev/pins)" ]; do sleep 0.2; done
+        sdocker start -a dev
+    """)
+    assert lines == ["125", "precious", "precious"]
+    assert "can't save dev: can't write to the image store" in user.read("refusal")
+
+
+@pytest.mark.slow
+def test_a_full_store_loses_nothing(user):
+    store = f"{user.directory}/.store"
+    user.out("mkdir .store")
+    nodes.admin("node1", "mount", "-t", "tmpfs", "-o", f"size=16m,uid={user.uid}", "tmpfs", store)
+    user.write("step", "[ -e /big ] && exec wc -c /big; head -c 8000000 /dev/urandom > /big")
+    try:
+        lines = user.job("""
+            head -c 10000000 /dev/zero > .store/ballast
+            sdocker run -q --keep --name dev lab/busybox sh step 2> refusal || echo $?
+            rm .store/ballast; while [ "$(ls .store/kept/dev/pins)" ]; do sleep 0.2; done
+            sdocker start -a dev
+        """)
+    finally:
+        nodes.admin("node1", "umount", "--lazy", store)
+    assert lines == ["125", "8000000 /big"] and "No space left" in user.read("refusal")
+
+
+@pytest.mark.slow
+def test_a_damaged_record_names_the_image_that_has_the_files(user):
+    user.out("srun sdocker run -q --keep --name dev lab/busybox sh -c 'echo precious > /note'")
+    user.write(".store/kept/dev/record", '{"version": 1, "na')
+    assert "can't read" in user.run("sdocker ps -a").stderr
+    user.out("sdocker image prune -af")
+    image = re.search(r"in the image (\w+)", user.run("srun sdocker start -a dev").stderr)[1]
+    assert user.out(f"sdocker tag {image} mine; sdocker rm dev; srun sdocker run mine cat /note") == "dev\nprecious"
+
+
+@pytest.mark.slow
+def test_refusals_and_the_name_docker(user, direct):
+    direct.refused("srun sdocker run --keep --name dev lab/busybox true", "--keep", "direct mode")
+    user.refused("srun sdocker run --keep lab/busybox true", "--name")
+    user.refused("srun sdocker run --keep --rm --name dev lab/busybox true", "--rm")
+    user.refused("srun -n2 sdocker run --keep --name dev lab/busybox true", "one task")
+    lines = user.job("""
+        eval "$(sdocker as-docker ./bin)"
+        sdocker run -q --keep --name dev lab/busybox true
+        sdocker run --keep --name dev lab/busybox true 2> refusal || echo $?
+        docker run --keep --name box --network none lab/busybox sh -c 'id -u; echo >> /count; wc -l < /count'
+        sdocker start -a box; sdocker stop box
+        docker rm -f $(docker ps -aq) dev > /dev/null; sdocker ps -a --format '{{.Names}}'
+    """)
+    assert lines == ["125", "0", "1", "0", "2", "box", "dev"] and "start -ai dev" in user.read("refusal")

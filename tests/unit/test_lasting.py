@@ -1,0 +1,101 @@
+"""Volumes' directories, and the changes between two saves of a kept container."""
+
+import mmap
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from slurm_docker.common.errors import NotFound, SdockerError
+from slurm_docker.images import cuts, lasting, volumes
+from slurm_docker.images.index import Store
+from slurm_docker.rootfs import unsaved
+from slurm_docker.slurm import controller
+from slurm_docker.wire.operations import CHANGED, DELETED, REPLACED
+
+
+@pytest.fixture
+def store(tmp_path, monkeypatch):
+    monkeypatch.setattr(controller, "current_jobs", lambda: None)
+    return Store(f"{tmp_path}/store")
+
+
+def test_of_many_who_make_a_volume_one_does(store):
+    with ThreadPoolExecutor(8) as pool:
+        made = [*pool.map(lambda number: volumes.create(store, "data", {"by": str(number)}), range(16))]
+    assert made == [made[0]] * 16 and os.listdir(f"{store.path}/volumes") == ["data"]
+
+
+def test_a_pin_that_comes_during_a_removal_wins_or_is_refused(store, monkeypatch):
+    directory = os.path.dirname(volumes.create(store, "data")["Mountpoint"])
+    with monkeypatch.context() as patch:
+        patch.setattr(lasting, "users", lambda _: [])
+        pin = lasting.pin(directory, "container", "node")
+        with pytest.raises(lasting.InUse):
+            volumes.remove(store, "data")
+    lasting.unpin(pin)
+    os.rmdir(f"{directory}/pins")
+    with pytest.raises(SdockerError, match="being removed"):
+        lasting.pin(directory, "container", "node")
+    volumes.remove(store, "data")
+    assert os.listdir(f"{store.path}/volumes") == []
+
+
+@pytest.mark.parametrize("name", ["", ".", "..", "../volumes/data", "data/_data", "data/"])
+def test_no_name_leads_out(store, name):
+    volumes.create(store, "data")
+    with pytest.raises(NotFound):
+        volumes.remove(store, name)
+
+
+def test_a_damaged_record_costs_only_the_labels(store):
+    volumes.create(store, "data", {"a": "b"})
+    os.truncate(f"{store.path}/volumes/data/record", 5)
+    with pytest.raises(SdockerError, match="can't read"):
+        volumes.inspect(store, "data")
+    assert [(each["Name"], each["Labels"]) for each in volumes.listing(store, {})] == [("data", None)]
+    assert volumes.prune(store, {}) == ([], 0)
+
+
+def directory(version, kind=CHANGED):
+    return kind, True, 0, (version,)
+
+
+def file(version):
+    return CHANGED, False, 1, (version,)
+
+
+def test_a_save_has_only_what_is_new():
+    before = {b"a": directory(1), b"a/b": directory(1), b"a/b/same": file(1), b"a/b/edited": file(1)}
+    before |= {b"a/gone": directory(1), b"a/gone/too": file(1), b"kept": directory(1, REPLACED), b"kept/x": file(1)}
+    now = {path: state for path, state in before.items() if b"gone" not in path} | {b"a/b/edited": file(2)}
+    assert unsaved.difference(before, before) == {}
+    assert unsaved.difference(before, now) == {b"a": CHANGED, b"a/b": CHANGED, b"a/b/edited": CHANGED, b"a/gone": DELETED}
+
+
+def test_a_directory_that_now_hides_the_images_is_saved_whole():
+    before = {b"a": directory(1), b"a/same": file(1)}
+    assert unsaved.difference(before, before | {b"a": directory(2, REPLACED)}) == {b"a": REPLACED, b"a/same": CHANGED}
+
+
+def test_a_mapped_file_is_saved_again_although_its_times_stand_still(tmp_path):
+    (tmp_path / "base").write_bytes(b"old")
+    with open(tmp_path / "base", "r+b") as opened, mmap.mmap(opened.fileno(), 0) as memory:
+        memory[0] = 0
+        before, mapped = unsaved.listing(str(tmp_path)), unsaved.mapped_for_writing([os.getpid()])
+        memory[1] = 0
+        now = unsaved.listing(str(tmp_path))
+    assert os.fsencode(tmp_path / "base")[1:] in mapped
+    assert unsaved.difference(unsaved.doubting(before, [b"base"]), now) == {b"base": CHANGED}
+
+
+@given(st.lists(st.integers(1, 2**30), min_size=1, max_size=300))
+def test_saves_stay_few(sizes):
+    stack = []
+    for size in sizes:
+        stack.append(size)
+        count = cuts.saves_to_join(stack)
+        stack[-count:] = [sum(stack[-count:])]
+    assert len(stack) <= 8 and all(size > cuts.WORTH_A_FILE for size in stack[:-1])
