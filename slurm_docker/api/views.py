@@ -11,7 +11,7 @@ from ..common.units import since
 from ..plan import command, references, settings
 from ..wire.operations import ContainerInfo, Health
 from ..wire.run import Process, RunRequest
-from ..wire.values import Port
+from ..wire.values import Mount, Port
 from . import network_views
 
 FILTERS = ("id", "name", "label", "status", "exited", "health", "ancestor", "network")
@@ -143,6 +143,11 @@ def _config(container: ContainerInfo, request: RunRequest, process: Process) -> 
     }
 
 
+def _mount(mount: Mount) -> dict[str, Any]:
+    fields = {"Type": mount.kind, "Source": mount.source, "Destination": mount.target, "RW": not mount.read_only}
+    return fields | {"Name": mount.volume, "Driver": "local" if mount.volume else ""}
+
+
 def inspection(container: ContainerInfo) -> dict[str, Any]:
     assert container.settings
     plan, metadata = container.plan, container.metadata
@@ -175,11 +180,7 @@ def inspection(container: ContainerInfo) -> dict[str, Any]:
             "CpusetCpus": plan.allocation.cpus,
             "LogConfig": {"Type": plan.log_driver},
         },
-        "Mounts": [
-            {"Type": mount.kind, "Source": mount.source, "Destination": mount.target, "RW": not mount.read_only}
-            for mount in plan.mounts
-            if mount.kind in ("bind", "tmpfs")
-        ],
+        "Mounts": [_mount(mount) for mount in plan.mounts if mount.kind in ("bind", "volume", "tmpfs")],
         "Config": _config(container, request, process),
         "NetworkSettings": network_views.settings(container, request),
         "Slurm": {"Job": plan.allocation.job, "Step": plan.allocation.step, "Gpus": [gpu.uuid for gpu in plan.gpus]},

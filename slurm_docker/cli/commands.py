@@ -150,6 +150,17 @@ def keeper(job: int) -> None:
     own.start_here(job, addresses.JOB, is_whole_step=True)
 
 
+@sdocker.command("save-kept", hidden=True)
+@click.option("--last", type=bool)
+@click.argument("directory")
+@click.argument("pin")
+def save_kept(directory: str, pin: str, last: bool) -> None:
+    """Save a kept container's changes. The keeper runs this."""
+    from .files import saving
+
+    saving.save(directory, pin, last)
+
+
 def main(words: Sequence[str]) -> None:
     if is_docker() and words in (["--version"], ["-v"]):
         # Scripts look for these words.

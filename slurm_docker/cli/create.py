@@ -14,6 +14,11 @@ def main(words: Sequence[str]) -> None:
     run.show_help(options, "create")
     if options.on("--detach"):
         raise SdockerError("create takes no --detach", "`sdocker start` detaches unless it is given --attach")
+    if options.on("--keep"):
+        from . import kept
+
+        kept.main(options, arguments, only_creates=True)
+        return
     options.setdefault("--log-driver", ["local"])
     host = observe.environment()
     wanted = run.build(options, arguments, host, ())

@@ -27,7 +27,7 @@ from . import flags, parts, run, spank
 from .options import parse
 
 # A file may be a pipe or one of the task's descriptors, and a limit is read from the process itself.
-FOR_THE_TASK = ("--env-file", "--label-file", "--ulimit", "--help", "--json")
+FOR_THE_TASK = ("--env-file", "--label-file", "--ulimit", "--keep", "--help", "--json")
 MAX_BYTES = 4 * 1024 * 1024
 PATHS_PER_PROBE = 100
 # The answers, as entry.c has them.

@@ -25,6 +25,7 @@ RUN = [
     Flag("--detach -d", "", "honoured", "print the container's ID, and let it run until the job ends"),
     Flag("--rm", "", "honoured", "forget the container when its command ends, and not when the job does"),
     Flag("--name", "NAME", "honoured", "name the container, within this job"),
+    Flag("--keep", "", "honoured", "save the container in your store, so that a later job can start it"),
     Flag("--cidfile", "FILE", "honoured", "write the container's ID to a new file"),
     Flag("--label -l", "KEY[=VALUE]", "honoured", "set a label for ps and inspect"),
     Flag("--label-file", "FILE", "honoured", "read labels from a file"),

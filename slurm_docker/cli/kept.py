@@ -1,6 +1,5 @@
 """Kept containers on the command line. One is started from the `run` line that made it, as read for the new task."""
 
-import contextlib
 import os
 import sys
 import time
@@ -17,7 +16,6 @@ from ..keeper.container import now
 from ..plan import command
 from ..rootfs import sources
 from ..task.run import ContainerSpec, backend
-from ..wire.files import Unreadable
 from ..wire.lasting import Kept, RunLine
 from ..wire.operations import ContainerInfo
 from ..wire.run import Settings
@@ -27,30 +25,6 @@ from .options import Options
 # The flags that are about one start, and those whose values are read once, as in Docker.
 NOT_STORED = ("--detach", "--pull", "--quiet", "--env", "--env-file", "--label", "--label-file")
 REFUSED = ("--rm", "--volumes-from", "--cidfile", "--attach")
-
-
-def _is_visible(directory: str) -> bool:
-    """A script that removes all of Docker's containers must not take those that were not made under that name."""
-    if not is_docker():
-        return True
-    with contextlib.suppress(Unreadable):
-        return kept.read(directory).line.is_docker
-    return False
-
-
-def find(text: str) -> str | None:
-    directory = kept.find(volumes.own_store(), text)
-    return directory if directory and _is_visible(directory) else None
-
-
-def listing() -> list[ContainerInfo]:
-    found = []
-    for directory in filter(_is_visible, lasting.directories(f"{volumes.own_store().path}/kept")):
-        try:
-            found.append(kept.info(directory))
-        except SdockerError as error:
-            tell(f"warning: {error.message}\nhint: {error.hint}")
-    return found
 
 
 def _refuse_ranks(wanted: ContainerSpec) -> None:

@@ -149,6 +149,8 @@ def build(
 ) -> run.ContainerSpec:
     if not arguments:
         raise SdockerError("no image was given", "write: sdocker run [FLAGS] IMAGE [COMMAND...]")
+    if options.on("--keep"):
+        raise SdockerError("--keep is only for run and create", "leave it out")
     _check_accepted(options)
     task, env = observe.task(host, words), variables(options, host)
     volumes = [mount_syntax.volume(text, task.directory) for text in options.all("--volume")]
@@ -254,6 +256,11 @@ def from_words(
 def main(words: Sequence[str]) -> None:
     options, arguments = parse(flags.RUN, words, "run")
     show_help(options, "run")
+    if options.on("--keep"):
+        from . import kept
+
+        kept.main(options, arguments, only_creates=False)
+        return
     host = observe.environment()
     wanted = from_words(options, arguments, host, words)
     close_stdin_as_docker_does(options)

@@ -32,9 +32,14 @@ def _files(store: Store) -> list[str]:
     return [*_files_in(f"{store.path}/images"), *_files_in(f"{store.path}/layers")]
 
 
+def _of_kept_containers(store: Store) -> set[str]:
+    top = f"{store.path}/kept"
+    return {f"sha256:{digits}" for name in listed(top) for digits in listed(f"{top}/{name}/images")}
+
+
 def _needed(store: Store, spared: Set[str]) -> set[str]:
     in_use = {*pins.pinned(store)} | spared
-    wanted = {name.id for name in store.all_names()} | in_use
+    wanted = {name.id for name in store.all_names()} | in_use | _of_kept_containers(store)
     needed = {*map(store.entry_path, wanted)}
     for image_id in wanted:
         # One that another cleaner has set aside may be put back.

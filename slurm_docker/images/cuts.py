@@ -29,3 +29,11 @@ def files_to_join(sizes: Sequence[int]) -> int:
     while count < len(sizes) - 1 and sizes[-count - 1] <= 2 * sum(sizes[-count:]):
         count += 1
     return count
+
+
+def saves_to_join(sizes: Sequence[int]) -> int:
+    """How many of the top files that a kept container has saved become one. Each that stays is far larger."""
+    count = 1
+    while count < len(sizes) and sizes[-count - 1] <= max(WORTH_A_FILE, 4 * sum(sizes[-count:])):
+        count += 1
+    return count

@@ -76,11 +76,16 @@ def free_earlier(directory: str) -> None:
                 os.mkdir(mark)
 
 
+def in_use(directory: str) -> SdockerError:
+    by = ", ".join(map(str, lasting.users(directory))) or "a job"
+    name = os.path.basename(directory)
+    return lasting.InUse(f"the kept container {name} is in use by {by}", "stop it there, or end that job")
+
+
 def remove(directory: str) -> None:
-    name, images = os.path.basename(directory), _image_ids(directory)
+    images = _image_ids(directory)
     if not lasting.set_aside(directory):
-        by = ", ".join(map(str, lasting.users(directory))) or "a job"
-        raise lasting.InUse(f"the kept container {name} is in use by {by}", "stop it there, or end that job")
+        raise in_use(directory)
     lasting.empty_trash(os.path.dirname(directory))
     with lasting.writing(directory):
         for image_id in images:

@@ -177,6 +177,13 @@ class Writer:
         stack.add(stack.key(configs.checked_config(config)["rootfs"]["diff_ids"][-1:]), 1, [source])
         return self._enter(Entry(_id_of(config), config.decode(), stack.publish(), below.blobs, below.is_unverified))
 
+    def add_joined(self, image: Stored, count: int, config: bytes, layers: int) -> Stored:
+        """Makes an image whose top `count` files are one, which stands for this many of the config's layers."""
+        below = image.entry
+        stack = Stack(self, below.files[:-count])
+        stack.add(stack.key([_id_of(config)]), layers, [*map(squashfs.source, image.paths()[-count:])])
+        return self._enter(Entry(_id_of(config), config.decode(), stack.publish(), below.blobs, below.is_unverified))
+
     def add_squashfs(self, path: str, image: Image) -> Stored:
         """Copies a file as it is, and gives it these settings."""
         digest = hashlib.sha256()

@@ -106,6 +106,8 @@ class Record:
     # How often its command has ended, and the last status.
     exits: int = 0
     status: int = 0
+    # The paths of its pins in the user's store.
+    pins: set[str] = field(default_factory=set)
     is_restarting: bool = False
     is_removed: bool = False
 
@@ -115,7 +117,7 @@ class Container:
 
     def __init__(self, plan: Plan, first: Task, files: Files, sources: Sources, record: Record | None = None) -> None:
         if record is None:
-            new_id = os.urandom(32).hex()
+            new_id = first.request.kept_id or os.urandom(32).hex()
             name = plan.name or f"job{plan.allocation.job}_{new_id[:6]}"
             record = Record(new_id, name, Settings(first.request, sources.process))
             record.latest = self
@@ -149,8 +151,8 @@ class Container:
         self.has_unsaved_output = False
         # Whether a process may run in it that no monitor watches.
         self.may_have_strays = False
-        # The paths of its pins on volumes.
-        self.pins: set[str] = set()
+        # For one that outlives the job: saves it at its end, and returns what the user has to be told.
+        self.last_save: Callable[[], str] | None = None
         # Held while it is built, and while its descriptors are used.
         self.lock = threading.Lock()
         self.failure: SdockerError | None = None

@@ -20,7 +20,7 @@ from ..wire import operations as op
 from ..wire import protocol, shim_protocol
 from ..wire.run import Sources
 from ..wire.values import Selection
-from . import api, engines, network_handlers, pause, planning, processes, volumes
+from . import api, engines, network_handlers, pause, planning, processes
 from .container import Container
 from .context import Context
 from .logs import Log
@@ -174,8 +174,6 @@ def _root_with_mounts(context: Context, container: Container, files: Files, stac
     """What is copied below a mount's target belongs in its source, even while nothing runs. So it is built for this."""
     if (root := container.root()) is not None:
         return root
-    with files.lock:
-        volumes.fill_empty(context.job.storage, container, context.connection.progress)
     binds = [each for each in container.attachments if each.mount.kind == "bind" and each.mount.origin != "launcher"]
     if not (present := [each for each in binds if os.path.exists(each.mount.source)]):
         return None
@@ -196,7 +194,8 @@ def open_files(context: Context, request: op.OpenFiles) -> None:
         root = _root_with_mounts(context, container, files, stack) if request.purpose == "copy" else None
         if root is None:
             with files.lock:
-                root = storage.root(files)
+                # While it is read, a command could swap a directory for a link to the user's own files.
+                root = storage.root(files, follows_links=request.purpose == "copy")
         stack.callback(os.close, root)
         if request.pauses:
             stack.enter_context(files.pause_lock)

@@ -11,6 +11,7 @@ When one that is created or has exited starts, a new Container takes its place a
 
 import collections
 import contextlib
+import functools
 import math
 import os
 import signal
@@ -240,20 +241,21 @@ class Job:
             if self.made_networks:
                 self.made_networks.leave(container)
             self.storage.stop_using(files, container)
-            if not container.failure and (notice := output.save(container, files, self.storage.namespaces)):
+            save = container.last_save or functools.partial(output.save, container, files, self.storage.namespaces)
+            if not container.failure and (notice := save()):
                 last.notices.append(notice)
         finally:
             self.audit.note(container)
-            if container.first.request.metadata.remove or container.failure:
+            request, record = container.first.request, container.record
+            is_removed = request.kept or (request.metadata.remove and not (container.is_kept or record.is_restarting))
+            if (is_removed or container.failure) and record.latest is container and not container.has_unsaved_output:
                 volumes.release(container)
             with self._changed:
                 container.ended = now()
                 container.state = "exited"
-                record = container.record
                 if record.latest is container:
                     record.exits += 1
                     record.status = container.status
-                is_removed = container.first.request.metadata.remove and not (container.is_kept or record.is_restarting)
                 if container.has_unsaved_output:
                     container.status = container.status or EXIT_FAILED
                 elif is_removed or container.failure or not container.built.kinds:
@@ -332,6 +334,8 @@ class Job:
 
     def rename(self, container: Container, name: str) -> None:
         check_name(name)
+        if container.first.request.kept:
+            raise SdockerError(f"{container.name} is kept, and can't be renamed", "commit it, and keep that image")
         with self._changed:
             for other in self._containers:
                 if other.name == name:

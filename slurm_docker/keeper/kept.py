@@ -16,6 +16,7 @@ from typing import IO
 
 from ..common import forks
 from ..common.errors import SdockerError
+from ..common.frozen import replace
 from ..images import kept, lasting, pins
 from ..mpi.launcher import SELF
 from ..rootfs import unsaved
@@ -100,6 +101,9 @@ class Keeping:
     def begin(self, container: Container) -> None:
         """For a container that has been built. From now on the pin goes when the container does."""
         job = self._context.job
+        container.plan = replace(
+            container.plan, image=replace(container.plan.image, name=self.record.line.arguments[0])
+        )
         if self.record.job:
             moment = time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(self.record.saved))
             cause = f"job {self.record.job} ended before it could save {self.record.name} once more"

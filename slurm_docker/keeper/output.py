@@ -99,7 +99,7 @@ def _note(container: Container, files: Files, gone: Sequence[str], copied: dict[
 def _update(container: Container, files: Files, namespaces: Namespaces) -> str:
     """With the lock held, brings the copies up to date. Returns the line for the user, if there is anything to say."""
     home = namespaces.user.home
-    if not home.strip("/"):
+    if not home.strip("/") or container.first.request.kept:
         return ""
     shown = container.built.home if container.plan.identity.home == home else ""
     insides = [*dict.fromkeys(filter(None, (shown, os.path.normpath(home), _real(home))))]

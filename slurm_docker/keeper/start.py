@@ -29,6 +29,7 @@ from . import health, network_handlers, output, volumes
 from .container import Container, Task
 from .context import Context
 from .job import name_taken
+from .kept import Keeping
 from .planning import Planner
 
 
@@ -170,8 +171,7 @@ def _build_once(context: Context, container: Container, lower: Lower, mounts: in
             storage.require_space(context.config)
         with network_handlers.joining(context, container), files.lock:
             storage.use(files, container, lower, context.progress)
-            volumes.take(container)
-            volumes.fill_empty(storage, container, context.connection.progress)
+            volumes.take(storage, container, context.connection.progress)
             container.build(storage, container.attachments, mounts, context.connection.progress)
     except protocol.Hangup:
         raise
@@ -244,7 +244,7 @@ def _finish(context: Context, container: Container, task: Task) -> None:
 
 def _create(context: Context, container: Container, task: Task) -> None:
     try:
-        volumes.take(container)
+        volumes.take_for_later(context.job, container, context.connection.progress)
     except SdockerError as error:
         container.failure = error
         _finish(context, container, task)
@@ -258,6 +258,7 @@ def run(context: Context, request: RunRequest) -> None:
     context.is_quiet = request.quiet
     network_handlers.check(context, request)
     request = volumes.resolved(job, request)
+    keeping = Keeping(context, request) if request.kept else None
     decision = _decide(context, connection.caller(), request)
     seen_as = decision.description if isinstance(decision, Join) else decision.plan.describe()
     connection.send(seen_as, [job.storage.namespaces.users])
@@ -278,11 +279,13 @@ def run(context: Context, request: RunRequest) -> None:
         _create(context, container, task)
         return
     try:
-        if request.detach and task.role == "main":
+        if request.detach and task.role == "main" and not keeping:
             _stop_with_job(context, container)
         with container.lock:
             if isinstance(decision, Start):
                 _build_once(context, container, lower, mounts[0] if mounts else None)
+            if keeping:
+                keeping.begin(container)
             _hand_over(context, container, task, seen_as)
         protocol.close_all(mounts)
         connection.socket.close()

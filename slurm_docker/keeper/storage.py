@@ -15,6 +15,7 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 
+from ..common import syscalls
 from ..common.errors import SdockerError
 from ..common.files import write_file
 from ..common.forks import Answer
@@ -176,9 +177,18 @@ class Storage:
         lower.provide(files.lower, progress)
         files.modes |= files.lower.modes
 
-    def root(self, files: Files) -> int:
+    def root(self, files: Files, follows_links: bool = True) -> int:
         """With the files' lock held, by one who uses them. Returns their root, with none of a container's mounts."""
-        return self.namespaces.on_stage(lambda: Answer(fds=[builder.root_tree(files.lower, files.directory)])).fds[0]
+
+        def clone() -> Answer:
+            tree = builder.root_tree(files.lower, files.directory)
+            if not follows_links:
+                # Linux has this from 5.14 on.
+                with contextlib.suppress(OSError):
+                    syscalls.set_flags(tree, add=syscalls.NO_LINKS)
+            return Answer(fds=[tree])
+
+        return self.namespaces.on_stage(clone).fds[0]
 
     def stop_using(self, files: Files, user: object) -> None:
         with files.lock:

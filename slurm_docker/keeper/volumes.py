@@ -62,15 +62,8 @@ def _directories(container: "Container") -> set[str]:
     return {os.path.dirname(mount.source) for mount in container.plan.mounts if mount.kind == "volume"}
 
 
-def take(container: "Container") -> None:
-    """Makes its volumes if they are missing. They can't be removed until `release`."""
-    for directory in _directories(container):
-        volumes.provide(directory)
-        container.pins.add(lasting.pin(directory, container.id, os.uname().nodename))
-
-
-def fill_empty(storage: Storage, container: "Container", waiting: Callable[[], None]) -> None:
-    """With the lock of its files held, by one who uses them."""
+def take(storage: Storage, container: "Container", waiting: Callable[[], None]) -> None:
+    """With the lock of its files held, by one who uses them. Makes and fills its volumes, and pins them."""
 
     def work(root: int, mount: Mount) -> forks.Answer:
         storage.namespaces.enter_stage()
@@ -80,8 +73,10 @@ def fill_empty(storage: Storage, container: "Container", waiting: Callable[[], N
     for mount in container.plan.mounts:
         if mount.kind != "volume":
             continue
+        volumes.provide(directory := os.path.dirname(mount.source))
+        container.record.pins.add(lasting.pin(directory, container.id, os.uname().nodename))
         with forks.doing(f"use the volume {mount.volume}", "if its file system has purged it, remove the volume"):
-            is_wanted = needs_filling(os.path.dirname(mount.source)) and mount.fills
+            is_wanted = needs_filling(directory) and mount.fills
         if is_wanted:
             root = storage.root(container.files)
             try:
@@ -91,9 +86,16 @@ def fill_empty(storage: Storage, container: "Container", waiting: Callable[[], N
                 os.close(root)
 
 
+def take_for_later(job: "Job", container: "Container", waiting: Callable[[], None]) -> None:
+    """For one that has only been created. `cp` must not come before the filling, which it would prevent."""
+    if _directories(container):
+        with job.holding(container, lambda _: waiting()) as files, files.lock:
+            take(job.storage, container, waiting)
+
+
 def release(container: "Container") -> None:
-    while container.pins:
-        lasting.unpin(container.pins.pop())
+    while container.record.pins:
+        lasting.unpin(container.record.pins.pop())
 
 
 def remove_anonymous(storage: Storage, container: "Container") -> None:

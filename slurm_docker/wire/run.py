@@ -101,8 +101,9 @@ class RunRequest:
     without_home: bool = False
     # Containers whose binds and volumes it gets too, each as NAME or NAME:MODE.
     volumes_from: Annotated[tuple[str, ...], MAX_REPEATS] = ()
-    # The directory of the kept container that this starts.
+    # The directory and the ID of the kept container that this starts.
     kept: str = ""
+    kept_id: str = ""
     front_end: FrontEnd = "sdocker"
 
 

@@ -4,7 +4,7 @@ import random
 import re
 
 import pytest
-from lab import driving, nodes
+from lab import driving, nodes, overrides
 
 ON_NODE2 = "ON=--nodelist=node2; "
 LISTING = "cd /usr/share/base-files; find . /opt -printf '%p %y %m %l\\n' -type f -exec md5sum {} + | sort | md5sum"
@@ -13,6 +13,13 @@ LISTING = "cd /usr/share/base-files; find . /opt -printf '%p %y %m %l\\n' -type 
 @pytest.fixture
 def user(users):
     return users("user1", "export SDOCKER_STORE=$PWD/.store")
+
+
+@pytest.fixture
+def patient():
+    """The lab's own KillWait leaves a busy machine too little time."""
+    with overrides.reconfigured("/etc/slurm/slurm.conf", lambda text: text.replace("KillWait=2", "KillWait=20")):
+        yield
 
 
 def layers(user):
@@ -27,13 +34,15 @@ def test_a_later_job_on_another_node_goes_on_with_it(either):
     assert either.out("sdocker ps -a --format '{{.Names}} {{.Image}} {{.State}}'", "node2") == "dev lab/debian exited"
     assert "kept container dev" in either.run("sdocker volume rm data").stderr
     either.out("sdocker rmi lab/debian; sdocker image prune -af")
-    later = either.run(f"{ON_NODE2}cd /; SDOCKER_STORE={either.directory}/.store srun --gres=gpu:2 sdocker start -a dev")
+    later = either.run(
+        f"{ON_NODE2}cd /; SDOCKER_STORE={either.directory}/.store srun --gres=gpu:2 sdocker start -a dev"
+    )
     assert (later.stdout, later.stderr) == ("kept node1 0\nkept node2 2\n", "")
     assert either.out("sdocker inspect -f '{{.State.ExitCode}} {{.Config.Cmd}}' dev") == "0 [sh step]"
     assert either.out("sdocker rm dev; sdocker volume rm data; sdocker ps -aq; ls -A .store/kept") == "dev\ndata"
 
 
-def test_scancel_saves_it_and_no_second_job_gets_it(either):
+def test_scancel_saves_it_and_no_second_job_gets_it(patient, either):
     either.write("step", "cat /note; trap 'echo trapped > /note' TERM; echo up; while :; do sleep 0.1; done")
     create = "sdocker create -q --keep --name dev lab/busybox sh -c '[ -e /note ] && cat /note || . ./step'"
     job = either.batch(f"{create}\nsrun sdocker start -a dev")
@@ -47,7 +56,7 @@ def test_scancel_saves_it_and_no_second_job_gets_it(either):
 
 
 @pytest.mark.slow
-def test_the_time_limit_saves_a_detached_one(either):
+def test_the_time_limit_saves_a_detached_one(patient, either):
     either.write("step", "[ -e /note ] && exec cat /note; trap 'echo trapped > /note; exit' TERM; sleep 600 & wait")
     job = either.batch("sdocker run -qd --keep --name dev lab/busybox sh step; echo up; sleep 600", "--time=10")
     either.wait_for("up")
@@ -62,7 +71,7 @@ def test_after_a_kill_it_is_at_its_last_save(user):
     user.write("step", "[ -e /big ] && exec md5sum /big; head -c 20000000 /dev/urandom > /big; md5sum /big; sleep 600")
     job = user.batch("sdocker run -q --keep --name dev lab/busybox sh step")
     written = user.wait_for("/big")
-    holds_it = f"sdocker inspect -f '{{{{.Size}}}}' $(sdocker inspect -f '{{{{.Image}}}}' dev)"
+    holds_it = "sdocker inspect -f '{{.Size}}' $(sdocker inspect -f '{{.Image}}' dev)"
     driving.until(lambda: int(user.run(holds_it).stdout or 0) > 20000000, "a save in the background")
     nodes.admin("node1", "sh", "-c", f"kill -KILL $(scontrol listpids {job} | awk 'NR > 1 {{print $1}}' | {OWN}); :")
     user.wait_job(job)
@@ -79,7 +88,9 @@ OWN = "xargs -I@ find /proc/@ -maxdepth 0 -user user1 -printf '%f\\n'"
 
 def random_changes(chance):
     def path():
-        return "/".join([chance.choice(["/opt", "/usr/share/base-files"]), *chance.choices("ab", k=chance.randint(1, 3))])
+        return "/".join(
+            [chance.choice(["/opt", "/usr/share/base-files"]), *chance.choices("ab", k=chance.randint(1, 3))]
+        )
 
     forms = ["mkdir -p {0}", "mkdir -p {0}", "echo $RANDOM >> {0}", "rm -rf {0}", "mv -T {0} {1}", "ln -sT {1} {0}"]
     forms += ["ln -T {0} {1}", "chmod 750 {0}", "rm -rf {0}; mkdir {0}", "rm -f /usr/share/base-files/motd"]

@@ -145,6 +145,11 @@ def servers():
     return debian("servers", ["postgresql", "redis-server", "nginx", "gosu", "curl"], "--format=tar")
 
 
+def ssh_server():
+    """An archive for the recipe of a development environment."""
+    return debian("ssh", ["openssh-server"], "--format=tar")
+
+
 def science():
     """An archive for the recipes' tests."""
     return debian("science", ["python3-torch", "python3-numpy", "python-is-python3", "jupyterlab"], "--format=tar")

@@ -72,7 +72,12 @@ def test_a_save_has_only_what_is_new():
     before |= {b"a/gone": directory(1), b"a/gone/too": file(1), b"kept": directory(1, REPLACED), b"kept/x": file(1)}
     now = {path: state for path, state in before.items() if b"gone" not in path} | {b"a/b/edited": file(2)}
     assert unsaved.difference(before, before) == {}
-    assert unsaved.difference(before, now) == {b"a": CHANGED, b"a/b": CHANGED, b"a/b/edited": CHANGED, b"a/gone": DELETED}
+    assert unsaved.difference(before, now) == {
+        b"a": CHANGED,
+        b"a/b": CHANGED,
+        b"a/b/edited": CHANGED,
+        b"a/gone": DELETED,
+    }
 
 
 def test_a_directory_that_now_hides_the_images_is_saved_whole():

@@ -41,6 +41,9 @@ class ContainerFiles:
         self.opened = self._keeper.hold(op.OpenFiles(container, purpose, pauses))
         self._root, self._image, self._users, *self._parts = self._keeper.handles
         self.top = f"/proc/self/fd/{self._root}"
+        # Whether a file that has gone or shrunk is passed over, and the names of those that were then read.
+        self.skips_missing = False
+        self.read_names: set[str] = set()
 
     def close(self) -> None:
         self._keeper.connection.close()
@@ -69,8 +72,13 @@ class ContainerFiles:
         options: dict[str, Any] = {"pass_fds": [root], "preexec_fn": self.become_root}
         # tar fills up a file that shrinks while it is read, and then ends with 1.
         hint = "if the container is changing that file, stop it first"
+        if self.skips_missing:
+            words.insert(0, "--ignore-failed-read")
         argv = [*TAR, f"--directory=/proc/self/fd/{root}", *words]
-        return streams.entries(programs.output(argv, hint, given, **options))
+        for info, content in streams.entries(programs.output(argv, hint, given, **options)):
+            if self.skips_missing:
+                self.read_names.add(info.name)
+            yield info, content
 
     def _without_traces(self, names: Iterable[bytes] | None) -> Iterator[Member]:
         image = f"/proc/self/fd/{self._image}"
@@ -108,7 +116,15 @@ class ContainerFiles:
 
     def changes(self) -> Iterator[Member]:
         """Yields what the container has changed, as a layer."""
-        listed = self._listed()
+        return self.layer(self._listed())
+
+    def images_members(self, names: Iterable[str]) -> Iterator[Member]:
+        """Yields the files and links of these names that the image has."""
+        if present := [os.fsencode(name) for name in names if _has(f"/proc/self/fd/{self._image}", name)]:
+            yield from self._with_images_owners(self._read(self._image, present))
+
+    def layer(self, listed: Sequence[bytes]) -> Iterator[Member]:
+        """Yields a layer of these changes, each a letter and a path."""
         for entry in listed:
             kind, path = entry[:1], entry[1:].decode(errors="surrogateescape")
             if kind == op.DELETED:

@@ -64,6 +64,7 @@ def save(directory: str, pin: str, is_last: bool) -> None:
             image = writer.add_layer(below, with_layer(below.config(), NOTE, ""), lambda: _layer(files, listed))
         record = dataclasses.replace(record, image=image.entry.id, saved=began, job=0 if is_last else record.job)
         kept.update(directory, pin, record)
-        _report_saved({entry[1:] for entry in listed if entry[:1] != DELETED} - {*map(os.fsencode, files.read_names)})
+        wanted = {entry[1:] for entry in listed if entry[:1] != DELETED and not is_last}
+        _report_saved(wanted - {*map(os.fsencode, files.read_names)})
         kept.update(directory, pin, dataclasses.replace(record, image=_merged(writer, image, record).entry.id))
     kept.free_earlier(directory)

@@ -19,7 +19,7 @@ from ...common.errors import NotFound, SdockerError
 from ...common.units import parse_signal, since
 from ...keeper.client import Keeper
 from ...wire import operations as op
-from . import output
+from . import kept, output
 from .requests import Command, container_keeper, container_names
 
 one = click.argument("container", shell_complete=container_names)
@@ -66,7 +66,7 @@ def _row(container: op.ContainerInfo, whole: bool) -> dict[str, Any]:
         "Names": container.name,
         "Labels": ",".join(f"{key}={value}" for key, value in container.metadata.labels.items()),
         "Label": lambda key: container.metadata.labels.get(key, ""),
-        "Mounts": ",".join(mount.source for mount in container.plan.mounts if mount.kind == "bind"),
+        "Mounts": ",".join(mount.volume or mount.source for mount in container.plan.mounts if mount.source),
         "Networks": ",".join(link.endpoint.network for link in container.links),
     }
 
@@ -88,7 +88,7 @@ def ps(
 ) -> None:
     """List this job's containers on this node."""
     wanted, last = output.parse_filters(filters, views.FILTERS), 1 if latest else last
-    found = container_keeper().ask(op.ListContainers(ended_too=everything or last > 0 or "status" in wanted))
+    found = kept.with_kept(ended_too=everything or last > 0 or "status" in wanted)
     rows = [_row(each, no_trunc) for each in found if views.matches(each, wanted)][: last if last > 0 else None]
     usual = "table {{.ID}}\t{{.Image}}\t{{.Command}}\t{{.RunningFor}}\t{{.Status}}\t{{.Ports}}\t{{.Names}}"
     click.echo(output.table(rows, output.chosen_form(form, usual, quiet), TITLES), nl=False)
@@ -135,7 +135,7 @@ def all_at_once(
 ) -> None:
     def one_of_them(name: str) -> str:
         try:
-            container_keeper().ask(request(name))
+            kept.ask(request(name))
         except NotFound:
             if missing_is_fine:
                 return ""
@@ -187,7 +187,8 @@ def rm(containers: tuple[str, ...], force: bool) -> None:
 @click.option("--force", "-f", is_flag=True, expose_value=False, help="It never asks.")
 def prune() -> None:
     """Remove this job's ended containers."""
-    ended = tuple(each.id for each in container_keeper().ask(op.ListContainers(ended_too=True)) if not each.running)
+    found = container_keeper().ask(op.ListContainers(ended_too=True))
+    ended = tuple(each.id for each in found if not each.running and not kept.meant_by(each.id))
     all_at_once(ended, lambda name: op.RemoveContainer(name, force=False), missing_is_fine=True)
 
 
@@ -261,7 +262,7 @@ def port(container: str, inside: str | None) -> None:
 @several
 def inspect(containers: tuple[str, ...], form: str | None) -> None:
     """Describe containers."""
-    output.inspected(containers, form, lambda name: views.inspection(find(name)))
+    output.inspected(containers, form, lambda name: views.inspection(kept.described(name) or find(name)))
 
 
 @click.command("save-container", cls=Command, hidden=True)

@@ -9,7 +9,7 @@ from ... import __version__
 from ...api import system, views
 from ...api.system import API_VERSION, DOCKER_VERSION, STORAGE_DRIVER
 from ...common.errors import NotFound, SdockerError
-from . import containers, output, template
+from . import containers, kept, output, template
 from .requests import Command, leave_to_docker_in_direct_mode, library
 
 format_option = click.option("--format", "-f", "form", metavar="TEMPLATE", help="A Go template, or `json`.")
@@ -24,6 +24,8 @@ def inspect(names: tuple[str, ...], form: str | None, kind: str | None) -> None:
     known = library()
 
     def describe(name: str) -> object:
+        if kind != "image" and (found := kept.described(name)):
+            return views.inspection(found)
         if kind == "container":
             return views.inspection(containers.find(name))
         if not kind and "SLURM_JOB_ID" in os.environ:

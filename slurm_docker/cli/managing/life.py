@@ -13,7 +13,7 @@ from ...devices import observe
 from ...task import attachment, run
 from ...wire import operations as op
 from .. import guarded, is_docker
-from . import output
+from . import kept, output
 from .containers import all_at_once, find, one, several, stop_options
 from .requests import Command, container_keeper
 
@@ -22,9 +22,19 @@ keys_option = click.option(
 )
 
 
-def _next_start(found: op.ContainerInfo, detach: bool) -> run.ContainerSpec:
+def _next_start(name: str, detach: bool) -> run.ContainerSpec:
+    if directory := kept.meant_by(name):
+        from ..kept import next_start
+
+        return next_start(directory, detach)
+    found = find(name)
     assert found.settings
     return run.again(found.id, found.settings, observe.environment(), detach)
+
+
+def _running(name: str) -> op.ContainerInfo | None:
+    found = kept.in_this_job(name) if kept.meant_by(name) else find(name)
+    return found if found and found.running else None
 
 
 def _start_detached(name: str) -> None:
@@ -32,14 +42,14 @@ def _start_detached(name: str) -> None:
 
     def work() -> None:
         try:
-            run.start(_next_start(found, detach=True), observe.environment())
+            run.start(_next_start(name, detach=True), observe.environment())
         except AlreadyRunning:
             return
 
-    found = find(name)
-    if found.state == "paused":
+    found = _running(name)
+    if found and found.state == "paused":
         raise SdockerError(f"container {name} is paused", f"use `sdocker unpause {name}`")
-    if not found.running:
+    if not found:
         if (child := os.fork()) == 0:
             guarded(work)
             os._exit(0)
@@ -68,10 +78,9 @@ def start(containers: tuple[str, ...], attaches: bool, interactive: bool, keys: 
         sys.exit(not output.for_each(containers, _start_detached))
     if len(containers) > 1:
         raise SdockerError("only one container can be started with --attach", "start the others without it")
-    found = find(containers[0])
-    if found.running:
+    if found := _running(containers[0]):
         _attach(found, interactive, True, keys)
-    wanted = _next_start(found, detach=False)
+    wanted = _next_start(containers[0], detach=False)
     if is_docker() and not (interactive and wanted.process.open_stdin):
         run.withhold([0])
         wanted = replace(wanted, process=replace(wanted.process, tty=False))
@@ -87,8 +96,9 @@ def restart(containers: tuple[str, ...], seconds: int | None, signal: str | None
 
     def stop_and_start(name: str) -> None:
         # One that can't be started again is not stopped.
-        _next_start(find(name), detach=True)
-        container_keeper().ask(op.StopContainer(name, number, seconds, restarts=True))
+        if not kept.meant_by(name):
+            _next_start(name, detach=True)
+        kept.ask(op.StopContainer(name, number, seconds, restarts=True))
         _start_detached(name)
 
     sys.exit(not output.for_each(containers, stop_and_start))
