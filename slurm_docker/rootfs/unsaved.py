@@ -4,7 +4,7 @@ import contextlib
 import marshal
 import os
 import stat
-from collections.abc import Iterable, Mapping, Set
+from collections.abc import Iterable, Mapping
 
 from ..common import kernel
 from ..wire.operations import CHANGED, DELETED, REPLACED
@@ -27,7 +27,7 @@ def mapped_for_writing(pids: Iterable[int]) -> set[bytes]:
 
 def listing(upper: str) -> Listing:
     """Leaves out sockets, which no image can hold."""
-    found = {}
+    found: Listing = {}
     for kind, path in changes.of_directory(upper):
         with contextlib.suppress(FileNotFoundError, NotADirectoryError):
             status = os.lstat(os.fsencode(upper) + b"/" + path)
@@ -50,9 +50,7 @@ def _parents(path: bytes) -> Iterable[bytes]:
 
 def difference(before: Mapping[bytes, State], now: Mapping[bytes, State]) -> dict[bytes, bytes]:
     """Returns the kind of change at each path of a layer that makes `now` of `before`, with parents first."""
-    emptied: Set[bytes] = {
-        path for path in now if now[path][0] == REPLACED and (path not in before or before[path][0] != REPLACED)
-    }
+    emptied = {path for path in now if now[path][0] == REPLACED and (path not in before or before[path][0] != REPLACED)}
     found = {}
     for path, state in now.items():
         if path in emptied:
