@@ -132,7 +132,7 @@ class Keeping:
             job.signal(container, signal.SIGKILL, lambda: None)
 
     def _unsaved(self, container: Container) -> tuple[int, IO[bytes]]:
-        """Returns the bytes that have changed, or -1 if no path has, and the list of the changes."""
+        """Returns the bytes that it has gained, or -1 if nothing has changed, and the list of the changes."""
         assert container.files
         directory, spaces = container.files.directory, self._context.job.storage.namespaces
         monitors = container.monitors()
@@ -140,13 +140,13 @@ class Keeping:
         def compare() -> forks.Answer:
             spaces.enter_stage()
             with forks.doing("list the container's changes", "is the node's disk full?"):
-                mapped = unsaved.mapped_for_writing(processes.descendants(monitors))
+                before = unsaved.doubting(unsaved.read(f"{directory}/saved"), self._missed)
                 present = unsaved.listing(f"{directory}/upper")
-                found = unsaved.difference(unsaved.doubting(unsaved.read(f"{directory}/saved"), self._missed), present)
-                mapped |= unsaved.mapped_for_writing(processes.descendants(monitors))
-                if found:
+                if found := unsaved.difference(before, present):
+                    names = unsaved.mapped_for_writing(processes.descendants(monitors))
+                    mapped = (path for path in present if os.path.basename(path) in names)
                     unsaved.write(f"{directory}/saving", unsaved.doubting(present, mapped))
-            size = sum(present[path][2] for path in found if path in present) if found else -1
+            size = unsaved.growth(before, present) if found else -1
             return forks.Answer(size, [shim_protocol.as_file(b"".join(found[path] + path + b"\0" for path in found))])
 
         answer = forks.call(compare, spaces.users, spaces.stage, seconds=None)

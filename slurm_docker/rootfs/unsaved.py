@@ -13,15 +13,16 @@ from . import changes
 # For each path its kind of change, whether it is a directory, its size, and what differs whenever it is changed.
 State = tuple[bytes, bool, int, tuple[int, ...]]
 Listing = dict[bytes, State]
+NOTHING: State = (DELETED, False, 0, ())
 
 
 def mapped_for_writing(pids: Iterable[int]) -> set[bytes]:
-    """Returns the files that these processes can change without a change in the files' times."""
+    """Returns the last parts of the paths of files that these processes can change while the files' times stay."""
     found = set()
     for pid in pids:
         with contextlib.suppress(OSError):
             rows = (line.split(None, 5) for line in kernel.read(f"/proc/{pid}/maps").splitlines())
-            found |= {row[5][1:] for row in rows if len(row) == 6 and row[1][1::2] == b"ws"}
+            found |= {os.path.basename(row[5]) for row in rows if len(row) == 6 and row[1][1::2] == b"ws"}
     return found
 
 
@@ -50,7 +51,7 @@ def _parents(path: bytes) -> Iterable[bytes]:
 
 def difference(before: Mapping[bytes, State], now: Mapping[bytes, State]) -> dict[bytes, bytes]:
     """Returns the kind of change at each path of a layer that makes `now` of `before`, with parents first."""
-    emptied = {path for path in now if now[path][0] == REPLACED and (path not in before or before[path][0] != REPLACED)}
+    emptied = {path for path in now if now[path][0] == REPLACED and before.get(path, NOTHING)[0] != REPLACED}
     found = {}
     for path, state in now.items():
         if path in emptied:
@@ -65,6 +66,11 @@ def difference(before: Mapping[bytes, State], now: Mapping[bytes, State]) -> dic
     for parent in {parent for path in found for parent in _parents(path)}:
         found.setdefault(parent, CHANGED)
     return dict(sorted(found.items()))
+
+
+def growth(before: Mapping[bytes, State], now: Mapping[bytes, State]) -> int:
+    """Returns the bytes that files have gained. So a large file that keeps changing a little counts only once."""
+    return sum(max(0, state[2] - before.get(path, NOTHING)[2]) for path, state in now.items())
 
 
 def read(path: str) -> Listing:

@@ -101,7 +101,8 @@ def random_changes(chance):
 def test_saves_in_the_background_add_up_to_the_containers_files(either):
     chance = random.Random(22)
     for number in range(12):
-        either.write(f"changes{number}", f"{{ {random_changes(chance)}; }} 2> /dev/null; head -c 17M /dev/zero > /big")
+        large = f"rm -f /big*; head -c 17M /dev/zero > /big{number}"
+        either.write(f"changes{number}", f"{{ {random_changes(chance)}; }} 2> /dev/null; {large}")
     either.write("list", LISTING)
     lines = either.job("""
         image() { grep -o '"image": "sha256:[0-9a-f]*", "base' .store/kept/dev/record; }

@@ -92,7 +92,7 @@ def test_a_mapped_file_is_saved_again_although_its_times_stand_still(tmp_path):
         before, mapped = unsaved.listing(str(tmp_path)), unsaved.mapped_for_writing([os.getpid()])
         memory[1] = 0
         now = unsaved.listing(str(tmp_path))
-    assert os.fsencode(tmp_path / "base")[1:] in mapped
+    assert b"base" in mapped
     assert unsaved.difference(unsaved.doubting(before, [b"base"]), now) == {b"base": CHANGED}
 
 
