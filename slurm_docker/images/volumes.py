@@ -58,7 +58,7 @@ def _described(directory: str, volume: Volume) -> dict[str, Any]:
     return {
         "CreatedAt": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(volume.created)),
         "Driver": "local",
-        "Labels": volume.labels or None,
+        "Labels": dict(sorted(volume.labels.items())) or None,
         "Mountpoint": f"{directory}/{DATA}",
         "Name": os.path.basename(directory),
         "Options": None,
