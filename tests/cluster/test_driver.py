@@ -7,7 +7,8 @@ from lab import nodes, overrides, versions
 
 RUN = "srun --gres=gpu:1 sdocker run"
 SPEC = "/etc/cdi/nvidia.yaml"
-ROUTES = pytest.mark.parametrize("route", ["cdi", "hook", "binds"])
+# With a keeper, `hook` stands for `binds`.
+ROUTES = pytest.mark.parametrize("route", ["cdi", pytest.param("hook", marks=pytest.mark.slow), "binds"])
 
 
 def edited_spec(**changes):

@@ -119,14 +119,18 @@ def test_every_gpus_form_means_of_my_allocation(anyone, first_gpu_taken):
 
 
 def test_edited_variables_narrow_but_never_widen(anyone):
-    def seen(change, flags=""):
-        return anyone.out(f"srun --gres=gpu:2 env {change} sdocker run {flags} lab/debian {LOOK}")
-
-    assert holds(seen("CUDA_VISIBLE_DEVICES=1"), 1)
-    assert holds(seen("CUDA_VISIBLE_DEVICES=0,1,2,3 SLURM_STEP_GPUS=0,1,2,3"), 0, 1)
-    assert holds(seen("-u CUDA_VISIBLE_DEVICES"), 0, 1)
-    assert holds(seen("CUDA_VISIBLE_DEVICES="))
-    assert holds(seen("", "-e NVIDIA_VISIBLE_DEVICES=all -e CUDA_VISIBLE_DEVICES=0,1,2,3"), 0, 1)
+    cases = [
+        ("CUDA_VISIBLE_DEVICES=1", "", (1,)),
+        ("CUDA_VISIBLE_DEVICES=0,1,2,3 SLURM_STEP_GPUS=0,1,2,3", "", (0, 1)),
+        ("-u CUDA_VISIBLE_DEVICES", "", (0, 1)),
+        ("CUDA_VISIBLE_DEVICES=", "", ()),
+        ("", "-e NVIDIA_VISIBLE_DEVICES=all -e CUDA_VISIBLE_DEVICES=0,1,2,3", (0, 1)),
+    ]
+    lines = [f"env {change} sdocker run {flags} lab/debian {LOOK}" for change, flags, _ in cases]
+    anyone.write("cases", "\necho ==\n".join(lines))
+    outputs = anyone.out("srun --gres=gpu:2 bash -e cases").split("==")
+    for (change, flags, positions), output in zip(cases, outputs, strict=True):
+        assert holds(output, *positions), (change, flags, output)
     anyone.refused(f"srun --gres=gpu:2 env CUDA_VISIBLE_DEVICES={UUIDS[3]} sdocker run lab/debian true", UUIDS[3])
 
 

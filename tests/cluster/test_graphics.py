@@ -67,7 +67,8 @@ def cube(counts):
 
 
 def test_graphics(user, other):
-    for route in versions.routes():
+    # With a keeper, `hook` stands for `binds`.
+    for route in sorted({*versions.routes()} - {"hook"}):
         with overrides.route(route):
             draws(user, f"{RUN} {GRAPHICS} lab/graphics glxgears", gears, f"glxgears-{route}")
             draws(

@@ -10,67 +10,57 @@ for path in /root/conda/bin/tool /home/app/.local/bin/own; do
 done
 echo app:x:999:999::/home/app:/bin/sh >> /etc/passwd; echo app:x:999: >> /etc/group; chown -R 999:999 /home/app /data
 """
-STEP_DOWN = """
+# One image has all three servers, since converting a large image takes longer than the test.
+PREPARE_SERVERS = """
+ln -s /usr/lib/postgresql/*/bin /pg; install -d -o postgres -m 1777 /data /run/postgresql; install -d -o redis /redis
+ln -sf /dev/stdout /var/log/nginx/access.log; ln -sf /dev/stderr /var/log/nginx/error.log
 cat > /entrypoint <<'END'
 #!/bin/sh -e
-if [ "$(id -u)" = 0 ]; then %s "$0" "$@"; fi
-%s
+case $1:$(id -u) in
+    /pg/postgres:0) chown -R postgres /data; exec gosu postgres "$0" "$@" ;;
+    /pg/postgres:*) /pg/initdb -N -A trust -U postgres ;;
+    redis-server:0) chown -R redis .; exec setpriv --reuid redis --regid redis --clear-groups "$0" "$@" ;;
+esac
 exec "$@"
 END
 chmod 755 /entrypoint
 """
-# The script that prepares each, its settings, a request, and a word of the answer.
+SETTINGS = [
+    'ENTRYPOINT ["/entrypoint"]',
+    'CMD ["/pg/postgres"]',
+    "ENV PGDATA=/data",
+    "VOLUME /data /redis",
+    "WORKDIR /redis",
+]
+# For the user that each steps down to: its command, a request, and a word of the answer.
 SERVERS = {
-    "postgres": (
-        "ln -s /usr/lib/postgresql/*/bin /pg; install -d -o postgres -m 1777 /data /run/postgresql"
-        + STEP_DOWN % ("chown -R postgres /data; exec gosu postgres", "/pg/initdb -N -A trust -U postgres"),
-        ["ENV PGDATA=/data", 'CMD ["/pg/postgres"]'],
-        "psql -h localhost -U postgres -tc \"select 'served'\"",
-        "served",
-    ),
-    "redis": (
-        "install -d -o redis /data"
-        + STEP_DOWN % ("chown -R redis .; exec setpriv --reuid redis --regid redis --clear-groups", ""),
-        ["WORKDIR /data", 'CMD ["redis-server"]'],
-        "redis-cli save",
-        "OK",
-    ),
-    "nginx": (
-        "ln -sf /dev/stdout /var/log/nginx/access.log; ln -sf /dev/stderr /var/log/nginx/error.log"
-        + "; printf '#!/bin/sh\\nexec \"$@\"\\n' > /entrypoint; chmod 755 /entrypoint",
-        ['CMD ["nginx", "-g", "daemon off;"]'],
-        "curl -fsS localhost",
-        "Welcome",
-    ),
+    "postgres": ("", "psql -h localhost -U postgres -tc \"select 'served'\"", "served"),
+    "redis": ("redis-server", "redis-cli save", "OK"),
+    "www-data": ("nginx -g 'daemon off;'", "curl -fsS localhost", "Welcome"),
 }
 
 
-@pytest.mark.parametrize("name", SERVERS)
-def test_a_server_answers_as_the_caller_and_as_root(user, other, servers, name):
-    script, changes, request, answer = SERVERS[name]
-    with overrides.image(f"test/{name}", script, ['ENTRYPOINT ["/entrypoint"]', "VOLUME /data", *changes], servers):
-        job = f"""
-        for flags in "$@"; do
-            sdocker run -d --name server --network none $flags test/{name} > id
-            until sdocker exec server {request} > answer 2>&1; do
-                [ -n "$(sdocker ps -q)" ] || {{ sdocker logs server >&2; exit 1; }}
+def test_a_server_answers_as_the_caller_and_as_root(user, other, servers):
+    with overrides.image("test/server", PREPARE_SERVERS, SETTINGS, servers):
+        for steps_down_to, (command, request, answer) in SERVERS.items():
+            job = f"""
+            for flags in "$@"; do
+                sdocker run -d --name server --network none $flags test/server {command} > id
+                until sdocker exec server {request} > answer 2>&1; do
+                    [ -n "$(sdocker ps -q)" ] || {{ sdocker logs server >&2; exit 1; }}
+                    sleep 0.5
+                done
+                grep -om1 {answer} answer
+                sdocker exec server sh -c 'stat -c %U /proc/[0-9]*' | sort -u | xargs
+                sdocker rm -f server > id
             done
-            grep -om1 {answer} answer
-            sdocker exec server sh -c 'stat -c %U /proc/[0-9]*' | sort -u | xargs
-            sdocker rm -f server > id
-        done
-        """
-        lines = user.job(f"set -- '' '-u 0'{job}")
-        # With no range, only an entrypoint can step down. nginx does so by itself.
-        if name != "nginx":
-            assert other.job(f"set -- '-u 0'{job}")[0] == answer
-    steps_down_to = "www-data" if name == "nginx" else name
-    assert (
-        lines[::2] == [answer] * 2
-        and "user1" in lines[1]
-        and steps_down_to not in lines[1]
-        and steps_down_to in lines[3]
-    )
+            """
+            lines = user.job(f"set -- '' '-u 0'{job}")
+            assert lines[::2] == [answer] * 2
+            assert "user1" in lines[1] and steps_down_to not in lines[1] and steps_down_to in lines[3]
+            # With no range, only an entrypoint can step down. nginx does so by itself.
+            if steps_down_to != "www-data":
+                assert other.job(f"set -- '-u 0'{job}")[0] == answer
 
 
 @pytest.mark.parametrize("caller", ["user1", "user2"])

@@ -106,10 +106,9 @@ def test_umount_takes_a_mount_away(user):
 def test_the_time_is_the_tasks(user, start):
     show = "date -d @1000000000 +%H%Z"
     assert user.out(f"{start} sh -c 'rm -rf /usr/share/zoneinfo; {show}'") == "01UTC"
-    for zone in ("America/New_York", ":/usr/share/zoneinfo/Asia/Kolkata", "ABC-3"):
-        assert user.out(f"TZ={zone} {start} sh -c 'rm -rf /usr/share/zoneinfo; {show}'") == user.out(
-            f"TZ={zone} {show}"
-        )
+    zones = "for zone in America/New_York :/usr/share/zoneinfo/Asia/Kolkata ABC-3; do TZ=$zone"
+    inside = user.job(f"{zones} {start} sh -c 'rm -rf /usr/share/zoneinfo; {show}'; done")
+    assert inside == user.out(f"{zones} {show}; done").split() and len({*inside}) == 3
     with overrides.replaced("/etc/localtime", None):
         os.symlink("/usr/share/zoneinfo/Asia/Tokyo", link := nodes.path("node1", "/etc/localtime"))
         assert user.out(f"{start} {show}") == "10JST"

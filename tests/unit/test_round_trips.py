@@ -22,6 +22,11 @@ pytestmark = pytest.mark.skipif(not shutil.which("tar2sqfs"), reason="needs squa
 SEEDS = int(os.environ.get("SDOCKER_TEST_SEEDS", "40"))
 
 
+def seeds(count):
+    """The second half tries the same as the first, so it is left to the slow tests."""
+    return [*range(count // 2), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(count // 2, count))]
+
+
 @pytest.fixture
 def writer(tmp_path, squashfs_programs):
     with writing.opened(Store(f"{tmp_path}/store"), places.of_node(Config())) as opened:
@@ -68,7 +73,7 @@ def test_a_merge_gives_the_references_files(seed):
         assert stacks.reference(results) == stacks.reference(layers), f"seed {each}"
 
 
-@pytest.mark.parametrize("seed", range(SEEDS))
+@pytest.mark.parametrize("seed", seeds(SEEDS))
 def test_an_image_comes_back_as_it_went_in(writer, tmp_path, seed):
     layers = stacks.random_layers(seed, tops=("", "t", "u"))
     wanted, dice = stacks.reference(layers), random.Random(seed)
@@ -91,7 +96,7 @@ def test_an_image_comes_back_as_it_went_in(writer, tmp_path, seed):
     assert on_disk(tmp_path / "unpacked") == as_callers
 
 
-@pytest.mark.parametrize("seed", range(SEEDS // 5))
+@pytest.mark.parametrize("seed", seeds(SEEDS // 5))
 def test_a_long_chain_of_commits_keeps_every_file(writer, seed):
     layers = [layer for part in range(5) for layer in stacks.random_layers((seed * 5) + part, most=4)]
     stored = None
