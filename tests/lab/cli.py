@@ -59,7 +59,7 @@ def _running(images=build.IMAGES):
 def _test(arguments):
     """The tests mostly wait for Slurm, so all of them run faster on several labs, even with few CPUs."""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    parser.add_argument("--labs", type=int, default=1 if arguments else 3)
+    parser.add_argument("--labs", type=int, default=1 if arguments else 4)
     options, arguments = parser.parse_known_args(arguments)
     # With these, all would take more than CI's 25 minutes.
     arguments = arguments or ["-m", "not slow"]
