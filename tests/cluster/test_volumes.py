@@ -55,7 +55,7 @@ def test_ranks_on_two_nodes_fill_it_once_and_a_job_keeps_it(either):
         """sdocker run --rm lab/debian sh list
         srun --gpus-per-task=1 sdocker run -v shared:/usr/share lab/debian sh rank
         sdocker run -v shared:/x lab/busybox sh -c 'echo $(cat /x/rank*) holding; sleep 600'""",
-        "-N2 -n4 --gpus-per-node=2",
+        "-N2 --ntasks-per-node=2 --gpus-per-node=2",
     )
     lines = [line for line in either.wait_for("holding").splitlines() if not line.startswith("sdocker:")]
     assert lines[1:] == [lines[0]] * 4 + ["0 1 2 3 holding"]
@@ -79,6 +79,18 @@ def test_the_images_owners_hold_and_the_ranges_files_can_be_removed(user):
     assert user.out("ls -A $(sdocker volume inspect -f '{{.Mountpoint}}' linked)") == ""
     assert user.run("rm -r $(sdocker volume inspect -f '{{.Mountpoint}}' owned)/sub").returncode
     assert user.out("sdocker volume rm owned linked; ls -A ~/.local/share/sdocker/images/volumes") == "owned\nlinked"
+
+
+@pytest.mark.slow
+def test_a_filling_that_was_cut_off_is_finished(user):
+    lines = user.job("""
+        sdocker volume create copying; sdocker volume create moving; cd ~/.local/share/sdocker/images/volumes
+        mkdir copying/partial-1 moving/filled; touch copying/partial-1/half moving/filled/second moving/_data/first
+        sdocker run -q --no-mount-cwd -v copying:/etc/apt -v moving:/var lab/debian \\
+            ls -d /etc/apt/half /etc/apt/apt.conf.d /var/first /var/second 2> /dev/null || :
+        ls -d */partial* */filled 2> /dev/null || :
+    """)
+    assert lines[2:] == ["/etc/apt/apt.conf.d", "/var/first", "/var/second"]
 
 
 @pytest.mark.slow
