@@ -21,11 +21,11 @@ def date(seconds: float) -> str:
     return time.strftime("%Y-%m-%d %H:%M:%S %z %Z", time.localtime(seconds))
 
 
-def size(count: float, binary: bool = False) -> str:
+def size(count: float, binary: bool = False, digits: int = 3) -> str:
     units = ["B", "KiB", "MiB", "GiB", "TiB"] if binary else ["B", "kB", "MB", "GB", "TB"]
     while count >= (1024 if binary else 1000) and units[1:]:
         count, units = count / (1024 if binary else 1000), units[1:]
-    return f"{count:.{4 if binary else 3}g}{units[0]}"
+    return f"{count:.{4 if binary else digits}g}{units[0]}"
 
 
 def parse_filters(texts: Sequence[str], known: Sequence[str]) -> dict[str, list[str]]:

@@ -91,7 +91,7 @@ def prune(everything: bool, force: bool, filters: tuple[str, ...]) -> None:
     removed, freed = volumes.prune(store, wanted)
     if removed:
         click.echo("\n".join(["Deleted Volumes:", *removed, ""]))
-    click.echo(f"Total reclaimed space: {output.size(freed)}")
+    click.echo(f"Total reclaimed space: {output.size(freed, digits=4)}")
 
 
 COMMANDS: dict[str, click.Command] = {
