@@ -15,7 +15,9 @@ def run(argv: Sequence[str]) -> NoReturn:
     namespaces = Namespaces(*own.make_namespace(), user)
     if namespaces.range is None:
         raise SdockerError(f"{user.name} has no range of ids on {os.uname().nodename}", "ask the admins for one")
-    syscalls.enter_namespace(namespaces.inner(namespaces.maps(0, 0)), syscalls.USER_NAMESPACE)
+    inner = namespaces.inner(namespaces.maps(0, 0))
+    namespaces.worker.end()
+    syscalls.enter_namespace(inner, syscalls.USER_NAMESPACE)
     signals.restore()
     try:
         os.execvp(argv[0], [*argv])

@@ -12,7 +12,7 @@ import threading
 import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 from . import syscalls
 from .errors import SdockerError
@@ -47,77 +47,77 @@ def close_all_but(kept: Iterable[int | None]) -> None:
     syscalls.close_all_but(fd for fd in kept if fd is not None)
 
 
-def send(channel: socket.socket, answer: Answer, failure: SdockerError | None = None) -> None:
-    error = failure and (failure.message, failure.hint)
-    socket.send_fds(channel, [b" "], answer.fds)
-    channel.sendall(json.dumps([answer.result, error], default=vars).encode())
-    channel.shutdown(socket.SHUT_WR)
-
-
-def _work_and_exit(channel: socket.socket, work: Callable[[socket.socket], Answer]) -> NoReturn:
+def respond(channel: socket.socket, work: Callable[[], Answer]) -> None:
+    """Does the work, and sends its answer or its failure."""
+    answer, failure = Answer(), None
     try:
-        send(channel, work(channel))
+        answer = work()
     except SdockerError as error:
-        send(channel, Answer(), error)
+        failure = error.message, error.hint
     except Exception as error:
-        send(channel, Answer(), SdockerError(f"a child of sdocker's failed: {error!r}", "try `sdocker doctor`"))
-    finally:
-        os._exit(0)
-
-
-class Child:
-    """`work` gets the channel, so that it can `send` its answer and then execute a program."""
-
-    def __init__(self, work: Callable[[socket.socket], Answer], *fds: int | None) -> None:
-        self._channel, theirs = socket.socketpair()
-        self.pid = os.fork()
-        if self.pid == 0:
-            close_all_but([theirs.fileno(), *fds])
-            _work_and_exit(theirs, work)
-        theirs.close()
-
-    def _wait_for_answer(self, waiting: Callable[[], None], seconds: float | None) -> None:
-        poller = select.poll()
-        poller.register(self._channel, select.POLLIN)
-        started = time.monotonic()
-        while not poller.poll(500):
-            waiting()
-            if seconds and time.monotonic() > started + seconds:
-                raise TooSlow(f"mounting took more than {seconds} s", "does one of the file systems hang?")
-
-    def answer(self, waiting: Callable[[], None] = lambda: None, seconds: float | None = 60) -> Answer:
-        """`waiting` is called now and then, and raises to give up."""
-        with self._channel, self._channel.makefile("rb") as rest:
-            try:
-                self._wait_for_answer(waiting, seconds)
-            except SdockerError:
-                # It may be stuck in a hung file system, so nothing waits for its end.
-                os.kill(self.pid, signal.SIGKILL)
-                threading.Thread(target=os.waitpid, args=(self.pid, 0), daemon=True).start()
-                raise
-            fds = socket.recv_fds(self._channel, 1, MAX_FDS)[1]
-            for fd in fds:
-                os.set_inheritable(fd, False)
-            text = rest.read()
-        if not text:
-            os.waitpid(self.pid, 0)
-            raise SdockerError("a child of sdocker's was killed", "the job may be out of memory; try again")
-        result, error = json.loads(text)
-        if error:
-            os.waitpid(self.pid, 0)
-            raise SdockerError(*error)
-        return Answer(result, fds)
+        failure = f"a child of sdocker's failed: {error!r}", "try `sdocker doctor`"
+    with contextlib.suppress(ConnectionError):
+        socket.send_fds(channel, [b" "], answer.fds)
+        channel.sendall(json.dumps([answer.result, failure], default=vars).encode())
+        channel.shutdown(socket.SHUT_WR)
 
 
 class TooSlow(SdockerError):
     """A file system hangs."""
 
 
+def wait_for(channel: socket.socket, waiting: Callable[[], None] = lambda: None, seconds: float | None = 60) -> None:
+    """Returns when there is something to read. `waiting` is called now and then, and raises to give up."""
+    poller = select.poll()
+    poller.register(channel, select.POLLIN)
+    started = time.monotonic()
+    while not poller.poll(500):
+        waiting()
+        if seconds and time.monotonic() > started + seconds:
+            raise TooSlow(f"mounting took more than {seconds} s", "does one of the file systems hang?")
+
+
+def killed() -> SdockerError:
+    return SdockerError("a child of sdocker's was killed", "the job may be out of memory; try again")
+
+
+def receive(channel: socket.socket) -> Answer:
+    """Returns what `respond` has sent, or raises the failure."""
+    fds, text = [], b""
+    with contextlib.suppress(ConnectionError), channel.makefile("rb") as rest:
+        fds = socket.recv_fds(channel, 1, MAX_FDS)[1]
+        text = rest.read()
+    for fd in fds:
+        os.set_inheritable(fd, False)
+    if not text:
+        raise killed()
+    result, failure = json.loads(text)
+    if failure:
+        raise SdockerError(*failure)
+    return Answer(result, fds)
+
+
 def call(
     work: Callable[[], Answer], *fds: int | None, waiting: Callable[[], None] = lambda: None, seconds: float | None = 60
 ) -> Answer:
     """The child has only these descriptors, besides the first three."""
-    child = Child(lambda _: work(), *fds)
-    answer = child.answer(waiting, seconds)
-    os.waitpid(child.pid, 0)
-    return answer
+    ours, theirs = socket.socketpair()
+    with ours:
+        with theirs:
+            if (pid := os.fork()) == 0:
+                try:
+                    close_all_but([theirs.fileno(), *fds])
+                    respond(theirs, work)
+                finally:
+                    os._exit(0)
+        try:
+            wait_for(ours, waiting, seconds)
+        except SdockerError:
+            # It may be stuck in a hung file system, so nothing waits for its end.
+            os.kill(pid, signal.SIGKILL)
+            threading.Thread(target=os.waitpid, args=(pid, 0), daemon=True).start()
+            raise
+        try:
+            return receive(ours)
+        finally:
+            os.waitpid(pid, 0)

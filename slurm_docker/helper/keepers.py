@@ -123,7 +123,7 @@ def start(client: socket.socket, caller: Caller, config: Config) -> None:
     callers.join_cgroups(extern)
     account = caller.account()
     environment = _environment(caller, account, place.job)
-    users.rename_process(f"sdocker-keeper {place.job}")
+    syscalls.rename_process(f"sdocker-keeper {place.job}")
     _take_standing(caller)
     namespace, maps = namespaces.make(caller, account, config)
     _detach(environment)

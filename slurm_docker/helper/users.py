@@ -16,7 +16,6 @@ from ..common.errors import SdockerError
 WORKER = "sdocker"
 NOBODY = 65534
 PR_SET_DUMPABLE = 4
-PR_SET_NAME = 15
 KEYCTL = {"x86_64": 250, "aarch64": 219, "riscv64": 219, "ppc64le": 271, "s390x": 280}
 KEYCTL_JOIN_SESSION_KEYRING = 1
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -98,14 +97,6 @@ def become(uid: int, gid: int, groups: Sequence[int]) -> None:
 def open_to_owner() -> None:
     """For a process that holds nothing of root's any more. Otherwise its files in /proc would stay root's."""
     _prctl(PR_SET_DUMPABLE, ctypes.c_ulong(1), None, None, None)
-
-
-def rename_process(title: str) -> None:
-    """Changes what `ps` shows, so that whoever ends sdockerd by its name ends no keeper."""
-    _prctl(PR_SET_NAME, title.partition(" ")[0].encode(), None, None, None)
-    with open("/proc/self/stat", "rb") as file:
-        start, end = map(int, file.read().rpartition(b")")[2].split()[45:47])
-    ctypes.memmove(start, title.encode()[: end - start - 1].ljust(end - start, b"\0"), end - start)
 
 
 def worker_ids() -> tuple[int, int]:

@@ -214,12 +214,13 @@ class Keeper:
         """A container is built from its task's mounts, which Slurm or a plugin may have made its own."""
         if self._has_keepers_mounts:
             return []
-        from ..common import forks
+        from ..common import forks, syscalls
         from ..rootfs import namespaces
 
         def copy() -> forks.Answer:
             with forks.doing("enter the job's user namespace", "run sdocker outside user namespaces of your own"):
-                return forks.Answer(fds=[namespaces.copy_of_mounts(self.handles[0])])
+                syscalls.enter_namespace(self.handles[0], syscalls.USER_NAMESPACE)
+                return forks.Answer(fds=[namespaces.copy_of_mounts()])
 
         return [*forks.call(copy, self.handles[0]).fds]
 

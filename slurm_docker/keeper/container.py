@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from ..common import forks, syscalls
+from ..common import syscalls
 from ..common.errors import SdockerError
 from ..common.units import show_size
 from ..launcher import PROGRAM
@@ -231,14 +231,13 @@ class Container:
         lifeline, own_end = os.pipe()
         self._lifeline.append(own_end)
         setup = _driver_setup(self.plan)
-        order = builder.Order(
-            self.plan, attachments, setup, self.files.lower, self.files.directory, mounts, inner, lifeline
-        )
-        work = functools.partial(builder.build, order, spaces)
-        child = forks.Child(work, spaces.users, spaces.stage, mounts, inner, lifeline)
-        os.close(lifeline)
-        answer = child.answer(waiting)
-        os.waitpid(child.pid, 0)
+        lower = self.files.lower.stack()
+        fds = spaces.stage, mounts, inner, lifeline
+        order = builder.Order(self.plan, attachments, setup, lower, self.files.directory, *fds)
+        try:
+            answer = spaces.worker.call(functools.partial(builder.build, order), *fds, waiting=waiting)
+        finally:
+            os.close(lifeline)
         self._handles = [*answer.fds]
         self.built = schema.load(builder.Built, answer.result)
         self.files.note(self.built.traces)

@@ -149,6 +149,7 @@ class Keeper:
             if not self._is_sites:
                 self.job.storage.empty()
                 os.rmdir(self.job.storage.directory)
+            self.job.storage.namespaces.worker.end()
         finally:
             os._exit(0)
 
@@ -249,6 +250,8 @@ def serve(
     job = Job(place.job, directory, Namespaces(namespace, ids, callers.own_identity()), Services(place.job, is_extern))
     job.storage.empty()
     os.dup2(os.open(f"{directory}/log", os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600), 2)
+    # While we have one thread, and the first client is not yet waiting for it.
+    job.storage.namespaces.worker.start()
     keeper = Keeper(listener, job, place, scope)
     threading.Thread(target=keeper.accept, daemon=True).start()
     if script is not None:

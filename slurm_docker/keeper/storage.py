@@ -7,6 +7,7 @@ texts/       Small files that plans name.
 """
 
 import contextlib
+import functools
 import glob
 import itertools
 import os
@@ -15,10 +16,8 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 
-from ..common import syscalls
 from ..common.errors import SdockerError
 from ..common.files import write_file
-from ..common.forks import Answer
 from ..common.units import parse_size, show_size
 from ..images import survey
 from ..plan import ids
@@ -179,16 +178,8 @@ class Storage:
 
     def root(self, files: Files, follows_links: bool = True) -> int:
         """With the files' lock held, by one who uses them. Returns their root, with none of a container's mounts."""
-
-        def clone() -> Answer:
-            tree = builder.root_tree(files.lower, files.directory)
-            if not follows_links:
-                # Linux has this from 5.14 on.
-                with contextlib.suppress(OSError):
-                    syscalls.set_flags(tree, add=syscalls.NO_LINKS)
-            return Answer(fds=[tree])
-
-        return self.namespaces.on_stage(clone).fds[0]
+        work = functools.partial(builder.bare_root, files.lower.stack(), files.directory, follows_links)
+        return self.namespaces.in_worker(work).fds[0]
 
     def stop_using(self, files: Files, user: object) -> None:
         with files.lock:

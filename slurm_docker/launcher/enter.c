@@ -154,12 +154,3 @@ bool enter_release(int line, bool has_failed)
         dprintf(STDERR_FILENO, KEEPER_LOST);
     return !has_lost_output;
 }
-
-/* The first process of a container with pids of its own. The kernel ends all the others when the keeper lets it go. */
-void run_init(void)
-{
-    char byte;
-    signal(SIGCHLD, SIG_IGN);
-    prctl(PR_SET_DUMPABLE, 0);
-    _exit(TEMP_FAILURE_RETRY(read(STDIN_FILENO, &byte, 1)) != 0);
-}

@@ -18,6 +18,10 @@ int main(int argc, char **argv)
         run_relay(atoi(argv[2]));
     if (argc == 2 && !strcmp(argv[1], "init"))
         run_init();
+    if (argc == 2 && !strcmp(argv[1], "copy"))
+        run_copier();
+    if (argc > 2 && !strcmp(argv[1], "serve"))
+        run_server(argv + 2);
     if (argc >= 2 && !strcmp(argv[1], "namespace"))
         run_namespace(argc > 2 ? atoi(argv[2]) : -1);
     if (argc == 4 && !strcmp(argv[1], "network"))

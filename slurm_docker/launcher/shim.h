@@ -169,6 +169,8 @@ _Noreturn void run_report(void);
 _Noreturn void run_namespace(int parent);
 _Noreturn void run_network(int users, int network);
 _Noreturn void run_init(void);
+_Noreturn void run_copier(void);
+_Noreturn void run_server(char **argv);
 _Noreturn void run_relay(pid_t keeper);
 _Noreturn void run_enter(int line);
 _Noreturn void run_supervisor(const char *path);

@@ -1,4 +1,4 @@
-"""Makes a container's namespaces, and gives it its root. This runs in a child of the keeper's: see `build`."""
+"""Makes a container's namespaces, and gives it its root. This runs in a thread of the worker's: see `build`."""
 
 import contextlib
 import fcntl
@@ -8,16 +8,15 @@ import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from .. import launcher
-from ..common import forks, kernel, syscalls
+from ..common import kernel, syscalls
 from ..common.errors import SdockerError
 from ..common.forks import Answer, doing
 from ..plan.model import Plan
 from ..wire.helpers import Attachment, DriverSetup
 from ..wire.operations import Trace
 from . import fitting, namespaces, system, targets
-from .lower import Lower, mount_overlay
-from .namespaces import Namespaces
+from .lower import Stack, mount_overlay
+from .shims import Shim
 
 KINDS = {
     "mnt": syscalls.MOUNT_NAMESPACE,
@@ -34,10 +33,12 @@ class Order:
     plan: Plan
     attachments: Sequence[Attachment]
     driver: DriverSetup
-    lower: Lower
+    lower: Stack
     # The directory with the container's changes, at whose `root` the overlay is mounted on the stage.
     changes: str
-    # The rest are descriptors. This one is a copy of the task's mount namespace, or None for the keeper's mounts.
+    # The rest are descriptors.
+    stage: int
+    # A copy of the task's mount namespace, or None for the keeper's mounts.
     mounts: int | None
     # The user namespace in which the command appears as someone else.
     inner: int | None
@@ -61,13 +62,23 @@ def _own_kinds(plan: Plan) -> tuple[str, ...]:
     return ("mnt", *(kind for kind in is_own if is_own[kind]))
 
 
-def root_tree(lower: Lower, changes: str) -> int:
-    """For a child on the stage. Each upper directory is mounted once, as a second overlay on it would go stale."""
+def _root_tree(lower: Stack, changes: str) -> int:
+    """Must be called on the stage. Each upper directory is mounted once, as a second overlay on it would go stale."""
     root = f"{changes}/root"
     if not os.path.ismount(root):
         os.makedirs(root, exist_ok=True)
         mount_overlay(root, lower, changes)
     return syscalls.clone_tree(os.open(root, os.O_PATH), recursive=False)
+
+
+def bare_root(lower: Stack, changes: str, follows_links: bool) -> Answer:
+    """Answers with a container's files, without its mounts."""
+    tree = _root_tree(lower, changes)
+    if not follows_links:
+        # Linux has this from 5.14 on.
+        with contextlib.suppress(OSError):
+            syscalls.set_flags(tree, add=syscalls.NO_LINKS)
+    return Answer(fds=[tree])
 
 
 def _set_up_namespaces(plan: Plan) -> None:
@@ -90,22 +101,18 @@ def _planned_trees(order: Order) -> dict[str, int]:
     return trees
 
 
-def _inner_namespaces(order: Order, own: int) -> list[int]:
-    """Root inside can change only namespaces that were made in its own. The copy of the mounts has them locked."""
-    if order.inner is None:
-        return []
-    syscalls.enter_namespace(order.inner, syscalls.USER_NAMESPACE)
-    kinds = ("mnt", "uts") if order.plan.hostname else ("mnt",)
-    syscalls.unshare(sum(KINDS[kind] for kind in kinds))
-    return [os.open(kind, os.O_RDONLY, dir_fd=own) for kind in kinds]
+def _inner_namespaces(plan: Plan, copier: Shim) -> list[int]:
+    kinds = ("mnt", "uts") if plan.hostname else ("mnt",)
+    with doing("make the namespaces of the container's user"):
+        copier.order(sum(KINDS[kind] for kind in kinds))
+        return [copier.answer() for _ in kinds]
 
 
-def _assemble(order: Order, root: int) -> Answer:
+def _assemble(order: Order, root: int, init: Shim | None, copier: Shim | None) -> Answer:
     plan = order.plan
-    own = os.open("/proc/self/ns", os.O_PATH)
+    own = os.open("/proc/thread-self/ns", os.O_PATH)
     trees = _planned_trees(order)
-    system_trees = system.make(order.changes, plan, order.driver.links)
-    forks.forbid_imports()
+    system_trees = system.make(order.changes, plan, order.driver.links, init)
     targets.attach(root, order.changes)
     os.fchdir(root)
     with doing("change to the container's root", "a node whose / is its initramfs can't; tell the admins"):
@@ -123,30 +130,29 @@ def _assemble(order: Order, root: int) -> Answer:
     if plan.read_only:
         syscalls.set_flags(root, add=syscalls.READ_ONLY, recursive=False)
     kinds = _own_kinds(plan)
-    fds = [os.open("/", os.O_PATH), *(os.open(kind, os.O_RDONLY, dir_fd=own) for kind in kinds)]
-    return Answer(Built(kinds, warnings, fitted.targets.traces, fitted.home), [*fds, *_inner_namespaces(order, own)])
+    names = ("pid_for_children" if kind == "pid" else kind for kind in kinds)
+    fds = [os.open("/", os.O_PATH), *(os.open(name, os.O_RDONLY, dir_fd=own) for name in names)]
+    if copier:
+        fds += _inner_namespaces(plan, copier)
+    return Answer(Built(kinds, warnings, fitted.targets.traces, fitted.home), fds)
 
 
-def build(order: Order, spaces: Namespaces, channel: socket.socket) -> Answer:  # noqa: RET503, as exec does not return
-    """If the container has pids of its own, a further child does the work, and then stays as its first process."""
-    os.umask(0o022)
-    if order.mounts is None:
-        mounts = namespaces.copy_of_mounts(spaces.users)
-    else:
-        syscalls.enter_namespace(spaces.users, syscalls.USER_NAMESPACE)
-        mounts = order.mounts
-    syscalls.enter_namespace(spaces.stage)
-    root = root_tree(order.lower, order.changes)
+def build(order: Order) -> Answer:
+    plan = order.plan
+    mounts = namespaces.copy_of_mounts() if order.mounts is None else order.mounts
+    syscalls.enter_namespace(order.stage)
+    root = _root_tree(order.lower, order.changes)
     syscalls.enter_namespace(mounts)
-    with doing("make the container's namespaces"):
-        syscalls.unshare(sum(KINDS[kind] for kind in _own_kinds(order.plan) if kind != "mnt"))
-        _set_up_namespaces(order.plan)
-    if order.plan.host_pid:
-        return _assemble(order, root)
-    if os.fork():
-        os._exit(0)
-    program = os.open(launcher.PROGRAM, os.O_PATH)
-    forks.send(channel, _assemble(order, root))
-    os.dup2(order.lifeline, 0)
-    os.closerange(1, 3)
-    os.execve(program, ["sdocker", "init"], {})
+    # These are started now, while the shim's path still leads to the node's file. Their root changes with ours.
+    init = copier = None
+    with contextlib.ExitStack() as shims:
+        with doing("make the container's namespaces"):
+            syscalls.unshare(sum(KINDS[kind] for kind in _own_kinds(plan) if kind not in ("mnt", "pid")))
+            _set_up_namespaces(plan)
+            syscalls.pass_on_right_to_mount()
+            if order.inner is not None:
+                copier = shims.enter_context(Shim(["copy"], order.inner))
+            if not plan.host_pid:
+                syscalls.unshare(syscalls.PID_NAMESPACE)
+                init = shims.enter_context(Shim(["init"], order.lifeline))
+        return _assemble(order, root, init, copier)

@@ -4,10 +4,10 @@ import contextlib
 import functools
 import os
 import signal
-import socket
 import threading
 import time
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from ..common import forks, programs, syscalls
 from ..common.errors import SdockerError
@@ -20,30 +20,24 @@ from ..wire.values import IdMaps
 from . import fitting, opening
 from .fitting import ImageFacts
 from .namespaces import Namespaces
+from .shims import Shim
 
 OVERLAY_HINT = "its directory must be on a local disk, such as ext4 or XFS; `sdocker doctor` checks that"
 
 
-def _serve(users: int, file: int, options: Sequence[str], channel: socket.socket) -> Answer:
-    """Answers with the mount, and becomes its server. That ends when the last overlay on the mount has gone."""
-    program = programs.require("squashfuse_ll")
-    syscalls.enter_namespace(users, syscalls.USER_NAMESPACE)
-    with doing("use FUSE"):
-        syscalls.unshare(syscalls.MOUNT_NAMESPACE)
-        device = os.open("/dev/fuse", os.O_RDWR)
-        owner = {"user_id": str(os.getuid()), "group_id": str(os.getgid())}
-        tree = syscalls.new_file_system("fuse", {"fd": str(device), "rootmode": "40000", "ro": None, **owner})
-    for fd in (device, file):
-        os.set_inheritable(fd, True)
-    forks.send(channel, Answer(fds=[tree]))
-    os.execv(program, [program, "-f", *options, f"/proc/self/fd/{file}", f"/dev/fd/{device}"])
+class Stack(NamedTuple):
+    """What an overlay needs to know of an image that is ready."""
+
+    directory: str
+    layers: Sequence[str]
+    has_opened_layer: bool
 
 
-def mount_overlay(target: str, lower: "Lower", changes: str = "") -> None:
-    """For a child on the stage. Without a directory for changes, the overlay is the image as it is."""
+def mount_overlay(target: str, lower: Stack, changes: str = "") -> None:
+    """Must be called on the stage. Without a directory for changes, the overlay is the image as it is."""
     # By short names, as the options have a limit, and can't hold every character that a path can.
     os.chdir(lower.directory)
-    layers = ["opened", *lower.layers] if changes and lower.modes else lower.layers
+    layers = ["opened", *lower.layers] if changes and lower.has_opened_layer else lower.layers
     options = f"lowerdir={':'.join(layers)},userxattr"
     if changes:
         # These files don't outlast the job, so no fsync and no unmount needs to wait for the disk.
@@ -52,6 +46,28 @@ def mount_overlay(target: str, lower: "Lower", changes: str = "") -> None:
         options += f",upperdir={os.path.relpath(changes)}/upper,workdir={work},index=off,volatile"
     with doing("mount the container's files", OVERLAY_HINT):
         syscalls.mount_overlay(target, options)
+
+
+def _attach(directory: str, trees: Sequence[int]) -> Answer:
+    for index, tree in enumerate(trees):
+        os.mkdir(path := f"{directory}/{index}")
+        syscalls.attach(tree, os.open(path, os.O_PATH))
+        # Until its server has been asked, a FUSE mount's top has no owner and no mode.
+        with doing("read its files", "is the file whole? Copy or make it again"):
+            os.stat(path)
+    return Answer()
+
+
+def _change_root(lower: Stack) -> None:
+    syscalls.unshare(syscalls.MOUNT_NAMESPACE)
+    mount_overlay(lower.directory, lower)
+    forks.forbid_imports()
+    os.chroot(lower.directory)
+
+
+def _read_facts(lower: Stack, user: str) -> Answer:
+    _change_root(lower)
+    return Answer(fitting.read_facts(user))
 
 
 class Lower:
@@ -90,6 +106,9 @@ class Lower:
     def is_mounted(self) -> bool:
         return bool(self._servers)
 
+    def stack(self) -> Stack:
+        return Stack(self.directory, self.layers, bool(self.modes))
+
     def _watch(self, server: int) -> None:
         os.waitpid(server, 0)
         if self._servers.pop(server, None) and self.layers:
@@ -108,26 +127,22 @@ class Lower:
         self.unmount()
         users = self._namespaces.inner(self.view or self._own_maps())
         options = [] if self.view else ["-o", f"uid={MOUNTING_USER},gid={MOUNTING_USER}"]
-        with contextlib.ExitStack() as stack:
-            trees: list[int] = []
+        # A server ends when the last overlay on its mount has gone.
+        argv = ["serve", programs.require("squashfuse_ll"), "-f", *options, "/proc/self/fd/3", "/dev/fd/4"]
+        with contextlib.ExitStack() as stack, doing("use FUSE"):
+            servers = []
             for file in self.parts:
-                server = forks.Child(functools.partial(_serve, users, file, options), users, file)
-                trees += server.answer().fds
-                stack.callback(os.close, trees[-1])
+                servers.append(server := stack.enter_context(Shim(argv, users, os.environ)))
                 watcher = threading.Thread(target=self._watch, args=(server.pid,), daemon=True)
                 self._servers[server.pid] = watcher
                 watcher.start()
-            self._namespaces.on_stage(lambda: self._attach(trees), *trees, waiting=waiting)
+                server.order(fd=file)
+            trees: list[int] = []
+            stack.callback(protocol.close_all, trees)
+            for server in servers:
+                trees.append(server.answer())
+            self._namespaces.in_worker(functools.partial(_attach, self.directory, trees), *trees, waiting=waiting)
         self.layers = [*map(str, range(len(self.parts))), "empty"]
-
-    def _attach(self, trees: Sequence[int]) -> Answer:
-        for index, tree in enumerate(trees):
-            os.mkdir(path := f"{self.directory}/{index}")
-            syscalls.attach(tree, os.open(path, os.O_PATH))
-            # Until its server has been asked, a FUSE mount's top has no owner and no mode.
-            with doing("read its files", "is the file whole? Copy or make it again"):
-                os.stat(path)
-        return Answer()
 
     def unpack(self, waiting: Callable[[], None]) -> None:
         def extract() -> Answer:
@@ -142,7 +157,7 @@ class Lower:
         def fill() -> Answer:
             os.makedirs(path := f"{self.directory}/opened", exist_ok=True)
             layer = os.open(path, os.O_PATH)
-            self._change_root()
+            _change_root(self.stack())
             os.fchdir(layer)
             with doing(f"open the closed files of {self.name}", "is the node's disk full?"):
                 return Answer(opening.fill(self._closed))
@@ -151,19 +166,13 @@ class Lower:
             self.modes = self._namespaces.on_stage(fill).result
             self._closed = []
 
-    def _change_root(self) -> None:
-        syscalls.unshare(syscalls.MOUNT_NAMESPACE)
-        mount_overlay(self.directory, self)
-        forks.forbid_imports()
-        os.chroot(self.directory)
-
     def root(self) -> int:
         """Returns a descriptor of the image's own files."""
 
         def clone() -> Answer:
             syscalls.unshare(syscalls.MOUNT_NAMESPACE)
             if self.parts:
-                mount_overlay(f"{self.directory}/original", self)
+                mount_overlay(f"{self.directory}/original", self.stack())
             return Answer(fds=[syscalls.clone_tree(os.open(f"{self.directory}/original", os.O_PATH))])
 
         os.makedirs(f"{self.directory}/original", exist_ok=True)
@@ -171,13 +180,9 @@ class Lower:
 
     def facts(self, user: str = "") -> ImageFacts:
         """Reads the settings that enroot keeps in an image's files, and the account that --user names."""
-
-        def read() -> Answer:
-            self._change_root()
-            return Answer(fitting.read_facts(user))
-
         if user not in self._facts:
-            self._facts[user] = schema.load(ImageFacts, self._namespaces.on_stage(read).result)
+            answer = self._namespaces.in_worker(functools.partial(_read_facts, self.stack(), user))
+            self._facts[user] = schema.load(ImageFacts, answer.result)
         return self._facts[user]
 
     def unmount(self) -> None:

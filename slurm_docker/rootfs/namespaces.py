@@ -1,6 +1,7 @@
 """The user namespace that a job's containers share, and those inside it in which the user appears as someone else."""
 
 import contextlib
+import functools
 import os
 import subprocess
 import threading
@@ -12,6 +13,7 @@ from ..common.errors import NoNamespaces
 from ..common.forks import Answer
 from ..plan import ids
 from ..wire.values import Identity, IdMaps
+from .worker import Worker
 
 
 def refused(cause: str) -> NoNamespaces:
@@ -77,12 +79,26 @@ def make_own(user: Identity) -> tuple[int, IdMaps]:
         return os.open(f"/proc/{pid}/ns/user", os.O_RDONLY), alone
 
 
-def copy_of_mounts(users: int) -> int:
-    """For a child: enters the job's user namespace, with a copy of its mounts that follows the original."""
-    syscalls.enter_namespace(users, syscalls.USER_NAMESPACE)
+def copy_of_mounts() -> int:
+    """Enters and returns a copy of our mounts that follows the original. We must be in the job's user namespace."""
     syscalls.unshare(syscalls.MOUNT_NAMESPACE)
     syscalls.set_flags(os.open("/", os.O_PATH), propagation=syscalls.SLAVE)
-    return os.open("/proc/self/ns/mnt", os.O_RDONLY)
+    return os.open("/proc/thread-self/ns/mnt", os.O_RDONLY)
+
+
+def _make_stage() -> Answer:
+    return Answer(fds=[copy_of_mounts()])
+
+
+def _map_inner(pid: int, maps: IdMaps) -> Answer:
+    with forks.doing("map the ids of a user namespace", "your range in /etc/subuid may include your own id"):
+        _write_maps(pid, maps)
+    return Answer()
+
+
+def _staged(stage: int, work: Callable[[], Answer]) -> Answer:
+    syscalls.enter_namespace(stage)
+    return work()
 
 
 class Namespaces:
@@ -96,8 +112,16 @@ class Namespaces:
             self.range = ids.IdRange(range(uids[1], uids[1] + uids[2]), range(gids[1], gids[1] + gids[2]))
         self._lock = threading.Lock()
         self._inner: dict[IdMaps, int] = {}
-        # Images and overlays are mounted here, where nothing else sees them. They go when their mount point does.
-        (self.stage,) = forks.call(lambda: Answer(fds=[copy_of_mounts(users)]), users).fds
+        self._stage: int | None = None
+        self.worker = Worker(users)
+
+    @property
+    def stage(self) -> int:
+        """Images and overlays are mounted here, where nothing else sees them. They go when their mount point does."""
+        if self._stage is None:
+            with self._lock:
+                self._stage = self._stage or self.worker.call(_make_stage).fds[0]
+        return self._stage
 
     def maps(self, uid: int, gid: int) -> IdMaps:
         """For a namespace in which the user appears with these ids, and has their range for the others."""
@@ -105,17 +129,10 @@ class Namespaces:
 
     def inner(self, maps: IdMaps) -> int:
         """Returns the namespace with these maps. Containers share it, so that ranks can read each other's memory."""
-
-        def write(pid: int) -> Answer:
-            syscalls.enter_namespace(self.users, syscalls.USER_NAMESPACE)
-            with forks.doing("map the ids of a user namespace", "your range in /etc/subuid may include your own id"):
-                _write_maps(pid, maps)
-            return Answer()
-
         with self._lock:
             if maps not in self._inner:
                 with _unshared(self.users) as pid:
-                    forks.call(lambda: write(pid), self.users)
+                    self.worker.call(functools.partial(_map_inner, pid, maps))
                     self._inner[maps] = os.open(f"/proc/{pid}/ns/user", os.O_RDONLY)
             return self._inner[maps]
 
@@ -132,6 +149,10 @@ class Namespaces:
             return work()
 
         return forks.call(entered, self.users, self.stage, *fds, waiting=waiting)
+
+    def in_worker(self, work: Callable[[], Answer], *fds: int, waiting: Callable[[], None] = lambda: None) -> Answer:
+        """As `on_stage`, without a fork, for short work that can be pickled."""
+        return self.worker.call(functools.partial(_staged, self.stage, work), self.stage, *fds, waiting=waiting)
 
     def run_as_root(self, argv: list[str], directory: str) -> None:
         """Runs a program of the node's as root of the user's range. Its failure is passed over."""

@@ -14,6 +14,7 @@ from ..plan.model import GENERATED, INSIDE, Plan
 from ..wire.helpers import Attachment
 from ..wire.values import Mount
 from . import network_files, targets
+from .shims import Shim
 
 USUAL_DEVICES = ("/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom", "/dev/tty")
 USUAL_LINKS = {
@@ -114,15 +115,18 @@ def _mask(top: str) -> None:
         _put(_tmpfs(0o555) if os.path.isdir(path) else _bind("/dev/null", is_device=True), path)
 
 
-def make(top: str, plan: Plan, links: Sequence[tuple[str, str]]) -> dict[str, int]:
-    """Puts them together at `top`, a directory that is covered for this. Returns their trees by their targets."""
+def make(top: str, plan: Plan, links: Sequence[tuple[str, str]], init: Shim | None) -> dict[str, int]:
+    """Puts them together at `top`, a directory that is covered for this. Returns their trees by their targets.
+
+    `init` is the container's first process, if it has pids of its own.
+    """
     _put(_tmpfs(0o755), top)
     _fill_dev(top, plan, links)
     _fill_sys(top, plan.network)
     if limit := plan.memory_limit or plan.allocation.memory:
         _show_memory_limit(top, limit)
     with doing("mount /proc for the container", "the node hides parts of its own; add --pid host"):
-        _put(_bind("/proc") if plan.host_pid else syscalls.new_file_system("proc", {}), f"{top}/proc")
+        _put(init.answer() if init else _bind("/proc"), f"{top}/proc")
     if plan.is_filtered:
         _mask(top)
     return {

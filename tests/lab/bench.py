@@ -134,7 +134,9 @@ class Bench:
             asked = calls()
             job = self.user.start(f"{step} sh -c 'echo up; exec cat'")
             job.expect("(up\n){16}")
-            shims = nodes.admin("node1", "pgrep", "-f", "^(sdocker client|sdocker-keeper|\\S*squashfuse_ll)").split()
+            shims = nodes.admin(
+                "node1", "pgrep", "-f", "^(sdocker client|sdocker-keeper|sdocker-worker|\\S*squashfuse_ll)"
+            ).split()
             added = resident(shims, "Pss")
             job.finish()
             asked, started = calls() - asked, len(nodes.path("node1", "/run/lab/nvml-calls").read_text())

@@ -11,7 +11,7 @@ from .settings import NODES
 
 CRASH_SECONDS = (10, 30)
 RETRY_SECONDS = 0.3
-PROCESSES = ("sdocker-keeper", "squashfuse_ll")
+PROCESSES = ("sdocker-keeper", "sdocker-worker", "squashfuse_ll")
 DAEMONS = ("sdockerd", "slurmd")
 
 
