@@ -1,6 +1,6 @@
 /*
- * The programs `sdocker` and `sdocker-spank`. To start a container they have a fork of the job's keeper read their
- * command line (see cli/delegated.py), and then become the shim's client. For all else, and whenever that fork
+ * The programs `sdocker` and `sdocker-spank`. To start a container they have the job's keeper read their
+ * command line (see cli/delegated.py), and then become the shim's client. For all else, and whenever the keeper
  * declines, they become `_sdocker`, the Python script that pip puts beside them (see cli/entry.py).
  */
 #include <arpa/inet.h>
@@ -139,7 +139,7 @@ static bool send_task(int keeper, int description)
     int fds[SENT_FDS] = {description, open(".", O_PATH | O_CLOEXEC), STDERR_FILENO, open("/", O_PATH | O_CLOEXEC)};
     union rights rights = {.header = {.cmsg_len = CMSG_LEN(sizeof fds), .cmsg_level = SOL_SOCKET, .cmsg_type = SCM_RIGHTS}};
     memcpy(CMSG_DATA(&rights.header), fds, sizeof fds);
-    /* The keeper reads only the request. This message is for its fork. */
+    /* This message is for the thread that speaks for us. */
     struct msghdr message = {
         .msg_iov = &(struct iovec){" ", 1}, .msg_iovlen = 1, .msg_control = &rights, .msg_controllen = sizeof rights};
     return request(keeper, "Delegate") && sendmsg(keeper, &message, MSG_NOSIGNAL) > 0;

@@ -9,12 +9,14 @@ import signal
 import sys
 from collections.abc import Callable
 
+from ..common import delegation
 from ..common.errors import EXIT_FAILED, SdockerError, report
 
 
 def is_docker() -> bool:
     """Whether we were called by that name."""
-    return os.path.basename(sys.argv[0]) == "docker"
+    task = delegation.task.get()
+    return os.path.basename(task.called if task else sys.argv[0]) == "docker"
 
 
 def dispatch(words: list[str]) -> None:

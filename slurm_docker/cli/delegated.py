@@ -1,28 +1,31 @@
 """Reads a task's command line and gets its container, so that the task itself never starts Python.
 
-This runs in a child of the keeper's, which has the task's mounts but not its device filter. It answers entry.c with
-what the shim's client needs, or with an exit status. In any case that is out of the ordinary it just ends, and entry.c
-then starts Python in the task. What other modules import lazily is imported here, once for all children.
+This runs in a thread of the keeper's, which has the task's mounts but not its device filter: see common/delegation.py.
+It answers entry.c with what the shim's client needs, or with an exit status. In any case that is out of the ordinary it
+just hangs up, and entry.c then starts Python in the task. What other modules import lazily is imported here, so that a
+keeper that is a fork of sdockerd has it already.
 """
 
+import contextlib
 import csv  # noqa: F401
 import glob  # noqa: F401
 import os
 import socket
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 from typing import Any, NoReturn
 
 from .. import launcher
+from ..common import delegation, syscalls
+from ..common.delegation import Declined
 from ..common.errors import SdockerError, report
-from ..devices import observe
 from ..images import finder  # noqa: F401
 from ..images.callbacks import User
 from ..keeper.client import Keeper, need_of
 from ..mpi import wiring
 from ..rootfs import sources
 from ..task import run as client
-from ..wire import addresses, protocol, shim_protocol
+from ..wire import protocol, shim_protocol
 from . import flags, parts, run, spank
 from .options import parse
 
@@ -34,17 +37,44 @@ PATHS_PER_PROBE = 100
 STARTED, STARTED_WITHOUT_STDIN, FAILED, PROBE = b"S", b"N", b"F", b"P"
 
 
-def _decline() -> NoReturn:
-    os._exit(0)
+class Variables(MutableMapping[str, str]):
+    """Takes the place of `os.environ`, by which the standard library too then finds a task's own."""
+
+    def __init__(self, keepers: MutableMapping[str, str]) -> None:
+        self._keepers = keepers
+
+    def _table(self) -> MutableMapping[str, str]:
+        return task.variables if (task := delegation.task.get()) else self._keepers
+
+    def __getitem__(self, name: str) -> str:
+        return self._table()[name]
+
+    def __setitem__(self, name: str, value: str) -> None:
+        self._table()[name] = value
+
+    def __delitem__(self, name: str) -> None:
+        del self._table()[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._table())
+
+    def __len__(self) -> int:
+        return len(self._table())
+
+    def __or__(self, other: Mapping[str, str]) -> dict[str, str]:
+        return {**self, **other}
+
+    def copy(self) -> dict[str, str]:
+        return {**self}
 
 
 class DelegatedUser(User):
     def fetch(self, *_: Any) -> NoReturn:
         """Fetching takes the task's logins, and has to end when the task is signalled."""
-        _decline()
+        raise Declined
 
     def inventory(self) -> NoReturn:
-        _decline()
+        raise Declined
 
 
 def _probe(task: socket.socket, paths: Sequence[str]) -> list[tuple[int, int]]:
@@ -56,64 +86,77 @@ def _probe(task: socket.socket, paths: Sequence[str]) -> list[tuple[int, int]]:
     return [*zip(errors[::2], errors[1::2], strict=True)]
 
 
-def _take_tasks_place(task: socket.socket) -> tuple[list[str], dict[str, str], int]:
-    """Returns the program and its arguments, the variables, and the task's stderr."""
-    data, directory, errors, root = socket.recv_fds(task, 1, 4)[1]
+def _described(task: socket.socket, pid: int, data: int, warnings: list[bytes]) -> tuple[delegation.Task, list[str]]:
+    """Takes on the task's umask. Returns the task, and the program with its arguments."""
     size = os.fstat(data).st_size
-    if size > MAX_BYTES or not os.path.samestat(os.fstat(root), os.stat("/")):
-        _decline()
+    if size > MAX_BYTES:
+        raise Declined
     mask, parent, programs, count, *words = os.fsdecode(os.pread(data, size, 0)).split("\0")
     # Another installation's program may be of another release.
     if programs != os.path.realpath(os.path.dirname(sys.executable)) and programs != launcher.scripts_directory():
-        _decline()
-    host = dict(entry.split("=", 1) for entry in words[int(count) :] if "=" in entry[1:])
-    os.fchdir(directory)
+        raise Declined
     os.umask(int(mask))
-    observe.access_errors = lambda paths: _probe(task, paths)
-    # Setting each in the C library too would take a millisecond, and nothing here reads them there.
-    os.environ = host | {observe.PARENT: parent}  # type: ignore[assignment]  # noqa: B003
-    return words[: int(count)], host, errors
+    program, called, *arguments = words[: int(count)]
+    host = dict(entry.split("=", 1) for entry in words[int(count) :] if "=" in entry[1:])
+    described = delegation.Task(pid, int(parent), called, host, warnings.append, lambda paths: _probe(task, paths))
+    return described, [program, *arguments]
 
 
 def _wanted(words: Sequence[str], host: Mapping[str, str]) -> tuple[client.ContainerSpec, bytes]:
-    program, *sys.argv = words
-    arguments = sys.argv[1:]
+    program, *arguments = words
     if program == "sdocker-spank":
         if parts.PARTS in host or spank.Settings(host).text("SAVE"):
-            _decline()
+            raise Declined
         return spank.build(spank.own_command(arguments, host), host), STARTED
     options, rest = parse(flags.RUN, arguments[1:], "run")
     if any(name in options for name in FOR_THE_TASK) or "".join(rest[:1]).startswith(("/dev/", "/proc/")):
-        _decline()
+        raise Declined
     answer = STARTED_WITHOUT_STDIN if run.closes_stdin(options) else STARTED
     return run.from_words(options, rest, host, arguments[1:]), answer
 
 
-def act(task: socket.socket, keeper: socket.socket, pid: int) -> None:
-    """`pid` is the task's."""
-    is_lasting = os.environ[addresses.SCOPE] == addresses.JOB
-    os.sched_setaffinity(0, affinity := os.sched_getaffinity(pid))
-    wiring.task = str(pid)
-    words, host, errors = _take_tasks_place(task)
-    # Until it is clear that the task won't do all this again.
-    os.dup2(os.memfd_create("warnings"), 2)
+def _speak(task: socket.socket, keeper: socket.socket, pid: int, is_lasting: bool, held: contextlib.ExitStack) -> None:
+    fds = socket.recv_fds(task, 1, 4)[1]
+    held.callback(protocol.close_all, fds)
+    for fd in fds:
+        os.set_inheritable(fd, False)
+    data, directory, errors, root = fds
+    if not os.path.samestat(os.fstat(root), os.stat("/")):
+        raise Declined
+    syscalls.unshare(syscalls.DIRECTORIES)
+    os.fchdir(directory)
+    # They wait until it is clear that the task won't do all this again.
+    warnings: list[bytes] = []
+    described, words = _described(task, pid, data, warnings)
+    delegation.task.set(described)
+    host = described.variables
     wanted, answer = _wanted(words, host)
     is_misplaced = need_of(wanted.request) != "step" and not is_lasting
-    # A keeper in a task's own cpuset can't take another task's CPUs.
-    lacks_cpus = wanted.request.cpus and os.sched_getaffinity(0) != affinity
-    if client.needs_the_task(wanted) or wiring.has_own_order(host) or is_misplaced or lacks_cpus:
-        _decline()
+    if client.needs_the_task(wanted) or wiring.has_own_order(host) or is_misplaced:
+        raise Declined
     sources.check(wanted.request.mounts, wanted.process.creatable)
-    warnings = os.pread(2, 65536, 0)
-    os.dup2(errors, 2)
-    os.write(2, warnings)
+    if warnings:
+        os.write(errors, b"".join(warnings))
+    delegation.task.set(described._replace(write=lambda lines: os.write(errors, lines)))
+    node = Keeper(DelegatedUser(quiet=wanted.request.quiet), connection=keeper)
+    held.callback(protocol.close_all, node.handles)
     try:
-        node = Keeper(DelegatedUser(quiet=wanted.request.quiet), connection=keeper)
-        fds, spec, options = client.start_for(pid, wanted, host, node)
+        handles, spec, options = client.start_for(pid, wanted, host, node)
     except protocol.Hangup:
-        _decline()
+        raise Declined from None
     except SdockerError as error:
         report(error)
         task.send(FAILED)
     else:
-        socket.send_fds(task, [answer + f"{options}\0{launcher.PROGRAM}".encode()], [*fds, shim_protocol.as_file(spec)])
+        held.callback(protocol.close_all, handles)
+        handles.append(shim_protocol.as_file(spec))
+        socket.send_fds(task, [answer + f"{options}\0{launcher.PROGRAM}".encode()], handles)
+
+
+def act(task: socket.socket, keeper: socket.socket, pid: int, is_lasting: bool) -> None:
+    """Must have a thread to itself. `pid` is the task's, and `is_lasting` says whether the keeper outlasts steps."""
+    if not isinstance(os.environ, Variables):
+        os.environ = Variables(os.environ)  # type: ignore[assignment]  # noqa: B003
+    # Whatever has gone wrong, the task meets it again, and reports it.
+    with task, keeper, contextlib.suppress(Declined, Exception), contextlib.ExitStack() as held:
+        _speak(task, keeper, pid, is_lasting, held)

@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Sequence
 
+from ..common import delegation
 from ..common.errors import SdockerError, tell
 from ..common.units import parse_ranges
 from ..wire.run import GpuChoice
@@ -13,14 +14,14 @@ from ..wire.run import GpuChoice
 def cpu_count(text: str) -> int:
     if not re.fullmatch(r"[0-9]{1,6}(\.[0-9]*)?|\.[0-9]+", text):
         raise SdockerError(f"--cpus {text}: not a number of CPUs", "write 2, or 0.5")
-    count, own = math.ceil(float(text)), len(os.sched_getaffinity(0))
+    count, own = math.ceil(float(text)), len(os.sched_getaffinity(delegation.pid()))
     if count > own:
         tell(f"warning: --cpus {text} is more than the task's {own}; ask Slurm for more with --cpus-per-task")
     return count
 
 
 def cpuset(text: str) -> tuple[int, ...]:
-    own = os.sched_getaffinity(0)
+    own = os.sched_getaffinity(delegation.pid())
     listed = ",".join(map(str, sorted(own)))
     try:
         asked = parse_ranges(text)

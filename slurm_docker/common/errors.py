@@ -3,6 +3,8 @@
 import contextlib
 import os
 
+from . import delegation
+
 EXIT_FAILED = 125
 
 
@@ -51,8 +53,12 @@ class OutsideJob(SdockerError):
 
 def tell(text: str) -> None:
     """One write, so that the lines of several ranks don't mix."""
+    lines = "".join(f"sdocker: {line}\n" for line in text.splitlines()).encode(errors="replace")
     with contextlib.suppress(OSError):
-        os.write(2, "".join(f"sdocker: {line}\n" for line in text.splitlines()).encode(errors="replace"))
+        if task := delegation.task.get():
+            task.write(lines)
+        else:
+            os.write(2, lines)
 
 
 def report(error: SdockerError) -> None:

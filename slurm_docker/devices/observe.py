@@ -3,8 +3,9 @@
 import errno
 import os
 import zlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
+from ..common import delegation
 from ..common.units import clean_path
 from ..mpi import wiring
 from ..wire.run import MAX_CHANNELS, TaskView
@@ -22,8 +23,6 @@ SENT = (
     "SLURM_GPUS_ON_NODE",
     "PMIX_NAMESPACE",
 )
-# Set where this process only speaks for the task.
-PARENT = "_SDOCKER_TASKS_PARENT"
 
 
 def environment() -> dict[str, str]:
@@ -56,9 +55,10 @@ def _own_access_errors(paths: Sequence[str]) -> list[tuple[int, int]]:
     return [(error(path, os.R_OK), error(path, os.W_OK)) for path in paths]
 
 
-# For each device, the errnos that the task gets for reading and for writing. A cgroup answers EPERM, a mode EACCES.
-# A process that only speaks for the task puts a function here that asks the task.
-access_errors: Callable[[Sequence[str]], list[tuple[int, int]]] = _own_access_errors
+def access_errors(paths: Sequence[str]) -> list[tuple[int, int]]:
+    """Returns the errnos that the task gets for reading and for writing each. A cgroup answers EPERM, a mode EACCES."""
+    speaks_for = delegation.task.get()
+    return speaks_for.access_errors(paths) if speaks_for else _own_access_errors(paths)
 
 
 def _launch(env: Mapping[str, str], argv: Sequence[str]) -> tuple[str, str]:
@@ -66,10 +66,8 @@ def _launch(env: Mapping[str, str], argv: Sequence[str]) -> tuple[str, str]:
     if own is None or own.size == "1":
         return "", ""
     # Hydra names no launch, but its ranks on a node have one parent.
-    return (
-        f"{own.launch or os.environ.get(PARENT) or os.getppid()}:{zlib.crc32(os.fsencode(chr(0).join(argv))):x}",
-        own.rank,
-    )
+    parent = speaks_for.parent if (speaks_for := delegation.task.get()) else os.getppid()
+    return f"{own.launch or parent}:{zlib.crc32(os.fsencode(chr(0).join(argv))):x}", own.rank
 
 
 def _numbered(directory: str, start: str) -> list[str]:

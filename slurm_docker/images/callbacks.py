@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from ..common.errors import SdockerError, tell
 from ..devices import observe
+from ..wire import protocol
 from ..wire.run import RunRequest
 from ..wire.values import Image, Login
 from .index import Stored, Stores
@@ -56,10 +57,14 @@ class User:
         from . import files, finder
 
         image = finder.Finder(self, request).image()
-        handles = []
-        for part in image.parts:
-            name, handle = files.handle(part)
-            handles.append(handle)
-            if name != part:
-                raise SdockerError(f"{image.name} has changed while its container started", "try again")
+        handles: list[int] = []
+        try:
+            for part in image.parts:
+                name, handle = files.handle(part)
+                handles.append(handle)
+                if name != part:
+                    raise SdockerError(f"{image.name} has changed while its container started", "try again")
+        except SdockerError:
+            protocol.close_all(handles)
+            raise
         return image, handles

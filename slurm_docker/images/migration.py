@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable
 
+from ..common import delegation
 from ..common.errors import SdockerError
 from ..wire.store import Places
 from . import claims, writing
@@ -14,6 +15,7 @@ def migrated(stored: Stored, places: Places, progress: Callable[[str], None]) ->
     store = stored.store
     if not os.access(store.path, os.W_OK):
         return stored
+    delegation.leave_to_task()
 
     def work(tell: Callable[[str], None]) -> None:
         with writing.opened(store, places) as writer:

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable
 
+from ..common import delegation
 from ..common.errors import SdockerError, tell
 from ..plan import references
 from ..wire import config as policy
@@ -75,6 +76,7 @@ def listing(config: Config) -> list[NodeImage]:
 
 def _move_to_own_store(image: NodeImage, config: Config, progress: Callable[[str], None]) -> Stored:
     """Takes a private image of release 0.1 out of Docker. Its tag there goes only when the store has all of it."""
+    delegation.leave_to_task()
     from . import archives, claims, writing
 
     stores = Stores(places.of_node(config))

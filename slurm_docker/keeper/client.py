@@ -93,7 +93,7 @@ def _show(data: bytes, stream: int) -> None:
 
 class Keeper:
     def __init__(self, user: User | None = None, need: Need = "any", connection: socket.socket | None = None) -> None:
-        """With a `connection`, this process is a child of that keeper's, and has its mounts."""
+        """With a `connection`, this is a thread of that keeper's, and has its mounts."""
         self.user = user or User()
         self.mode = "site" if sdockerd.is_installed() else "user"
         # The descriptors that came with the answers.
@@ -110,8 +110,10 @@ class Keeper:
             (tell if progress.is_warning else self.user.progress)(progress.line)
         elif frame.holds(protocol.AskImage):
             image, parts = self.user.image(self._request)
-            protocol.send(self.connection, image, parts)
-            protocol.close_all(parts)
+            try:
+                protocol.send(self.connection, image, parts)
+            finally:
+                protocol.close_all(parts)
         elif frame.holds(protocol.UsableDevices):
             paths = schema.load(protocol.UsableDevices, frame.body).paths
             protocol.send(self.connection, protocol.UsableDevices(tuple(self.user.usable(paths))))

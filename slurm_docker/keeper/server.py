@@ -15,7 +15,6 @@ import traceback
 from collections.abc import Callable, Sequence
 from typing import NoReturn
 
-from ..common import forks
 from ..common.errors import SdockerError
 from ..devices import observe
 from ..plan import references
@@ -35,8 +34,7 @@ from .job import Job
 from .services import Services
 
 HOUSEKEEPING_SECONDS = 10
-# Reads a task's command line in a child, given the task's socket, a socket to us, and the task's pid.
-# This is the one import that points up. It is loaded now, so that every child has it.
+# Reads a task's command line for it. This is the one import that points up.
 delegated = importlib.import_module("..cli.delegated", __package__)
 
 
@@ -68,21 +66,16 @@ class Keeper:
         self._awaits_first_step = self._is_sites
 
     def _hand_to_delegate(self, connection: Connection, cleanup: contextlib.ExitStack) -> None:
-        """The task stays the caller, and from here on a child of ours speaks for it."""
+        """The task stays the caller, and from here on another thread speaks for it."""
         if not policy.read().tasks.delegate or not _has_our_mounts(connection.pid):
             raise protocol.Hangup("the task has to read its command line itself")
         ours, theirs = socket.socketpair()
-        with theirs, connection.socket as task:
-            connection.socket = cleanup.enter_context(ours)
-            child = os.fork()
-            if child == 0:
-                try:
-                    forks.close_all_but([task.fileno(), theirs.fileno()])
-                    os.environ[addresses.SCOPE] = addresses.JOB if self._is_lasting else self._place.step
-                    delegated.act(task, theirs, connection.pid)
-                finally:
-                    os._exit(0)
-        threading.Thread(target=os.waitpid, args=(child, 0), daemon=True).start()
+        task = socket.socket(fileno=connection.socket.detach())
+        speaker = threading.Thread(target=delegated.act, args=(task, theirs, connection.pid, self._is_lasting))
+        speaker.start()
+        # If we ended first, it could not tell the task why we have refused.
+        cleanup.callback(speaker.join)
+        connection.socket = cleanup.enter_context(ours)
 
     def _converse(self, connection: Connection, cleanup: contextlib.ExitStack, farewell: contextlib.ExitStack) -> None:
         frame = protocol.receive(connection.socket, protocol.MAX_REQUEST)

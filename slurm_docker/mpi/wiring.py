@@ -6,7 +6,7 @@ import zlib
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from ..common import kernel
+from ..common import delegation, kernel
 from ..slurm.conf import expand
 from ..wire.values import Mount
 
@@ -15,8 +15,6 @@ FIRST_PORT, PORTS = 20000, 9973
 # If a rank dies while a peer is looking it up, the PMIx 5.0 server in mpirun can crash or deadlock.
 # With this, jobs of up to that many ranks do their look-ups in MPI_Init.
 EARLY_LOOKUPS = {"OMPI_MCA_mpi_add_procs_cutoff": "1024"}
-# A process that only speaks for the task puts the task's pid here.
-task = "self"
 
 
 class Rank(NamedTuple):
@@ -29,7 +27,7 @@ class Rank(NamedTuple):
 
 
 def _own_cgroups() -> str:
-    return os.fsdecode(kernel.read(f"/proc/{task}/cgroup"))
+    return os.fsdecode(kernel.read(f"/proc/{delegation.pid() or 'self'}/cgroup"))
 
 
 def rank(env: Mapping[str, str]) -> Rank | None:

@@ -9,8 +9,6 @@ of_sites_keeper = site.keeper_socket
 # The scope of a keeper that lasts as long as its job. Any other has its step's name.
 JOB = "job"
 BATCH = "batch"
-# The variable by which a keeper tells its children its scope.
-SCOPE = "_SDOCKER_KEEPERS_SCOPE"
 
 
 def own_directory() -> str:

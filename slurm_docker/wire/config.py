@@ -1,5 +1,6 @@
 """The site's policy: one TOML file. conf/config.toml describes every key."""
 
+import functools
 import os
 import re
 from collections.abc import Callable
@@ -149,6 +150,7 @@ class Config:
     audit: Audit = Audit()
 
 
+@functools.lru_cache(maxsize=1)
 def parse(data: bytes) -> Config:
     return parse_with(_of_table, data)
 
