@@ -115,6 +115,7 @@ def find(client: socket.socket, uid: int, text: str, config: Config) -> None:
     protocol.send(client, protocol.Done(NodeImages(tuple(found))))
     # Docker is awake just now, so this is the time to free what it no longer has.
     if _is_update_due() and os.path.isdir(site.node_store(config)):
+        client.shutdown(socket.SHUT_RDWR)
         update_store("", config)
 
 

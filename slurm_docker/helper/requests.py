@@ -1,6 +1,7 @@
-"""One connection, in a fork of its own: reads the request, checks the caller, and answers."""
+"""One connection, in a fork of its own: reads each request, checks the caller, and answers."""
 
 import logging
+import os
 import socket
 import time
 
@@ -11,7 +12,6 @@ from .callers import Caller
 from .policy import Policy
 
 MAX_REQUEST = 32 * 1024
-REQUEST_SECONDS = 10
 log = logging.getLogger(__name__)
 
 
@@ -54,15 +54,38 @@ def _answer(client: socket.socket, caller: Caller, frame: protocol.Frame, policy
         raise SdockerError(f"sdockerd knows no request {frame.kind[:40]!r}", "after an upgrade, restart sdockerd")
 
 
-def serve(client: socket.socket, policy: Policy, delay: float) -> None:
+def _await_turn(parent: int) -> None:
+    """Has a further request counted against its user's rate. If sdockerd has been stopped, we end too."""
+    try:
+        os.write(parent, b"?")
+        time.sleep(float(os.read(parent, 64)))
+    except (ConnectionError, ValueError):
+        os._exit(0)
+
+
+def _next_request(client: socket.socket) -> protocol.Frame:
+    frame = protocol.receive(client, MAX_REQUEST, site.REQUEST_SECONDS)
+    # The job may be suspended, and a client that reads nothing costs only its own user.
+    client.settimeout(None)
+    return frame
+
+
+def serve(client: socket.socket, policy: Policy, delay: float, parent: int) -> None:
     try:
         pidfd = callers.open_peer(client)
         if delay:
             time.sleep(delay)
-        frame = protocol.receive(client, MAX_REQUEST, REQUEST_SECONDS)
-        # The job may be suspended, and a client that reads nothing costs only its own user.
-        client.settimeout(None)
-        _answer(client, Caller(callers.credentials(client), pidfd), frame, policy)
+        frame = _next_request(client)
+        while True:
+            caller = Caller(callers.credentials(client), pidfd)
+            _answer(client, caller, frame, policy)
+            if not any(map(frame.holds, site.RECURRING)):
+                return
+            if caller.user_namespace is not None:
+                os.close(caller.user_namespace)
+            frame = _next_request(client)
+            _await_turn(parent)
+            policy.refresh()
     except (protocol.Hangup, ProcessLookupError):
         refuse(client, SdockerError("the process that asked sdockerd has ended"))
     except SdockerError as error:

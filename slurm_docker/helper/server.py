@@ -61,12 +61,12 @@ class Server:
         self._schedule = Schedule()
         self._poller = select.poll()
         self._poller.register(listener, select.POLLIN)
-        # Each fork holds a pipe open until it ends, or becomes a keeper. These are our ends, and whom the forks serve.
+        # Each fork holds a socket open until it ends, or becomes a keeper. These are our ends, and whom they serve.
         self._forks: dict[int, Hashable] = {}
         self._counts: collections.Counter[Hashable] = collections.Counter()
 
-    def _fork(self, user: Hashable, work: Callable[[], None], *kept: int) -> None:
-        ours, theirs = os.pipe()
+    def _fork(self, user: Hashable, work: Callable[[int], None], *kept: int) -> None:
+        ours, theirs = (end.detach() for end in socket.socketpair())
         self._forks[ours] = user
         self._counts[user] += 1
         self._poller.register(ours, select.POLLIN)
@@ -76,14 +76,20 @@ class Server:
                     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGALRM, signal.SIGCHLD):
                         signal.signal(number, signal.SIG_DFL)
                     syscalls.close_all_but([theirs, *kept])
-                    work()
+                    work(theirs)
         finally:
             os.close(theirs)
 
-    def _forget(self, pipe: int) -> None:
-        self._poller.unregister(pipe)
-        self._counts[self._forks.pop(pipe)] -= 1
-        os.close(pipe)
+    def _hear(self, fork: int) -> None:
+        """A fork has ended, or asks how long a further request on its connection has to wait."""
+        with contextlib.suppress(ConnectionError):
+            if os.read(fork, 1):
+                delay = self._rates.delay(self._forks[fork], self._policy.last_valid.limits, time.monotonic())
+                os.write(fork, repr(delay).encode())
+                return
+        self._poller.unregister(fork)
+        self._counts[self._forks.pop(fork)] -= 1
+        os.close(fork)
 
     def _admit(self, connection: socket.socket) -> None:
         self._policy.refresh()
@@ -94,7 +100,7 @@ class Server:
             message = f"you have {self._counts[user]} requests open on this node, the site's limit"
             raise SdockerError(message, "wait for some to end")
         delay = self._rates.delay(user, config.limits, time.monotonic())
-        self._fork(user, lambda: requests.serve(connection, self._policy, delay), connection.fileno())
+        self._fork(user, lambda parent: requests.serve(connection, self._policy, delay, parent), connection.fileno())
 
     def _accept(self) -> None:
         connection, _ = self._listener.accept()
@@ -109,7 +115,7 @@ class Server:
     def _sweep(self) -> None:
         self._policy.refresh()
         if not self._counts[SWEEPER] and (work := self._schedule.due(self._policy)):
-            self._fork(SWEEPER, work)
+            self._fork(SWEEPER, lambda _: work())
 
     def run(self) -> None:
         next_sweep = 0.0
@@ -120,7 +126,7 @@ class Server:
                     self._sweep()
                 for fd, _ in self._poller.poll(SWEEP_SECONDS * 1000):
                     if fd in self._forks:
-                        self._forget(fd)
+                        self._hear(fd)
                     else:
                         self._accept()
             except OSError as error:

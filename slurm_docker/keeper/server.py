@@ -20,7 +20,7 @@ from ..devices import observe
 from ..plan import references
 from ..rootfs.namespaces import Namespaces
 from ..slurm import cgroups, steps
-from ..wire import addresses, protocol
+from ..wire import addresses, protocol, sdockerd
 from ..wire import config as policy
 from ..wire.operations import ListContainers
 from ..wire.run import RunRequest
@@ -236,6 +236,7 @@ def serve(
     gc.enable()
     os.umask(0o022)
     os.chdir("/")
+    sdockerd.spare.want()
     # Whoever can take this lock knows that we have died, and may remove the directory.
     fcntl.flock(os.open(directory, os.O_RDONLY) if lock is None else lock, fcntl.LOCK_EX)
     place = cgroups.locate(cgroups.of_process(os.getpid())) or cgroups.Place(int(os.environ["SLURM_JOB_ID"]), scope, "")

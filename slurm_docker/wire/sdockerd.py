@@ -1,5 +1,6 @@
 """Asks sdockerd, on a node where the site runs it."""
 
+import collections
 import contextlib
 import os
 import socket
@@ -82,10 +83,47 @@ def _answer(request: object) -> Iterator[tuple[socket.socket, protocol.Frame]]:
         time.sleep(0.1)
 
 
+class _Spare:
+    """A connection that sdockerd's fork still listens to. Using it again spares a start the fork."""
+
+    def __init__(self) -> None:
+        self._is_wanted = False
+        self._held: collections.deque[tuple[socket.socket, float]] = collections.deque()
+
+    def want(self) -> None:
+        """For a keeper, which asks again and again."""
+        self._is_wanted = True
+        os.register_at_fork(after_in_child=self._held.clear)
+
+    def keep(self, connection: socket.socket) -> None:
+        if self._is_wanted and not self._held:
+            self._held.append((connection.dup(), time.monotonic() + requests.REQUEST_SECONDS / 2))
+
+    def ask(self, request: object) -> protocol.Frame | None:
+        """Returns None if a new connection is needed."""
+        with contextlib.suppress(IndexError, protocol.Hangup):
+            connection, until = self._held.pop()
+            with connection:
+                # Later, sdockerd's complaint about the silence may be waiting.
+                if time.monotonic() < until:
+                    protocol.send(connection, request)
+                    frame = _receive(connection)
+                    self.keep(connection)
+                    return frame
+        return None
+
+
+spare = _Spare()
+
+
 def ask(request: object) -> object:
     """Returns the result as JSON has it."""
-    with _answer(request) as (_, frame):
-        return schema.load(protocol.Done, frame.body).result
+    is_recurring = isinstance(request, requests.RECURRING)
+    if not (is_recurring and (frame := spare.ask(request))):
+        with _answer(request) as (connection, frame):
+            if is_recurring:
+                spare.keep(connection)
+    return schema.load(protocol.Done, frame.body).result
 
 
 def download(request: object) -> Iterator[bytes]:

@@ -1,6 +1,7 @@
 """The requests that sdockerd takes, and the places where it leaves things for users. helper/ has the handlers.
 
-A connection carries one request. The answer is Done, with the result that the request's docstring names, or Failure.
+A connection carries one request, or any number of those that are RECURRING. The answer is Done, with the result that
+the request's docstring names, or Failure.
 """
 
 from typing import Annotated
@@ -11,6 +12,8 @@ from .config import Config
 RUN = "/run/sdocker"
 KEEPERS = f"{RUN}/keepers"
 INVENTORY = f"{RUN}/gpus.json"
+# How long sdockerd waits for a request.
+REQUEST_SECONDS = 10
 
 
 def keeper_socket(job: int, uid: int, gid: int) -> str:
@@ -104,3 +107,7 @@ class SavePrivateImage:
 @dataclass(frozen=True)
 class RemovePrivateImage:
     name: str
+
+
+# Every start sends these. They change nothing about the fork that answers them, which then waits for a further request.
+RECURRING = (FindNodeImages, AppendAudit)
