@@ -10,12 +10,15 @@ from typing import NoReturn
 from ..common.errors import SdockerError
 from ..keeper.connection import Connection as Caller
 from ..slurm import cgroups
-from . import system
+from . import containers, creation, execs, output, stdio, system
 from .connection import Connection
 from .http import Answer, Forbidden, Request, Routes, Unserved
 
 ROUTES: list[Routes] = [
     system.route,
+    containers.route,
+    execs.route,
+    output.route,
 ]
 # A client may keep a few open for each of its sandboxes.
 MAX_CONNECTIONS = 4096
@@ -45,6 +48,7 @@ def _attend(peer: socket.socket, place: cgroups.Place, places: threading.Semapho
     try:
         with peer:
             Connection(peer, answer if _is_allowed(peer, place) else refuse).serve()
+            stdio.hang_up(peer)
     finally:
         places.release()
 
@@ -62,7 +66,8 @@ def _outlast_signals() -> None:
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
 
 
-def serve(listening: int) -> NoReturn:
+def serve(listening: int, read: creation.Reader) -> NoReturn:
+    ROUTES.insert(0, creation.routes(read))
     os.set_inheritable(listening, False)
     listener = socket.socket(fileno=listening)
     _outlast_signals()

@@ -1,20 +1,26 @@
 """A container in the fields of Docker's `ps` and `inspect`. These are public, so they are spelled out."""
 
+import contextlib
 import datetime
+import json
 import os
 import re
+import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..common.errors import SdockerError
-from ..common.units import since
+from ..common.units import parse_duration, since
 from ..plan import command, references, settings
 from ..wire.operations import ContainerInfo, Health
 from ..wire.run import Process, RunRequest
 from ..wire.values import Mount, Port
 from . import network_views
 
-FILTERS = ("id", "name", "label", "status", "exited", "health", "ancestor", "network")
+NEVER = "0001-01-01T00:00:00Z"
+# Of the fields that a container was created with, these are shown as they came. The others have the image's merged in.
+READ_BACK = ("AttachStdin", "AttachStdout", "AttachStderr", "Cmd", "Entrypoint", "Image", "NetworkDisabled")
+FILTERS = ("id", "name", "label", "status", "exited", "health", "ancestor", "network", "volume")
 
 
 def image_name(name: str) -> str:
@@ -43,7 +49,7 @@ def seconds(moment: str) -> float:
 
 
 def _stamp(moment: str) -> str:
-    return moment.replace("+00:00", "Z") or "0001-01-01T00:00:00Z"
+    return moment.replace("+00:00", "Z") or NEVER
 
 
 def status(container: ContainerInfo) -> str:
@@ -59,6 +65,20 @@ def status(container: ContainerInfo) -> str:
     return text
 
 
+def has_label(labels: Mapping[str, str], text: str) -> bool:
+    key, equals, value = text.partition("=")
+    return key in labels and (not equals or labels[key] == value)
+
+
+def _moment(text: str) -> float:
+    """Reads seconds since 1970, a date, or how long ago."""
+    with contextlib.suppress(ValueError):
+        return float(text)
+    with contextlib.suppress(ValueError):
+        return seconds(text.replace("Z", "+00:00"))
+    return time.time() - parse_duration(text, "the filter until") / settings.SECOND
+
+
 def matches(container: ContainerInfo, filters: Mapping[str, Sequence[str]]) -> bool:
     labels, image = container.metadata.labels, container.plan.image
 
@@ -68,9 +88,13 @@ def matches(container: ContainerInfo, filters: Mapping[str, Sequence[str]]) -> b
                 return any(re.search(value, name) for name in (container.name, f"/{container.name}"))
             except re.error as error:
                 raise SdockerError(f"--filter name={value}: {error}", "it is a regular expression") from None
+        if key == "until":
+            return seconds(container.created) < _moment(value)
         return {
             "id": container.id.startswith(value),
-            "label": value in labels or value in (f"{name}={text}" for name, text in labels.items()),
+            "label": has_label(labels, value),
+            "label!": not has_label(labels, value),
+            "volume": any(value in (mount.volume, mount.target) for mount in container.plan.mounts),
             "network": any(value in (link.endpoint.network, link.network_id) for link in container.links),
             "status": value == container.state,
             "health": value == (container.health.status if container.health else "none"),
@@ -115,12 +139,29 @@ def _user(container: ContainerInfo, request: RunRequest) -> str:
     return "0:0" if plan.root else f"{(plan.account or plan.identity).uid}:{(plan.account or plan.identity).gid}"
 
 
+def _asked(process: Process) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Returns the Config and the HostConfig that a client of the API has set."""
+    config = json.loads(process.asked or "{}")
+    host = config.pop("HostConfig", None) or {}
+    return config, {key: value for key, value in host.items() if value not in (None, "")}
+
+
+def console_size(process: Process) -> tuple[int, int]:
+    match _asked(process)[1].get("ConsoleSize"):
+        case [int(rows), int(columns)] if 0 < min(rows, columns) <= max(rows, columns) < 2**15:
+            return rows, columns
+    return 0, 0
+
+
 def _config(container: ContainerInfo, request: RunRequest, process: Process) -> dict[str, Any]:
     plan, image = container.plan, container.plan.image
     env = process.env | {name: value for name, value in image.env.items() if name not in process.env}
     keeps_entrypoint = process.entrypoint is None
     check = settings.merged_check(container.metadata.health_check, image.health_check)
-    return {
+    asked = _asked(process)[0]
+    unset = [text for text in asked.get("Env") or () if "=" not in text]
+    volumes = [*image.volumes, *(asked.get("Volumes") or ())]
+    config = {
         "Hostname": plan.hostname or os.uname().nodename,
         "Domainname": "",
         "User": _user(container, request),
@@ -131,21 +172,54 @@ def _config(container: ContainerInfo, request: RunRequest, process: Process) -> 
         "Tty": process.tty,
         "OpenStdin": process.open_stdin,
         "StdinOnce": process.stdin_once,
-        "Env": [f"{name}={value}" for name, value in env.items()],
+        "Env": [*(f"{name}={value}" for name, value in env.items()), *unset],
         "Cmd": process.arguments or (image.command if keeps_entrypoint else None) or None,
         "Healthcheck": settings.health_settings(check) or None,
         "Image": image_name(image.name),
-        "Volumes": {path: {} for path in image.volumes} or None,
+        "Volumes": {path: {} for path in volumes} or None,
         "WorkingDir": request.workdir or image.workdir if request.front_end == "docker" else plan.workdir,
         "Entrypoint": (image.entrypoint if keeps_entrypoint else [*filter(None, [process.entrypoint])]) or None,
         "Labels": container.metadata.labels,
         "StopTimeout": container.metadata.stop_seconds,
+        "StopSignal": asked.get("StopSignal") or image.stop_signal,
     }
+    if asked.get("Entrypoint"):
+        config["Cmd"] = None
+    return config | {key: asked[key] for key in READ_BACK if asked.get(key) not in (None, [], "")}
 
 
 def _mount(mount: Mount) -> dict[str, Any]:
     fields = {"Type": mount.kind, "Source": mount.source, "Destination": mount.target, "RW": not mount.read_only}
+    fields["Mode"] = "ro" if mount.read_only else ""
+    fields["Propagation"] = "" if mount.kind != "bind" else "rslave" if mount.follows_host else "rprivate"
     return fields | {"Name": mount.volume, "Driver": "local" if mount.volume else ""}
+
+
+def _mounts(container: ContainerInfo) -> list[dict[str, Any]]:
+    return [_mount(mount) for mount in container.plan.mounts if mount.kind in ("bind", "volume", "tmpfs")]
+
+
+def summary(container: ContainerInfo) -> dict[str, Any]:
+    """Returns its entry in the API's list."""
+    ports = [
+        {"IP": port.address or "0.0.0.0", "PrivatePort": port.inside, "PublicPort": port.outside, "Type": "tcp"}
+        for port in container.ports
+    ]
+    return {
+        "Id": container.id,
+        "Names": [f"/{container.name}"],
+        "Image": image_name(container.plan.image.name),
+        "ImageID": container.plan.image.id,
+        "Command": command_line(container),
+        "Created": int(seconds(container.created)),
+        "Ports": ports,
+        "Labels": container.metadata.labels,
+        "State": container.state,
+        "Status": status(container),
+        "HostConfig": {"NetworkMode": container.plan.network},
+        "NetworkSettings": {"Networks": network_views.endpoints(container)},
+        "Mounts": _mounts(container),
+    }
 
 
 def inspection(container: ContainerInfo) -> dict[str, Any]:
@@ -153,6 +227,7 @@ def inspection(container: ContainerInfo) -> dict[str, Any]:
     plan, metadata = container.plan, container.metadata
     request, process = container.settings.request, container.settings.process
     path, *arguments = _argv(container)
+    asked = _asked(process)[1]
     return {
         "Id": container.id,
         "Created": _stamp(container.created),
@@ -178,9 +253,10 @@ def inspection(container: ContainerInfo) -> dict[str, Any]:
             "RestartPolicy": {"Name": "no", "MaximumRetryCount": 0},
             "ExtraHosts": [":".join(entry) for entry in request.extra_hosts] or None,
             "CpusetCpus": plan.allocation.cpus,
-            "LogConfig": {"Type": plan.log_driver},
-        },
-        "Mounts": [_mount(mount) for mount in plan.mounts if mount.kind in ("bind", "volume", "tmpfs")],
+        }
+        | asked
+        | {"LogConfig": {"Type": plan.log_driver, "Config": asked.get("LogConfig", {}).get("Config") or {}}},
+        "Mounts": _mounts(container),
         "Config": _config(container, request, process),
         "NetworkSettings": network_views.settings(container, request),
         "Slurm": {"Job": plan.allocation.job, "Step": plan.allocation.step, "Gpus": [gpu.uuid for gpu in plan.gpus]},

@@ -5,8 +5,14 @@ from collections.abc import Sequence
 from ..common.errors import SdockerError
 from ..common.frozen import replace
 from ..devices import observe
+from ..task.run import ContainerSpec
 from . import flags, run
 from .options import parse
+
+
+def for_the_api(words: Sequence[str]) -> ContainerSpec:
+    """Reads the flags that a request's fields stand for."""
+    return run.build(*parse(flags.RUN, words, "create"), observe.environment(), ())
 
 
 def main(words: Sequence[str]) -> None:

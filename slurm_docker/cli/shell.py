@@ -82,9 +82,9 @@ def _is_directory(words: Sequence[str]) -> bool:
 @click.command("as-docker", context_settings={"allow_interspersed_args": False})
 @click.argument("words", nargs=-1, metavar="[COMMAND... | DIRECTORY]")
 def as_docker(words: tuple[str, ...]) -> None:
-    """Run a command for which `docker` and Docker's socket mean sdocker.
+    """Make `docker` and Docker's socket mean sdocker.
 
-    With no command it prints the lines for a shell:  eval "$(sdocker as-docker)"
+    It runs COMMAND so. With none, it prints the lines for a shell:  eval "$(sdocker as-docker)"
     The link named docker goes into DIRECTORY, by default ~/.local/share/sdocker/bin.
     """
     if words and not _is_directory(words):
@@ -112,8 +112,10 @@ def compose_as_docker(words: Sequence[str]) -> NoReturn:
 def api(listener: int) -> None:
     """Serve Docker's API. The job's keeper runs this."""
     from ..api import server
+    from . import create
 
-    server.serve(listener)
+    sys.argv[0] = "docker"
+    server.serve(listener, create.for_the_api)
 
 
 @click.command()

@@ -1,11 +1,14 @@
 """The one kind of failure that users see: what went wrong, and what to do next."""
 
 import contextlib
+import contextvars
 import os
+from collections.abc import Iterator
 
 from . import delegation
 
 EXIT_FAILED = 125
+_collecting: contextvars.ContextVar[list[str] | None] = contextvars.ContextVar("collecting", default=None)
 
 
 class SdockerError(Exception):
@@ -17,6 +20,10 @@ class SdockerError(Exception):
 
 class NotFound(SdockerError):
     """No container or image has this name. Docker's commands end with 1 for that."""
+
+
+class NoImage(NotFound):
+    """A container's image is not there, and was not to be pulled."""
 
 
 class NotRunning(NotFound):
@@ -51,8 +58,22 @@ class OutsideJob(SdockerError):
             )
 
 
+@contextlib.contextmanager
+def collected() -> Iterator[list[str]]:
+    """Gathers what this thread has to `tell`, for a server whose stderr nobody sees."""
+    lines: list[str] = []
+    token = _collecting.set(lines)
+    try:
+        yield lines
+    finally:
+        _collecting.reset(token)
+
+
 def tell(text: str) -> None:
     """One write, so that the lines of several ranks don't mix."""
+    if (gathered := _collecting.get()) is not None:
+        gathered.append(text)
+        return
     lines = "".join(f"sdocker: {line}\n" for line in text.splitlines()).encode(errors="replace")
     with contextlib.suppress(OSError):
         if task := delegation.task.get():

@@ -4,7 +4,7 @@ import hashlib
 import os
 from typing import TYPE_CHECKING, Literal
 
-from ..common.errors import SdockerError
+from ..common.errors import NoImage, SdockerError
 from ..common.frozen import replace
 from ..plan import references
 from ..plan.model import EMPTY_IMAGE
@@ -77,9 +77,9 @@ class Finder:
         if (is_id or pull != "always" or self.request.dry_run) and (found := self._present(text)):
             return found
         if is_id:
-            raise SdockerError(f"no image that you may run has the ID {text} on this node", "use a name")
+            raise NoImage(f"no image that you may run has the ID {text} on this node", "use a name")
         if pull == "never":
-            raise SdockerError(f"the image {text} is not on this node", "leave out --pull never")
+            raise NoImage(f"the image {text} is not on this node", "leave out --pull never")
         return None if self.request.dry_run else self._in_stores(text, pull)
 
     def _agreed(self, name: Reference, found: Stored) -> Stored | None:

@@ -86,6 +86,8 @@ def connect(need: Need) -> socket.socket:
 
 
 def _show(data: bytes, stream: int) -> None:
+    if stream == 0:
+        return
     file = sys.stderr if stream == 2 else sys.stdout
     file.buffer.write(data)
     file.flush()

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ..common import forks, streams
-from ..common.errors import SdockerError
+from ..common.errors import Conflict, SdockerError
 from ..common.frozen import replace
 from ..plan import accounts
 from ..plan.model import Driver
@@ -17,7 +17,7 @@ from ..rootfs import changes
 from ..slurm import controller
 from ..slurm.jobs import has_other_tasks
 from ..wire import operations as op
-from ..wire import protocol, shim_protocol
+from ..wire import protocol, schema, shim_protocol
 from ..wire.run import Sources
 from ..wire.values import Selection
 from . import api, engines, network_handlers, pause, planning, processes
@@ -60,10 +60,10 @@ def inspect_container(context: Context, request: op.InspectContainer) -> op.Cont
 def wait_container(context: Context, request: op.WaitContainer) -> int:
     container = context.job.find(request.name)
     record, exits = container.record, container.record.exits
+    context.connection.data(b" ", 0)
     if request.until == "not-running":
         context.job.ends_within(container, math.inf, context.connection.progress)
         return container.status
-    context.connection.data(b" ", 0)
 
     def is_over() -> bool:
         return record.is_removed or (request.until == "next-exit" and record.exits > exits)
@@ -110,7 +110,7 @@ def pause_container(context: Context, request: op.PauseContainer) -> None:
     if request.paused:
         context.job.pause(container)
     elif not context.job.resume(container):
-        raise SdockerError(f"container {request.name} is not paused", "there is nothing to do")
+        raise Conflict(f"container {request.name} is not paused", "there is nothing to do")
 
 
 def rename_container(context: Context, request: op.RenameContainer) -> None:
@@ -142,6 +142,11 @@ def read_logs(context: Context, request: op.ReadLogs) -> None:
         raise SdockerError(f"{container.name} keeps no log", "start it without --log-driver none")
     for line in log.read(request, lambda wait: context.job.ends_within(container, wait, connection.progress)):
         connection.data(line.stamped() if request.timestamps else line.text, line.stream)
+
+
+def read_events(context: Context, request: op.ReadEvents) -> None:
+    for event in context.job.events.follow(request, context.connection.progress):
+        context.connection.data(schema.encode(event))
 
 
 def read_stats(context: Context, request: op.ReadStats) -> tuple[op.Usage, ...]:
@@ -244,6 +249,7 @@ HANDLERS: dict[type, Callable[[Context, Any], object]] = {
     op.StopContainer: stop_container,
     op.RemoveContainer: remove_container,
     op.ReadLogs: read_logs,
+    op.ReadEvents: read_events,
     op.ReadStats: read_stats,
     op.OpenFiles: open_files,
     op.ListChanges: list_changes,

@@ -82,7 +82,10 @@ def _repeat(job: Job, container: Container, check: HealthCheck) -> None:
         except (SdockerError, OSError) as error:
             probe = Probe(now(), now(), UNFINISHED, str(error))
         if container.state == "running":
-            container.health = after(container.health, probe, check.retries, time.monotonic() < period_ends)
+            before = container.health
+            container.health = after(before, probe, check.retries, time.monotonic() < period_ends)
+            if container.health.status != before.status:
+                job.events.add(container, f"health_status: {container.health.status}")
 
 
 def watch(job: Job, container: Container) -> None:

@@ -32,6 +32,7 @@ from ..wire.run import Sources
 from . import output, pause, processes, volumes
 from .audit import Audit
 from .container import KILLED, Container, Task, now
+from .events import Events
 from .services import Services
 from .storage import Files, Storage
 
@@ -76,6 +77,7 @@ class Job:
         self.services = services
         self.storage = Storage(directory, namespaces, self._lose_image)
         self.audit = Audit()
+        self.events = Events()
         # Guards the list, and each container's state and tasks. It is notified when one of those changes.
         self._changed = threading.Condition()
         # The oldest first.
@@ -202,6 +204,11 @@ class Job:
             if earlier is not container and earlier in self._containers:
                 self._containers.remove(container)
                 self._containers[self._containers.index(earlier)] = container
+            if earlier is container:
+                self.events.add(container, "create")
+            self.events.add(container, "start")
+            if container.record.is_restarting:
+                self.events.add(container, "restart")
             container.record.is_restarting = False
             container.state = "running"
             self._changed.notify_all()
@@ -216,6 +223,7 @@ class Job:
         with self._changed:
             container.tasks = []
             container.state = "created"
+            self.events.add(container, "create")
             self._changed.notify_all()
 
     def leave(self, container: Container, task: Task) -> bool:
@@ -256,15 +264,30 @@ class Job:
                 if record.latest is container:
                     record.exits += 1
                     record.status = container.status
+                    self._note_end(container)
                 if container.has_unsaved_output:
                     container.status = container.status or EXIT_FAILED
                 elif is_removed or container.failure or not container.built.kinds:
                     self._containers.remove(container)
-                    record.is_removed |= record.latest is container
+                    self._note_removal(container)
                 self._changed.notify_all()
             # As in Docker, --rm holds also for a container that can't start.
             if is_removed and record.latest is not container and record.latest.is_idle:
                 self.forget([record.latest])
+
+    def _note_end(self, container: Container) -> None:
+        if container.failure:
+            return
+        if container.is_oom_killed:
+            self.events.add(container, "oom")
+        self.events.add(container, "die", exitCode=str(container.status))
+
+    def _note_removal(self, container: Container) -> None:
+        record = container.record
+        if record.latest is container and not record.is_removed:
+            record.is_removed = True
+            if not container.failure:
+                self.events.add(container, "destroy")
 
     def _free(self, container: Container, log_too: bool) -> None:
         with self._changed:
@@ -282,7 +305,7 @@ class Job:
         with self._changed:
             self._containers = [each for each in self._containers if each not in containers]
             for container in containers:
-                container.record.is_removed |= container.record.latest is container
+                self._note_removal(container)
             self._changed.notify_all()
         for container in containers:
             self._free(container, log_too=True)
@@ -340,9 +363,11 @@ class Job:
             for other in self._containers:
                 if other.name == name:
                     raise name_taken(other)
-            for record in [each.record for each in self._containers if each.name == container.name]:
+            old_name = container.name
+            for record in [each.record for each in self._containers if each.name == old_name]:
                 record.name = name
                 record.settings = replace(record.settings, request=replace(record.settings.request, name=name))
+            self.events.add(container, "rename", oldName=f"/{old_name}")
 
     def pause(self, container: Container) -> None:
         with self._changed:
@@ -350,17 +375,22 @@ class Job:
                 raise Conflict(f"container {container.name} is already paused", "`sdocker unpause` lets it go on")
             container.stopped = stopped = []
         stopped += pause.stop(lambda: processes.oldest_first(container.commands_pids()))
+        self.events.add(container, "pause")
 
     def resume(self, container: Container) -> bool:
         """Returns whether it was paused."""
         with self._changed:
             stopped, container.stopped = container.stopped, None
         pause.resume(stopped or [])
+        if stopped is not None:
+            self.events.add(container, "unpause")
         return stopped is not None
 
     def signal(self, container: Container, number: int, waiting: Waiting) -> None:
         if number in (signal.SIGSTOP, signal.SIGCHLD) or not 0 < number < signal.NSIG:
             raise SdockerError(f"signal {number} can't be sent to a container", "to pause it, use `sdocker pause`")
+        if not container.is_idle:
+            self.events.add(container, "kill", signal=str(int(number)))
         if number == signal.SIGKILL:
             # A rank that is just starting has no line yet.
             container.kill()
@@ -376,10 +406,13 @@ class Job:
         """With None, what the container was started with holds."""
         metadata = container.first.request.metadata
         seconds = metadata.stop_seconds if seconds is None else seconds
+        was_idle = container.is_idle
         usual = container.plan.image.stop_signal or "TERM"
         self.signal(container, number or metadata.stop_signal or parse_signal(usual, "the image's STOPSIGNAL"), waiting)
         if not self.ends_within(container, seconds if seconds >= 0 else math.inf, waiting):
             self.signal(container, signal.SIGKILL, waiting)
+        if not was_idle:
+            self.events.add(container, "stop")
 
     def stop_within(self, container: Container, seconds: float) -> None:
         """Stops it as it was started to be stopped, but in no more time than this."""

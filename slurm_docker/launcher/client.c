@@ -16,7 +16,7 @@
 static int monitor, line;
 /* The monitor, if it is our child. */
 static pid_t child;
-static bool has_terminal, slurm_signals_all;
+static bool has_terminal, slurm_signals_all, is_served;
 static int pending_stop;
 static char **afterwards;
 
@@ -32,6 +32,11 @@ static void send_descriptors(const int instead[3])
         /* Inherited descriptors are the ones that survived an exec; all of our own are marked. */
         if (*entry->d_name == '.' || fcntl(fd, F_GETFD) != 0)
             continue;
+        /* Another thread of the server's may have just opened it, for another container. */
+        if (is_served && fd > STDERR_FILENO) {
+            close(fd);
+            continue;
+        }
         bool relayed = fd <= STDERR_FILENO && instead[fd] >= 0;
         if (!send_word(monitor, MSG_FD, fd, relayed ? instead[fd] : fd) && errno != EPIPE && errno != ECONNRESET) {
             terminal_close();
@@ -131,14 +136,26 @@ static _Noreturn void start_detached(struct message *start, int spec, const char
     _exit(receive_message(monitor, start, &fd) && start->kind == MSG_EXITED ? shell_status(start->value) : EXIT_SDOCKER);
 }
 
+static void take_limits(struct state *state, const char *options)
+{
+    unsigned number;
+    unsigned long long soft, hard;
+    for (const char *at = options; (at = strchr(at, ',')); at++)
+        if (sscanf(at, ",%u=%llu:%llu", &number, &soft, &hard) == 3 && number < LIMITS)
+            state->limits[number] = (struct rlimit){soft, hard};
+}
+
 /* Options: `t` gives the command a terminal; `l` logs its output; `a` says that Slurm signals all of a step's
  * processes; `d` detaches, and with `r` its terminal then ends lines with a carriage return.
+ * With `s` our parent is a server, so the command gets only stdio, and a terminal with the usual modes.
+ * Each `,NUMBER=SOFT:HARD` after the letters gives the command a resource limit in place of ours.
  * `then` is a program to run when the command has ended.
  * With a line to the keeper we start the monitor, and with -1 it runs already. */
 void run_client(int monitor_fd, int line_fd, int spec, const char *options, char **then)
 {
     struct message message = {.kind = MSG_START};
     capture_state(&message.state);
+    take_limits(&message.state, options);
     monitor = monitor_fd;
     line = line_fd;
     afterwards = then;
@@ -152,11 +169,13 @@ void run_client(int monitor_fd, int line_fd, int spec, const char *options, char
     if (line >= 0)
         child = enter_start(line);
     has_terminal = strchr(options, 't');
+    is_served = strchr(options, 's');
     slurm_signals_all = strchr(options, 'a');
 
     /* Our copy of the far side stays open, so the terminal never hangs up while the command runs. */
     bool logged = strchr(options, 'l');
-    int slave = has_terminal ? terminal_open(monitor, logged ? log_open(monitor, STDOUT_FILENO) : -1) : -1, instead[3];
+    int slave = has_terminal ? terminal_open(monitor, logged ? log_open(monitor, STDOUT_FILENO) : -1, !is_served) : -1;
+    int instead[3];
     for (int fd = 0; fd < 3; fd++) {
         instead[fd] = slave >= 0 && isatty(fd) ? slave : -1;
         if (logged && fd && instead[fd] < 0 && fcntl(fd, F_GETFD) == 0)

@@ -156,7 +156,7 @@ void disguise_put_on(const struct disguise *disguise);
 _Noreturn void run_stand_in(char **argv);
 
 /* terminal.c */
-int terminal_open(int monitor, int log_fd);
+int terminal_open(int monitor, int log_fd, bool copies_modes);
 int terminal_open_detached(bool writes_returns);
 void terminal_set_size(int rows, int columns);
 void terminal_watch(struct pollfd watched[2]);

@@ -16,7 +16,7 @@ static char typed[4096];
 static size_t typed_size;
 
 /* Returns the side that the command gets. */
-int terminal_open(int monitor, int log_fd)
+int terminal_open(int monitor, int log_fd, bool copies_modes)
 {
     logged = log_fd;
     struct message reply;
@@ -27,7 +27,8 @@ int terminal_open(int monitor, int log_fd)
     if (slave < 0 || tcgetattr(keyboard, &saved))
         fail(EXIT_SDOCKER, "leave out -t", "can't open a terminal in the container: %m");
     screen = isatty(STDOUT_FILENO) ? STDOUT_FILENO : isatty(STDERR_FILENO) ? STDERR_FILENO : keyboard;
-    tcsetattr(slave, TCSANOW, &saved);
+    if (copies_modes)
+        tcsetattr(slave, TCSANOW, &saved);
     terminal_resize();
     struct termios raw = saved;
     cfmakeraw(&raw);

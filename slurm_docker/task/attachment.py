@@ -8,7 +8,7 @@ import sys
 import termios
 import threading
 import tty
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from ..common.errors import SdockerError
 from ..keeper.client import Keeper
@@ -29,12 +29,12 @@ def parse_keys(text: str) -> bytes:
     return bytes(ord(key[-1]) & 0x1F if key.startswith("ctrl-") else ord(key) for key in keys)
 
 
-def _copy_stdin(fd: int, keys: bytes = b"") -> bool:
+def copy_stdin(chunks: Iterable[bytes], fd: int, keys: bytes = b"") -> bool:
     """Returns whether it has ended at the keys. The start of those is held back until it is clear what follows."""
     held = b""
     with contextlib.suppress(OSError), open(fd, "wb") as command:
-        while data := os.read(0, 65536):
-            data = held + data
+        for chunk in chunks:
+            data = held + chunk
             if keys and keys in data:
                 command.write(data.partition(keys)[0])
                 return True
@@ -45,12 +45,16 @@ def _copy_stdin(fd: int, keys: bytes = b"") -> bool:
     return False
 
 
+def _own_stdin() -> Iterator[bytes]:
+    return iter(lambda: os.read(0, 65536), b"")
+
+
 def feed(name: str) -> None:
     """Copies stdin to the command, and leaves its output to the log."""
     keeper = Keeper()
     next(keeper.follow(op.AttachContainer(name, stdin=True)))
     for fd in keeper.handles:
-        _copy_stdin(fd)
+        copy_stdin(_own_stdin(), fd)
 
 
 def _tell_keeper(request: op.Operation[None]) -> None:
@@ -91,7 +95,7 @@ def attach(name: str, has_terminal: bool, stdin: bool, passes_signals: bool, key
     is_typed = bool(has_terminal and keeper.handles and os.isatty(0))
 
     def copy(fd: int) -> None:
-        if _copy_stdin(fd, keys if is_typed else b""):
+        if copy_stdin(_own_stdin(), fd, keys if is_typed else b""):
             signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGALRM)
 
     for number in PASSED_ON if passes_signals and not has_terminal else ():

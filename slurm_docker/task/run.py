@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import resource
 import socket
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -21,7 +20,7 @@ from ..plan import command as commands
 from ..plan import networks
 from ..rootfs import sources
 from ..slurm import conf
-from ..wire import config, shim_protocol
+from ..wire import config, protocol, shim_protocol
 from ..wire.run import Description, Process, RunRequest, Settings, Started, TaskView
 from ..wire.values import Mount, Port, Selection
 from . import services, surroundings
@@ -176,16 +175,30 @@ def _cidfile(path: str) -> Iterator[Callable[[str], object]]:
         os.close(fd)
 
 
-def _options(run: ContainerSpec, plan: Description) -> str:
+def _options(run: ContainerSpec, plan: Description, is_served: bool = False) -> str:
+    """Returns the options of the shim's client, which launcher/client.c explains."""
     if run.request.detach:
         wanted = {"d": True, "t": run.process.tty, "r": plan.front_end == "docker"}
+    elif is_served:
+        wanted = {"s": True, "t": run.process.tty}
     else:
         wanted = {
             "t": observe.terminal_wanted(run.process.tty),
             "a": conf.is_on("cgroup.conf", "SignalChildrenProcesses"),
             "l": plan.log_driver != "none",
         }
-    return "".join(letter for letter in wanted if wanted[letter])
+    limits = (f",{number}={soft % 2**64}:{hard % 2**64}" for number, soft, hard in run.process.ulimits)
+    return "".join([*(letter for letter in wanted if wanted[letter]), *limits])
+
+
+def _spawn_client(fds: Sequence[int], spec: bytes, options: str, stdio: tuple[int, int, int]) -> int:
+    """As `become_client`, but with a child, whose pid it returns. It closes `fds`."""
+    monitor, line, *_ = *fds, -1
+    spec_fd = shim_protocol.as_file(spec)
+    try:
+        return launcher.spawn_client(monitor, line, spec_fd, options, stdio)
+    finally:
+        protocol.close_all([*fds, spec_fd])
 
 
 def _detach(fds: Sequence[int], spec: bytes, options: str) -> None:
@@ -242,21 +255,37 @@ def needs_the_task(run: ContainerSpec) -> bool:
     return any(stays) or any(is_within(path, "/dev", "/proc") for path in sources)
 
 
+def _spec(run: ContainerSpec, started: Started, plan: Description, host: Mapping[str, str]) -> bytes:
+    command = replace(run.command, env=started.variables | run.command.env)
+    return shim_protocol.spec(commands.argv(command, plan), commands.environment(command, plan, host), plan.workdir)
+
+
 def start_for(task: int, run: ContainerSpec, host: Mapping[str, str], node: Backend) -> tuple[list[int], bytes, str]:
     """Starts the container for the process `task`. Returns what `become_client` takes."""
     run = with_rank_zero(run, host)
     fds, started, plan = _ask_node(run, node)
-    command = replace(run.command, env=started.variables | run.command.env)
     if started.cpus:
         os.sched_setaffinity(task, started.cpus)
-    spec = shim_protocol.spec(commands.argv(command, plan), commands.environment(command, plan, host), plan.workdir)
-    return fds, spec, _options(run, plan)
+    return fds, _spec(run, started, plan, host), _options(run, plan)
 
 
-def create(run: ContainerSpec) -> str:
+def spawn(run: ContainerSpec, host: Mapping[str, str], node: Backend, stdio: tuple[int, int, int]) -> int:
+    """Starts the command for a server, which stays as it is. Returns the pid of the shim's client, its child."""
+    fds, started, plan = _ask_node(run, node)
+    chosen = [cpu for cpu in started.cpus if cpu in run.process.cpuset or not run.process.cpuset]
+    # A child gets the CPUs of the thread that starts it, and these calls are about that thread alone.
+    own = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, chosen or run.process.cpuset[: len(started.cpus) or None] or own)
+    try:
+        return _spawn_client(fds, _spec(run, started, plan, host), _options(run, plan, is_served=True), stdio)
+    finally:
+        os.sched_setaffinity(0, own)
+
+
+def create(run: ContainerSpec, node: Backend | None = None) -> str:
     """Returns the ID of a new container that waits for its start."""
     with _cidfile(run.cidfile) as write_id:
-        started = _ask_node(run)[1]
+        started = _ask_node(run, node)[1]
         write_id(started.id)
     return started.id
 
@@ -277,9 +306,7 @@ def start(run: ContainerSpec, host: Mapping[str, str]) -> str:
         env["SDOCKER_AGENT"] = agent.new_address()
         directory = run.request.task.directory or "/"
         agent.start(agent.Agent(host, env, command.env, plan.mounts, directory, run.remote_shell))
-    # The shim passes its own limits and affinity on, and the kernel lets nobody raise a hard limit.
-    for number, soft, hard in run.process.ulimits:
-        resource.setrlimit(number, (soft, hard))
+    # The shim passes its own affinity on.
     if started.cpus:
         os.sched_setaffinity(0, started.cpus)
     spec = shim_protocol.spec(commands.argv(command, plan), env, plan.workdir, run.files)

@@ -121,7 +121,7 @@ class InspectContainer(Operation[ContainerInfo]):
 
 @dataclass(frozen=True)
 class WaitContainer(Operation[int]):
-    """Unless it waits for the first of these, Data comes as soon as the wait has begun."""
+    """Data of stream 0 comes as soon as the wait has begun."""
 
     name: str
     until: Literal["not-running", "next-exit", "removed"] = "not-running"
@@ -226,6 +226,27 @@ class ListChanges(Operation[None]):
     """They come as Data: each a letter from above, a path, and a NUL."""
 
     name: str
+
+
+@dataclass(frozen=True)
+class Event:
+    """Something that has happened to a container. The action and the details have Docker's names."""
+
+    nanoseconds: int
+    action: str
+    id: str
+    name: str
+    image: str
+    labels: dict[str, str]
+    details: dict[str, str]
+
+
+@dataclass(frozen=True)
+class ReadEvents(Operation[None]):
+    """Each Event comes as Data, in JSON. The times are nanoseconds since 1970, with 0 for no bound."""
+
+    since: int
+    until: int
 
 
 @dataclass(frozen=True)

@@ -124,6 +124,8 @@ class Process:
     cpuset: tuple[int, ...] = ()
     # The mounts' sources that are created if they are missing.
     creatable: tuple[str, ...] = ()
+    # The JSON that a client of the API has created it with, and expects to read back.
+    asked: str = ""
 
 
 @dataclass(frozen=True)
