@@ -85,6 +85,7 @@ def _describe(run: ContainerSpec, plan: Description, mode: str, host: Mapping[st
         "command": command.argv(run.command, plan) if known else [],
         "workdir": plan.workdir,
         "user": {"name": user.name, "uid": user.uid, "gid": user.gid, "groups": user.groups, "home": user.home},
+        "appears_as": plan.account and {"name": plan.account.name, "uid": plan.account.uid, "gid": plan.account.gid},
         "gpus": [describe_gpu(gpu) for gpu in plan.gpus],
         "driver_route": plan.route,
         "devices": plan.device_files,
@@ -109,13 +110,14 @@ def _describe(run: ContainerSpec, plan: Description, mode: str, host: Mapping[st
 
 
 def _lines(plan: dict[str, Any]) -> list[tuple[str, str]]:
-    user = plan["user"]
+    user, shown = plan["user"], plan["appears_as"]
     return [
         ("mode", f"{plan['mode']}, in step {plan['job']}.{plan['step']}"),
         ("image", f"{plan['image']['name']} ({(plan['image']['id'] or 'not pulled yet')[:19]})"),
         ("command", shlex.join(plan["command"])),
         ("workdir", plan["workdir"]),
         ("user", f"{user['name']} ({user['uid']}:{user['gid']}), groups {','.join(map(str, user['groups']))}"),
+        *([("inside", f"{shown['name']} ({shown['uid']}:{shown['gid']})")] if shown else []),
         *([("gpu", f"{gpu['uuid']} at {gpu['pci']}") for gpu in plan["gpus"]] or [("gpu", "none")]),
         ("driver", plan["driver_route"]),
         ("devices", " ".join(plan["devices"]) or "none"),

@@ -31,7 +31,8 @@ def main(words: Sequence[str]) -> None:
         privileges=run.privileges(options),
         front_end=run.front_end(),
     )
-    command = Command(tuple(arguments[1:]), "", env, defaults=wiring.variables(host | env, arguments))
+    defaults = wiring.variables(host | env, arguments)
+    command = Command(tuple(arguments[1:]), "", env, defaults=defaults, tty=options.on("--tty"))
     run.close_stdin_as_docker_does(options)
     try:
         client.start(client.ContainerSpec(request, command, Process(tty=options.on("--tty"))), host)

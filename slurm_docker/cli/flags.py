@@ -50,7 +50,12 @@ RUN = [
     ),
     Flag("--publish-all -P", "", "honoured", "relay a free port of the node to each exposed TCP port"),
     Flag("--expose", "PORT", "honoured", "add to the image's exposed ports, for -P"),
-    Flag("--hostname -h", "NAME", "honoured", "another name than the node's"),
+    Flag(
+        "--hostname -h",
+        "NAME",
+        "honoured",
+        "name the host; by default as the node, or under the name docker for the ID",
+    ),
     Flag("--add-host", "NAME:IP", "honoured", "add a line to /etc/hosts"),
     Flag("--shm-size", "SIZE", "honoured", "the size of a private /dev/shm; by default the job's memory"),
     Flag("--ulimit", "NAME=SOFT[:HARD]", "honoured", "change a limit, up to the task's hard one"),
@@ -62,7 +67,7 @@ RUN = [
     Flag("--dns-option --dns-opt", "OPTION", "honoured", "an option of resolv.conf in place of the node's"),
     Flag("--ipc", "MODE", "honoured", "host or private; by default ranks and users of a local display or MPS get host"),
     Flag("--pid", "MODE", "honoured", "host or private; by default ranks get host"),
-    Flag("--uts", "host", "honoured", "only host, which is also the default"),
+    Flag("--uts", "host", "honoured", "only host, which is the default apart from under the name docker"),
     Flag("--read-only", "", "honoured", "make the image's files read-only"),
     Flag("--pull", "WHEN", "honoured", "missing (the default), always or never"),
     Flag("--log-driver", "DRIVER", "honoured", "keep a log of the output: json-file, local or journald; or none"),
@@ -83,7 +88,9 @@ RUN = [
     Flag("--help", "", "honoured", "show the flags"),
     Flag("--init", "", "accepted", "the shim always reaps, and the command is never process 1"),
     Flag("--runtime", "NAME", "accepted", "only nvidia, amd or runc; the task's GPUs and their driver come either way"),
-    Flag("--cap-drop", "CAPABILITY", "accepted", "the command has no capabilities on the node"),
+    Flag(
+        "--cap-drop", "CAPABILITY", "accepted", "the command has none on the node; under the name docker, root loses it"
+    ),
     Flag("--cpu-shares -c", "N", "accepted", "the command competes for no CPUs but those that Slurm gave the task"),
     Flag("--memory-swap", "SIZE", "accepted", "the job's limit on swap holds"),
     Flag("--memory-reservation", "SIZE", "accepted", "Slurm has reserved the task's memory"),
@@ -95,9 +102,14 @@ RUN = [
     Flag("--sig-proxy", "", "accepted", "the command always gets the task's signals"),
     Flag("--detach-keys", "KEYS", "accepted", "no keys detach, so all of them reach the command"),
     Flag("--privileged", "", "warned", "it grants nothing; the task's devices and memlock limit come anyway"),
-    Flag("--cap-add", "CAPABILITY", "warned", "it grants nothing; the task's devices and memlock limit come anyway"),
     Flag(
-        "--security-opt", "OPTION", "warned", "a filter that the site asks for stays on; no-new-privileges holds anyway"
+        "--cap-add", "CAPABILITY", "warned", "it grants nothing on the node; under the name docker, root has it inside"
+    ),
+    Flag(
+        "--security-opt",
+        "OPTION",
+        "warned",
+        "seccomp=unconfined lifts any filter but the site's, and no-new-privileges is honoured",
     ),
     Flag("--group-add", "GROUP", "warned", "the command has your groups, and no others"),
     *_refuse("a container has its caller's rights and no more; leave it out", "--sysctl=", "--use-api-socket"),

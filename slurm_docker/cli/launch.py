@@ -36,7 +36,7 @@ ONLY_FOR_THE_LAUNCHER = (
 
 def _common(options: Options, arguments: Sequence[str], host: Mapping[str, str]) -> ContainerSpec:
     """Ranks that one launcher starts in several containers must still reach each other's memory."""
-    wanted = run.build(options, arguments, host, ())
+    wanted = run.build(options, arguments, host, (), "sdocker")
     request = wanted.request
     ipc, pid = ("shared" if sharing == "auto" else sharing for sharing in (request.ipc, request.pid))
     if request.detach:

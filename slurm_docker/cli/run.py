@@ -10,6 +10,7 @@ from ..common.frozen import replace
 from ..common.units import parse_signal, parse_size
 from ..devices import observe
 from ..images import files
+from ..plan.front_ends import DEFAULTS
 from ..plan.model import SLURM_COMMANDS
 from ..rootfs import sources
 from ..task import run
@@ -20,6 +21,7 @@ from .options import Options, parse
 
 PULLS = {when: when for when in ("missing", "always", "never")}
 STREAMS = ("stdin", "stdout", "stderr")
+NO_NEW_PRIVILEGES = ("no-new-privileges", "no-new-privileges=true", "no-new-privileges:true")
 LOG_DRIVERS = {name: name for name in get_args(LogDriver)}
 
 
@@ -145,13 +147,18 @@ def _log_driver(options: Options) -> Any:
 
 
 def build(
-    options: Options, arguments: Sequence[str], host: Mapping[str, str], words: Sequence[str]
+    options: Options,
+    arguments: Sequence[str],
+    host: Mapping[str, str],
+    words: Sequence[str],
+    called: FrontEnd | None = None,
 ) -> run.ContainerSpec:
     if not arguments:
         raise SdockerError("no image was given", "write: sdocker run [FLAGS] IMAGE [COMMAND...]")
     if options.on("--keep"):
         raise SdockerError("--keep is only for run and create", "leave it out")
     _check_accepted(options)
+    called = called or front_end()
     task, env = observe.task(host, words), variables(options, host)
     volumes = [mount_syntax.volume(text, task.directory) for text in options.all("--volume")]
     mounts = [*volumes, *(mount_syntax.long_form(text, task.directory) for text in options.all("--mount"))]
@@ -162,7 +169,7 @@ def build(
     mounts += usual
     env = defaults.environment | env
     devices, gpus, capabilities = _devices_and_gpus(options, mounts, env)
-    network, networking = network_flags.read(options, usual="host")
+    network, networking = network_flags.read(options, usual=DEFAULTS[called].network)
     image = files.resolve(arguments[0])
     request = RunRequest(
         image=image.name,
@@ -196,10 +203,12 @@ def build(
         resources=narrowing.resources(options.all("--generic-resource")),
         groups=tuple(options.all("--group-add")),
         privileges=privileges(options),
-        hostname=options.last("--hostname"),
+        dropped_capabilities=tuple(options.all("--cap-drop")),
+        no_new_privileges=any(text in NO_NEW_PRIVILEGES for text in options.all("--security-opt")),
+        hostname=os.uname().nodename if options.last("--uts") and called == "docker" else options.last("--hostname"),
         extra_hosts=tuple(map(values.extra_host, options.all("--add-host"))),
         metadata=_metadata(options, arguments, network),
-        front_end=front_end(),
+        front_end=called,
     )
     wanted = run.for_this_task(Settings(request, _process(options, arguments, env, volumes)), host)
     return replace(wanted, cidfile=options.last("--cidfile"), withheld=_withheld(options), configured=configured)

@@ -265,7 +265,7 @@ def build(argv: Sequence[str], host: Mapping[str, str]) -> run.ContainerSpec:
     )
     return run.ContainerSpec(
         request,
-        command,
+        replace(command, unasked=tuple(display)),
         afterwards=_saving(os.path.join(task.directory, save), host) if save else None,
     )
 

@@ -7,7 +7,6 @@ import contextlib
 import functools
 import os
 import random
-import secrets
 import socket
 from collections.abc import Mapping, Sequence
 
@@ -208,7 +207,7 @@ class Direct:
         plan = self.planned
         # No container knows of the others here, so chance has to spread them.
         cpus = sorted(os.sched_getaffinity(0))
-        started = Started(secrets.token_hex(32), tuple(random.sample(cpus, min(self.request.cpus, len(cpus)))))
+        started = Started(plan.new_id(), tuple(random.sample(cpus, min(self.request.cpus, len(cpus)))))
         name = "-".join(filter(None, ["sdocker-direct", str(plan.allocation.job), plan.name[:24], started.id[:12]]))
         for mount, source in opened.items():
             if source and (refusal := source_refusal(source.path, mount.origin, self.config)):

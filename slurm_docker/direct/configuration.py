@@ -74,8 +74,10 @@ def _limits(plan: Plan) -> dict[str, Any]:
     }
 
 
-def _confinement(config: Config, plan: Plan) -> dict[str, Any]:
-    if config.privileges.filter != "docker":
+def _confinement(plan: Plan) -> dict[str, Any]:
+    if plan.is_sandbox and not plan.is_filtered:
+        return {"SecurityOpt": ["no-new-privileges", "seccomp=unconfined"]}
+    if not plan.is_filtered:
         lifted = ["seccomp=unconfined", "apparmor=unconfined", "label=disable"]
         return {"SecurityOpt": ["no-new-privileges", *lifted], "MaskedPaths": [], "ReadonlyPaths": []}
     # Docker's seccomp filter allows some calls that need no privilege only with these in the bounding set: those for
@@ -117,7 +119,7 @@ def make(config: Config, plan: Plan, entrypoint: list[str], mounts: Sequence[Mou
         "Env": [f"{name}={value}" for name, value in env.items()],
         "Labels": {"sdocker.job": str(plan.allocation.job), "sdocker.user": user.name},
         "HostConfig": {
-            **_confinement(config, plan),
+            **_confinement(plan),
             **_namespaces(config, plan),
             **_limits(plan),
             "Runtime": config.docker.runtime,

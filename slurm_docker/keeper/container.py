@@ -16,6 +16,7 @@ from ..common import syscalls
 from ..common.errors import SdockerError
 from ..common.units import show_size
 from ..launcher import PROGRAM
+from ..plan import privileges
 from ..plan.model import OUTSIDE_COMMANDS, Edits, Plan
 from ..plan.networks import endpoints
 from ..rootfs import builder, driver
@@ -117,7 +118,7 @@ class Container:
 
     def __init__(self, plan: Plan, first: Task, files: Files, sources: Sources, record: Record | None = None) -> None:
         if record is None:
-            new_id = first.request.kept_id or os.urandom(32).hex()
+            new_id = first.request.kept_id or plan.new_id()
             name = plan.name or f"job{plan.allocation.job}_{new_id[:6]}"
             record = Record(new_id, name, Settings(first.request, sources.process))
             record.latest = self
@@ -252,9 +253,14 @@ class Container:
         if seen_as.account and self.plan.ids:
             for fd in (spaces.inner(self.plan.ids), *self._handles[1 + count :]):
                 shim.say(line, shim.DISGUISE, fd=fd)
-            shim.say(line, shim.BECOME, self.plan.has_range, ids=(seen_as.account.uid, seen_as.account.gid))
+            flags = shim.WITH_RANGE if self.plan.has_range else 0
+            if self.plan.has_setuid:
+                flags |= shim.WITH_SETUID
+            shim.say(line, shim.BECOME, flags, ids=(seen_as.account.uid, seen_as.account.gid))
         if self.plan.is_filtered:
-            shim.say(line, shim.FILTER)
+            shim.say(line, shim.FILTER, self.plan.may_mount)
+        if self.plan.is_sandbox:
+            shim.say(line, shim.SANDBOX, ids=privileges.as_bits(self.plan.capabilities))
         if self.log and task.role == "main":
             for stream, end in self.log.ends.items():
                 shim.say(line, shim.LOG, stream, end)

@@ -396,6 +396,9 @@ class Job:
             container.kill()
             while not self.ends_within(container, 0.5, waiting):
                 container.kill()
+                # A sandbox's command can stop its monitor, which then obeys no order.
+                if container.plan.is_sandbox:
+                    processes.send(container.monitors(), signal.SIGKILL)
         for task in container.tasks:
             if task.role == "main":
                 task.signal(number)

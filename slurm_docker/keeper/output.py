@@ -99,7 +99,8 @@ def _note(container: Container, files: Files, gone: Sequence[str], copied: dict[
 def _update(container: Container, files: Files, namespaces: Namespaces) -> str:
     """With the lock held, brings the copies up to date. Returns the line for the user, if there is anything to say."""
     home = namespaces.user.home
-    if not home.strip("/") or container.first.request.kept:
+    # Nothing of a sandbox's gets out unasked.
+    if not home.strip("/") or container.first.request.kept or container.plan.is_sandbox:
         return ""
     shown = container.built.home if container.plan.identity.home == home else ""
     insides = [*dict.fromkeys(filter(None, (shown, os.path.normpath(home), _real(home))))]
@@ -177,6 +178,6 @@ def follow(container: Container, namespaces: Namespaces, is_ending: bool) -> Non
             pause = PAUSE_SECONDS if is_ending else max(PAUSE_SECONDS, 5 * (time.monotonic() - began))
 
     # Each of its ranks asks.
-    if deadline > container.followed_until + 1:
+    if deadline > container.followed_until + 1 and not container.plan.is_sandbox:
         container.followed_until = deadline
         threading.Thread(target=repeat, daemon=True).start()

@@ -9,7 +9,7 @@ from ..common import mountinfo
 from ..common.errors import SdockerError
 from ..common.frozen import replace
 from ..devices import cdi, driver
-from ..plan import container, gpus, requirements
+from ..plan import accounts, container, front_ends, gpus, requirements
 from ..plan import devices as choosing
 from ..plan.container import Caller
 from ..plan.model import Driver, Plan
@@ -114,9 +114,18 @@ class Planner:
         wanted = requirements.among(image.env | request.requirements)
         return route, requirements.check(wanted, image.name, found.driver_version, found.cuda_version, selection.gpus)
 
+    def _user(self, request: RunRequest, image: Image) -> str:
+        """Returns the image's user that the command appears as, or "" for the caller."""
+        identity = self.caller.identity
+        # Direct mode has to copy an image to give it a root.
+        if front_ends.is_sandbox(request.front_end) and not self.direct:
+            return accounts.in_sandbox(request.user, image.user, identity)
+        return request.user if container.is_other_user(request.user, identity) else ""
+
     def plan(self, request: RunRequest, image: Image | None = None) -> Plan:
         """`image` takes the place of the one that the request names."""
         allocation = self.caller.allocation
+        request = front_ends.with_defaults(request)
         container.check(request, self.caller, self.config)
         if request.network == "bridge" and not self.direct:
             uplink.require()
@@ -136,8 +145,8 @@ class Planner:
         if not image.id:
             note = f"{image.name} would be pulled; its variables, entrypoint and directory are missing from this plan"
             warnings += (note,)
-        is_other = container.is_other_user(request.user, self.caller.identity)
-        account = self.node.account(image, request.user) if is_other else None
+        user = self._user(request, image)
+        account = self.node.account(image, user) if user else None
         plan = container.make(request, self.caller, image, selection, route, self.config, account)
         return replace(
             plan,

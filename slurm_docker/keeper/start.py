@@ -13,7 +13,7 @@ from ..common.errors import SdockerError
 from ..common.frozen import replace
 from ..common.units import clean_path, is_within
 from ..launcher import PROGRAM
-from ..plan import joining
+from ..plan import front_ends, joining
 from ..plan.container import Caller
 from ..plan.model import Plan
 from ..plan.mounts import HARMLESS_DEVICES, is_reserved
@@ -256,7 +256,9 @@ def _create(context: Context, container: Container, task: Task) -> None:
 def run(context: Context, request: RunRequest) -> None:
     connection, job = context.connection, context.job
     context.is_quiet = request.quiet
-    network_handlers.check(context, request)
+    if request.reuse != "guest":
+        request = front_ends.with_defaults(request)
+        network_handlers.check(context, request)
     request = volumes.resolved(job, request)
     keeping = Keeping(context, request) if request.kept else None
     decision = _decide(context, connection.caller(), request)

@@ -50,9 +50,13 @@ static bool follow_orders(struct orders *orders, int logs[3])
             disguise->namespaces[disguise->count++] = fd;
         } else if (order.kind == MSG_BECOME) {
             disguise->ids = order.ids;
-            disguise->has_range = order.value;
+            disguise->has_range = order.value & BECOME_WITH_RANGE;
+            disguise->has_setuid = order.value & BECOME_WITH_SETUID;
         } else if (order.kind == MSG_FILTER) {
-            orders->is_filtered = true;
+            orders->confinement.is_filtered = true;
+            orders->confinement.may_mount = order.value;
+        } else if (order.kind == MSG_SANDBOX) {
+            sandbox_take_order(&orders->confinement, &order);
         } else if (order.kind == MSG_LOG) {
             logs[order.value % 3] = fd;
         } else if (order.kind == MSG_CLIENT) {
@@ -68,15 +72,19 @@ static bool follow_orders(struct orders *orders, int logs[3])
  * Entering the keeper's user namespace gave us every capability in it, and with those a command could undo its mounts.
  * None is needed from here on: the user owns the namespaces for root inside, and may enter those without any.
  * A program that root executes would get them back, unless they leave the bounding set too.
+ *
+ * Setuid programs such as sudo may work for a command that is to enter a namespace with a range. There they lead only
+ * to the ids of that range, which the user has anyway, and every mount but the image's files is nosuid.
  */
-static void give_up_capabilities(void)
+static void give_up_capabilities(bool has_setuid)
 {
     struct __user_cap_header_struct header = {_LINUX_CAPABILITY_VERSION_3, 0};
     struct __user_cap_data_struct none[2] = {0};
     for (int capability = 0; getuid() == 0 && !prctl(PR_CAPBSET_DROP, capability, 0, 0, 0); capability++)
         ;
     /* A command that could trace us would have our line to the keeper. */
-    if (syscall(SYS_capset, &header, none) || prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) || prctl(PR_SET_DUMPABLE, 0))
+    bool failed = syscall(SYS_capset, &header, none) || prctl(PR_SET_DUMPABLE, 0);
+    if (failed || (!has_setuid && prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)))
         fail(EXIT_SDOCKER, NULL, "can't give up capabilities: %m");
 }
 
@@ -102,7 +110,7 @@ void run_enter(int line)
     setsid();
     close_the_rest(line);
     bool has_own_pids = follow_orders(&orders, logs);
-    give_up_capabilities();
+    give_up_capabilities(orders.disguise.has_setuid);
     if (has_own_pids)
         go_on_as_child();
     /* Stdin comes last, as until then it is the /dev/null that stands in for a missing one. */

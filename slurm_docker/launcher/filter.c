@@ -20,8 +20,9 @@
 
 /* Since Linux 5.1 a new call has one number on all processors. With these, the age of the headers doesn't matter. */
 enum {
-    PIDFD_SEND_SIGNAL = 424, PIDFD_OPEN = 434, CLONE3, CLOSE_RANGE, OPENAT2, PIDFD_GETFD, FACCESSAT2, PROCESS_MADVISE,
-    EPOLL_PWAIT2, LANDLOCK_CREATE_RULESET = 444, LANDLOCK_ADD_RULE, LANDLOCK_RESTRICT_SELF, MEMFD_SECRET,
+    PIDFD_SEND_SIGNAL = 424, OPEN_TREE = 428, MOVE_MOUNT, FSOPEN, FSCONFIG, FSMOUNT, FSPICK,
+    PIDFD_OPEN, CLONE3, CLOSE_RANGE, OPENAT2, PIDFD_GETFD, FACCESSAT2, PROCESS_MADVISE, EPOLL_PWAIT2, MOUNT_SETATTR,
+    LANDLOCK_CREATE_RULESET = 444, LANDLOCK_ADD_RULE, LANDLOCK_RESTRICT_SELF, MEMFD_SECRET,
     PROCESS_MRELEASE, FUTEX_WAITV, SET_MEMPOLICY_HOME_NODE, CACHESTAT, FCHMODAT2, MAP_SHADOW_STACK, FUTEX_WAKE,
     FUTEX_WAIT, FUTEX_REQUEUE, STATMOUNT, LISTMOUNT, MSEAL = 462, SETXATTRAT, GETXATTRAT, LISTXATTRAT, REMOVEXATTRAT,
     NEWEST = REMOVEXATTRAT,
@@ -93,6 +94,12 @@ static const unsigned short allowed[] = {
 #endif
 };
 
+/* Those of the calls that Docker allows with SYS_ADMIN which can do something in a user namespace. */
+static const unsigned short for_admins[] = {
+    SYS_clone, CLONE3, SYS_unshare, SYS_setns, SYS_sethostname, SYS_setdomainname, SYS_mount, SYS_umount2,
+    OPEN_TREE, MOVE_MOUNT, FSOPEN, FSCONFIG, FSMOUNT, FSPICK, MOUNT_SETATTR,
+};
+
 #define NAMESPACES \
     (CLONE_NEWNS | CLONE_NEWUTS | CLONE_NEWIPC | CLONE_NEWUSER | CLONE_NEWPID | CLONE_NEWNET | CLONE_NEWCGROUP)
 #define LOAD(field) BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, field))
@@ -105,11 +112,19 @@ static const unsigned short allowed[] = {
 /* With this answer a libc falls back on an older call. */
 #define UNKNOWN (SECCOMP_RET_ERRNO | ENOSYS)
 
-/* Of an argument these read the lower half, which is all that the kernel uses in these calls. */
-static const struct sock_filter rules[] = {
+static const struct sock_filter first_rules[] = {
     /* In a 32-bit program the numbers mean other calls. Those of x32 are above NEWEST. */
     LOAD(arch), BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, ARCHITECTURE, 1, 0), RETURN(SECCOMP_RET_KILL_PROCESS),
     LOAD(nr), IF(BPF_JGT, NEWEST, UNKNOWN),
+};
+
+/* users.c stands in for gosu with a user namespace. All that its capabilities could do stays refused. */
+static const struct sock_filter rules_for_stand_ins[] = {
+    ONLY(SYS_unshare, 4), LOAD(args[0]), IF(BPF_JEQ, CLONE_NEWUSER, ALLOW), RETURN(REFUSE),
+};
+
+/* Of an argument these read the lower half, which is all that the kernel uses in these calls. */
+static const struct sock_filter rules[] = {
     /* Its flags are behind a pointer, where no filter can read them. */
     IF(BPF_JEQ, CLONE3, UNKNOWN),
     ONLY(SYS_clone, 4), LOAD(args[0]), IF(BPF_JSET, NAMESPACES, REFUSE), RETURN(ALLOW),
@@ -119,22 +134,40 @@ static const struct sock_filter rules[] = {
     RETURN(ALLOW),
 };
 
-void filter_install(void)
+#define COUNT(array) (sizeof array / sizeof *array)
+
+static void add_rules(struct sock_fprog *program, const struct sock_filter *more, size_t count)
 {
-    enum { RULES = sizeof rules / sizeof *rules, CALLS = sizeof allowed / sizeof *allowed };
-    struct sock_filter filter[RULES + 2 * CALLS + 1];
-    memcpy(filter, rules, sizeof rules);
-    for (int i = 0; i < CALLS; i++)
-        memcpy(filter + RULES + 2 * i, (struct sock_filter[]){IF(BPF_JEQ, allowed[i], ALLOW)}, 2 * sizeof *filter);
-    filter[RULES + 2 * CALLS] = (struct sock_filter)RETURN(REFUSE);
-    struct sock_fprog program = {sizeof filter / sizeof *filter, filter};
+    memcpy(program->filter + program->len, more, count * sizeof *more);
+    program->len += count;
+}
+
+static void allow(struct sock_fprog *program, const unsigned short *calls, size_t count)
+{
+    for (size_t i = 0; i < count; i++)
+        add_rules(program, (struct sock_filter[]){IF(BPF_JEQ, calls[i], ALLOW)}, 2);
+}
+
+void filter_install(bool may_mount, bool has_stand_ins)
+{
+    struct sock_filter filter[BPF_MAXINSNS];
+    struct sock_fprog program = {0, filter};
+    add_rules(&program, first_rules, COUNT(first_rules));
+    if (may_mount)
+        allow(&program, for_admins, COUNT(for_admins));
+    if (has_stand_ins)
+        add_rules(&program, rules_for_stand_ins, COUNT(rules_for_stand_ins));
+    add_rules(&program, rules, COUNT(rules));
+    allow(&program, allowed, COUNT(allowed));
+    add_rules(&program, (struct sock_filter[]){RETURN(REFUSE)}, 1);
     /* Without the flag, kernels before 5.16 slow a filtered process down with defences against Spectre. */
     if (syscall(SYS_seccomp, SECCOMP_SET_MODE_FILTER, SECCOMP_FILTER_FLAG_SPEC_ALLOW, &program))
-        fail(EXIT_SDOCKER, "tell the admins", "can't install the site's filter of system calls: %m");
+        fail(EXIT_SDOCKER, "tell the admins", "can't install the filter of system calls: %m");
 }
 #else
-void filter_install(void)
+void filter_install(bool may_mount __attribute__((unused)), bool has_stand_ins __attribute__((unused)))
 {
-    fail(EXIT_SDOCKER, "for an admin: set privileges.filter to \"none\"", "sdocker has no filter for this processor");
+    fail(EXIT_SDOCKER, "add --security-opt seccomp=unconfined; for an admin: set privileges.filter to \"none\"",
+         "sdocker has no filter for this processor");
 }
 #endif

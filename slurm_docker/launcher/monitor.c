@@ -15,8 +15,9 @@
 static int client, line, signals, start_failure = -1;
 static enum master master;
 static struct disguise disguise;
+static struct confinement confinement;
 static int detach_flags;
-static bool detached, is_guest, is_filtered;
+static bool detached, is_guest;
 static pid_t supervisor, command;
 static int *passed;
 static size_t passed_count;
@@ -66,11 +67,13 @@ static void start(const struct message *message, int spec_fd)
     if ((command = fork()) < 0)
         fail(EXIT_SDOCKER, NULL, "can't start the command: %m");
     if (command == 0) {
-        if (disguise.count || disguise.makes_namespace)
-            disguise_put_on(&disguise);
+        for (size_t i = 0; confinement.is_sandbox && i < passed_count; i++)
+            if (!sandbox_keeps(passed[i], &spec))
+                close(passed[i]);
+        take_on_rights(&disguise, &confinement);
         prctl(PR_SET_PDEATHSIG, SIGKILL);
-        /* Its files in /proc are root's until then. */
-        prctl(PR_SET_DUMPABLE, 1);
+        /* Its files in /proc are root's until then. A sandbox's other processes must not get at our descriptors. */
+        prctl(PR_SET_DUMPABLE, !confinement.is_sandbox);
         for (int fd = 0; terminal >= 0 && fd < 3; fd++)
             dup2(terminal, fd);
         if (!(message->value & START_TERMINAL) && terminal < 0)
@@ -78,8 +81,6 @@ static void start(const struct message *message, int spec_fd)
         else if (setsid() < 0 || ioctl(STDIN_FILENO, TIOCSCTTY, 0))
             fail(EXIT_SDOCKER, NULL, "can't give the command its terminal: %m");
         restore_state(&message->state);
-        if (is_filtered)
-            filter_install();
         exec_command(&spec);
     }
     complaints = STDERR_FILENO;
@@ -157,6 +158,8 @@ static bool prepare(const struct message *message, int fd)
         port_serve(fd, message->value);
     } else if (message->kind == MSG_ROOT && fd < 0) {
         disguise.makes_namespace = true;
+    } else if (message->kind == MSG_SANDBOX && fd < 0 && master == MASTER_SUPERVISOR) {
+        sandbox_take_order(&confinement, message);
     } else if (message->kind == MSG_DETACH && fd >= 0) {
         detached = true;
         detach_flags = message->value;
@@ -228,7 +231,7 @@ void run_monitor(const struct orders *orders)
     line = orders->line;
     disguise = orders->disguise;
     is_guest = orders->is_guest;
-    is_filtered = orders->is_filtered;
+    confinement = orders->confinement;
     signals = block_signals();
     supervisor = master == MASTER_SUPERVISOR ? getppid() : -1;
     fcntl(client, F_SETFD, FD_CLOEXEC);

@@ -51,18 +51,21 @@ enum kind {
     MSG_NAMESPACE,  /* with a namespace for the monitor, whose CLONE_ flag is `value` */
     MSG_DISGUISE,   /* with a namespace for the command alone */
     MSG_GROUP,      /* `value` is the monitor's group */
-    MSG_BECOME,     /* with the command's `ids`; `value` says whether its namespace has a range */
-    MSG_FILTER,     /* the command gets the filter of system calls */
+    MSG_BECOME,     /* with the command's `ids`; `value` holds BECOME_ flags */
+    MSG_FILTER,     /* the command gets the filter of system calls; `value` is `may_mount` */
     MSG_CLIENT,     /* the last order, with the monitor's end of the client's socket; `value` is `is_guest` */
     /* keeper to client */
     MSG_RELEASED,   /* it has dealt with the task's end; with a file of lines for stderr, if there are any */
     MSG_NOTICE,     /* with such a file, while the command runs; the monitor passes it on */
     /* keeper to monitor */
     MSG_RESIZE,     /* `value` has a detached terminal's rows in its upper half, and the columns in its lower */
+    /* an order of the keeper's, or in direct mode of the client's */
+    MSG_SANDBOX,    /* the command gets only these `capabilities`, and neither the task's keyring nor its descriptors */
 };
 
 /* The user namespace, and those of mounts and host name that root inside may change. */
 enum { DISGUISES = 3 };
+enum { BECOME_WITH_RANGE = 1, BECOME_WITH_SETUID = 2 };
 enum { START_TERMINAL = 1 };
 enum { DETACH_TERMINAL = 1, DETACH_RETURNS = 2 };
 enum { SIGNAL_NUMBER = 0xff, SIGNAL_GROUP = 0x100, SIGNAL_UNLESS_SEEN = 0x200 };
@@ -84,6 +87,7 @@ struct message {
     int32_t kind, value;
     union {
         struct ids ids;
+        uint32_t capabilities[2];
         uint64_t hard_limits[LIMITS];
         struct state state;
     };
@@ -99,8 +103,14 @@ struct spec {
 /* How a command comes to appear as another user. */
 struct disguise {
     int namespaces[DISGUISES], count;
-    bool makes_namespace, has_range;
+    bool makes_namespace, has_range, has_setuid;
     struct ids ids;
+};
+
+/* What a command is kept from. */
+struct confinement {
+    bool is_filtered, may_mount, is_sandbox;
+    uint64_t capabilities;
 };
 
 /* Whom a monitor answers to, besides its client. */
@@ -111,7 +121,7 @@ struct orders {
     int client, line;
     /* Whether it is a command of `exec`, for which the container does not wait. */
     bool is_guest;
-    bool is_filtered;
+    struct confinement confinement;
     struct disguise disguise;
 };
 
@@ -146,13 +156,19 @@ void enter_show(int file);
 bool enter_release(int line, bool has_failed);
 
 /* filter.c */
-void filter_install(void);
+void filter_install(bool may_mount, bool has_stand_ins);
+
+/* sandbox.c */
+void sandbox_take_order(struct confinement *confinement, const struct message *order);
+void sandbox_limit_capabilities(const struct confinement *confinement);
+void sandbox_leave_keyring(const struct confinement *confinement);
+bool sandbox_keeps(int fd, const struct spec *spec);
 
 /* ports.c */
 void port_serve(int listener, int port);
 
 /* users.c */
-void disguise_put_on(const struct disguise *disguise);
+void take_on_rights(const struct disguise *disguise, const struct confinement *confinement);
 _Noreturn void run_stand_in(char **argv);
 
 /* terminal.c */

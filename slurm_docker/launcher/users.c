@@ -30,6 +30,8 @@
 #error "add this processor's AUDIT_ARCH"
 #endif
 
+enum { GROUPS = 256 };
+
 /* Where AppArmor limits user namespaces, a profile can allow them to this program, and can't to a Python script.
  * So this one makes them all. The caller writes the maps and opens the namespace, and then closes our stdin. */
 void run_namespace(int parent)
@@ -81,23 +83,74 @@ static int pretend(void)
     return prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &program);
 }
 
-void disguise_put_on(const struct disguise *disguise)
+/* Finds the groups that /etc/group gives the user, with their own first. Returns how many there are. */
+static int find_groups(struct ids ids, gid_t groups[GROUPS])
+{
+    int count = 0;
+    groups[count++] = ids.gid;
+    FILE *users = fopen("/etc/passwd", "re"), *file = fopen("/etc/group", "re");
+    struct passwd *user = NULL;
+    while (users && (user = fgetpwent(users)) && user->pw_uid != ids.uid)
+        ;
+    for (struct group *group; user && file && (group = fgetgrent(file));)
+        for (char **member = group->gr_mem; *member; member++)
+            if (count < GROUPS && group->gr_gid != ids.gid && !strcmp(*member, user->pw_name))
+                groups[count++] = group->gr_gid;
+    return count;
+}
+
+/* The caller's other groups have no ids in here, so a process has either all of those or the image's. */
+static bool choose_groups(struct ids ids, bool is_sandbox)
+{
+    if (!ids.uid)
+        return true;
+    gid_t groups[GROUPS];
+    int count = find_groups(ids, groups);
+    /* Another user of the image's must not have root's group, which is the caller's. */
+    if (ids.uid != getuid())
+        return !setgroups(count, groups) || !setgroups(0, NULL);
+    gid_t own;
+    int own_count = getgroups(1, &own);
+    bool loses_none = own_count == 0 || (own_count == 1 && own == getgid());
+    /* A group that is beyond the range makes that call fail. */
+    return count == 1 || !(is_sandbox || loses_none) || !setgroups(count, groups) || errno == EINVAL;
+}
+
+static _Noreturn void fail_to_become(void)
+{
+    fail(EXIT_SDOCKER, "choose another with -u", "can't become that user in the container: %m");
+}
+
+/* Returns whether there is a user namespace for the command, in which we then have every capability. */
+static bool enter_namespaces(const struct disguise *disguise)
 {
     /* In direct mode, no keeper has one ready. */
     if (disguise->makes_namespace && !appear_as(0, 0))
         fail(EXIT_SDOCKER, "this node allows users none; run as yourself with --writable",
              "can't make the user namespace that root inside needs: %m");
-    bool failed = false;
     for (int i = 0; i < disguise->count; i++)
-        failed = failed || setns(disguise->namespaces[i], 0);
+        if (setns(disguise->namespaces[i], 0))
+            fail_to_become();
+    return disguise->count || disguise->makes_namespace;
+}
+
+void take_on_rights(const struct disguise *disguise, const struct confinement *confinement)
+{
     struct ids ids = disguise->ids;
-    /* Another user of the image's must not have root's group, which is the caller's. */
-    if (disguise->has_range && ids.uid && ids.uid != getuid())
-        failed = failed || setgroups(0, NULL);
-    if (disguise->has_range)
-        failed = failed || setresgid(ids.gid, ids.gid, ids.gid) || setresuid(ids.uid, ids.uid, ids.uid);
-    if (failed || (!disguise->has_range && getuid() == 0 && pretend()))
-        fail(EXIT_SDOCKER, "leave out -u", "can't become that user in the container: %m");
+    bool is_disguised = enter_namespaces(disguise);
+    bool is_only_user = is_disguised && !disguise->has_range && getuid() == 0;
+    if (confinement->is_sandbox)
+        sandbox_leave_keyring(confinement);
+    if (confinement->is_sandbox && is_disguised)
+        sandbox_limit_capabilities(confinement);
+    /* Where setuid programs work, installing it takes a capability, which goes with the change of ids. */
+    if (confinement->is_filtered)
+        filter_install(confinement->may_mount, is_only_user);
+    if (is_only_user && pretend())
+        fail_to_become();
+    if (disguise->has_range && (!choose_groups(ids, confinement->is_sandbox) || setresgid(ids.gid, ids.gid, ids.gid) ||
+                                setresuid(ids.uid, ids.uid, ids.uid)))
+        fail_to_become();
 }
 
 static bool is_number(const char *text)

@@ -20,6 +20,8 @@ static size_t message_size(int kind)
     size_t header = offsetof(struct message, state);
     if (kind == MSG_BECOME)
         return header + sizeof(struct ids);
+    if (kind == MSG_SANDBOX)
+        return header + sizeof(uint32_t[2]);
     return header + (kind == MSG_TASK ? sizeof(uint64_t[LIMITS]) : kind == MSG_START ? sizeof(struct state) : 0);
 }
 

@@ -44,6 +44,17 @@ def find(wanted: str, passwd_text: str, group_text: str) -> Account:
     return Account(account.uid, int(group_name or account.gid), account.name, account.home)
 
 
+def in_sandbox(wanted: str, images_user: str, caller: Identity) -> str:
+    """Returns the USER[:GROUP] to look up in the image, or "" if the command is to be the caller, as on the node."""
+    user, colon, group = wanted.partition(":")
+    if not user:
+        user = images_user or "0"
+        return f"{user.partition(':')[0]}{colon}{group}" if group else user
+    # Files get one of the caller's other groups only from a command that is the caller.
+    on_node = {str(gid) for gid in caller.groups if gid != caller.gid} | {name for _, name in caller.group_names}
+    return "" if user == caller.name or (user == str(caller.uid) and group in on_node) else wanted
+
+
 def _field(text: str) -> str:
     return re.sub(r"[:\n]", "_", text)
 

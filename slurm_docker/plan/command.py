@@ -1,5 +1,6 @@
 """The command line and environment of a task. This half of the plan never leaves the user's processes."""
 
+import os
 import re
 from collections.abc import Mapping
 
@@ -7,14 +8,25 @@ from ..common.errors import SdockerError
 from ..common.frozen import dataclass, field
 from ..common.units import as_os_text, clean_path, is_within
 from ..wire.run import Description
-from . import gpus
+from . import front_ends, gpus
 from .model import DRIVER_LIBRARIES, OUTSIDE_COMMANDS
 
 DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 # As words, since compiling them into patterns would be a twentieth of each rank's start.
 FAMILIES = "SLURM SLURMD SRUN PMI PMIX OMPI PRTE HYDRA HYDI MPI MPICH MPIR I_MPI NCCL TORCH_NCCL GLOO UCX FI OMP RCCL"
 STARTS = tuple(f"{family}_" for family in (*FAMILIES.split(), "CUDA_MPS", "__GLX", "__NV"))
-NAMES = ("TERM", "COLORTERM", "MASTER_ADDR", "MASTER_PORT", "RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
+RANK_NAMES = ("MASTER_ADDR", "MASTER_PORT", "RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
+NAMES = ("TERM", "COLORTERM", *RANK_NAMES)
+# A sandbox gets only those that describe the job and the rank. Slurm's others include SLURM_JWT.
+JOBS_STARTS = (
+    *(f"SLURM_{start}" for start in ("JOB_", "STEP_", "ARRAY_", "HET_", "CPUS_", "GPUS", "MEM_PER_", "NTASKS")),
+    *("PMI_", "PMIX_", "OMPI_", "MPI_LOCAL"),
+)
+JOBS_NAMES = (
+    *(f"SLURM_{name}" for name in ("JOBID", "STEPID", "PROCID", "LOCALID", "NODEID", "GTIDS", "NNODES", "NPROCS")),
+    *("SLURM_NODELIST", "SLURM_TASKS_PER_NODE", "SLURM_CLUSTER_NAME", "SLURM_RESTART_COUNT", "SLURM_MPI_TYPE"),
+    *("SLURMD_NODENAME", *RANK_NAMES),
+)
 PROXIES = ("http_proxy", "https_proxy", "ftp_proxy", "all_proxy", "no_proxy")
 # These count the host's GPUs, so they are wrong inside whoever set them.
 HOST_GPU_NUMBERS = (
@@ -49,6 +61,9 @@ class Command:
     defaults: dict[str, str] = field(default_factory=dict)
     # A pattern for variables of the task's that are to stay outside.
     hidden: str = ""
+    tty: bool = False
+    # The names in `env` that the user did not give, which stay out of a sandbox that the task joins.
+    unasked: tuple[str, ...] = ()
 
 
 def argv(command: Command, plan: Description) -> list[str]:
@@ -89,21 +104,52 @@ def _usable(passed: Mapping[str, str], plan: Description) -> dict[str, str]:
     return {name: value for name, value in passed.items() if name not in PATH_VARIABLES or not is_missing(value)}
 
 
-def _layered(command: Command, plan: Description, host: Mapping[str, str]) -> dict[str, str]:
-    """From the lowest to the highest."""
+def _defaults(command: Command, plan: Description) -> dict[str, str]:
     env = {**command.defaults}
-    if (plan.account or plan.root) and "PMIX_MCA_psec" in env:
+    # A PMIx server knows a rank by its ids, and only munge can tell it the real ones.
+    shown = plan.account or plan.identity
+    if (shown.uid, shown.gid) != (plan.identity.uid, plan.identity.gid) and "PMIX_MCA_psec" in env:
         env["PMIX_MCA_psec"] = "munge"
-    env |= {**_usable(command.base_env, plan), "PATH": DEFAULT_PATH}
-    env |= {as_os_text(name): as_os_text(value) for name, value in (plan.image.env | plan.site_env).items()}
+    return env
+
+
+def _as_text(env: Mapping[str, str]) -> dict[str, str]:
+    return {as_os_text(name): as_os_text(value) for name, value in env.items()}
+
+
+def _like_the_tasks(command: Command, plan: Description, host: Mapping[str, str]) -> dict[str, str]:
+    """Returns the variables that lie between the defaults and the user's, each layer over the one before."""
+    env = {**_usable(command.base_env, plan), "PATH": DEFAULT_PATH}
+    env |= _as_text(plan.image.env | plan.site_env)
     env |= _usable(_inherited(command, host), plan)
     login = "root" if plan.root else (plan.account or plan.identity).name
-    env |= {"HOME": plan.identity.home, "USER": login, "LOGNAME": login, "PWD": plan.workdir}
-    return {name: value for name, value in (env | command.env).items() if value or name not in command.defaults}
+    return env | {"HOME": plan.identity.home, "USER": login, "LOGNAME": login, "PWD": plan.workdir}
+
+
+def _like_dockers(command: Command, plan: Description, host: Mapping[str, str]) -> dict[str, str]:
+    """Returns those for a sandbox."""
+    env = {
+        "PATH": DEFAULT_PATH,
+        "HOSTNAME": plan.hostname or os.uname().nodename,
+        "HOME": (plan.account or plan.identity).home or "/",
+    }
+    if command.tty:
+        env["TERM"] = "xterm"
+    # The launcher passes on the descriptor that PMI_FD names, so an image must not choose it.
+    env |= {name: value for name, value in _as_text(plan.image.env).items() if name != "PMI_FD"}
+    inherited = _inherited(command, host)
+    return env | {name: inherited[name] for name in inherited if name.startswith(JOBS_STARTS) or name in JOBS_NAMES}
 
 
 def environment(command: Command, plan: Description, host: Mapping[str, str]) -> dict[str, str]:
-    env = {name: value for name, value in _layered(command, plan, host).items() if name not in HOST_GPU_NUMBERS}
+    env = _defaults(command, plan)
+    if front_ends.is_sandbox(plan.front_end):
+        env |= _like_dockers(command, plan, host)
+        env |= {name: value for name, value in command.env.items() if name not in command.unasked}
+    else:
+        env |= _like_the_tasks(command, plan, host) | command.env
+    env = {name: value for name, value in env.items() if value or name not in command.defaults}
+    env = {name: value for name, value in env.items() if name not in HOST_GPU_NUMBERS}
     env |= plan.engine_env
     env["SDOCKER_GPU_UUIDS"] = ",".join(gpu.uuid for gpu in plan.gpus)
     env |= gpus.variables(plan.route, plan.joined_gpus if plan.joins else gpus.indices_inside(plan.gpus))

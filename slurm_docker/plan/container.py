@@ -10,7 +10,7 @@ from ..common.units import is_within, show_size
 from ..wire.config import Config
 from ..wire.run import RunRequest, Sharing
 from ..wire.values import Account, Allocation, Identity, Image, Mount, Selection
-from . import mounts, networks
+from . import front_ends, mounts, networks, privileges
 from .model import SLURM_COMMANDS, Driver, Plan
 
 CAPABILITIES = ("compute", "compat32", "graphics", "utility", "video", "display", "ngx")
@@ -19,7 +19,6 @@ WIDENING = re.compile(
     r"NVIDIA_(IMEX_CHANNELS|GDS|MOFED|GDRCOPY|NVSWITCH|MIG_\w+)|DOCKER_RESOURCE_\w+|\w+_VISIBLE_DEVICES"
 )
 HOSTNAME = re.compile(r"[a-zA-Z0-9_][a-zA-Z0-9_.-]{0,62}")
-LIFTING = re.compile(r"--security-opt=(seccomp|apparmor|label|systempaths)[=:](unconfined|disable)")
 MUNGE = "/run/munge"
 MAX_METADATA, MAX_SETTINGS = 32 * 1024, 256 * 1024
 
@@ -56,8 +55,7 @@ def _own_groups(identity: Identity) -> dict[str, int]:
 
 def privilege_warnings(request: RunRequest, identity: Identity, config: Config) -> tuple[str, ...]:
     foreign = [f"--group-add={group}" for group in request.groups if group not in _own_groups(identity)]
-    # There is no filter to lift, unless the site has asked for Docker's.
-    unmet = [flag for flag in request.privileges if config.privileges.filter != "none" or not LIFTING.fullmatch(flag)]
+    unmet = [flag for flag in request.privileges if not privileges.is_granted(flag, request, config)]
     asked = ", ".join(dict.fromkeys([*unmet, *foreign]))[:400]
     if not asked:
         return ()
@@ -99,6 +97,10 @@ def check(request: RunRequest, caller: Caller, config: Config) -> None:
     identity_for(request.user, caller.identity)
     if len(json.dumps(request.metadata, default=vars)) > MAX_METADATA:
         raise SdockerError("the labels and ports take more than 32 KiB", "use fewer or shorter ones")
+    if not re.fullmatch(r"[0-9a-f]{0,12}", request.id_start):
+        raise SdockerError(f"{request.id_start[:80]!r} is not the start of an ID")
+    if front_ends.is_sandbox(request.front_end):
+        privileges.capabilities(request)
     privilege_warnings(request, caller.identity, config)
     _check_hosts(request)
     if request.name:
@@ -164,11 +166,14 @@ def make(
         request = replace(request, mounts=(*request.mounts, Mount("bind", "/dev/shm", "/dev/shm", origin="launcher")))
     if account:
         identity = replace(identity, home=mounts.home_inside(account.name, account.home))
-    if account and "PMIX_NAMESPACE" in request.task.variables:
+    is_sandbox = front_ends.is_sandbox(request.front_end)
+    # With munge, a command could submit jobs as its caller.
+    if account and "PMIX_NAMESPACE" in request.task.variables and not is_sandbox:
         # A PMIx server outside knows a rank by its uid, and only munge can tell it the real one.
         # An mpirun inside would prefer munge too, and hang, as it expects the uid that shows inside.
         request = replace(request, mounts=(*request.mounts, Mount("bind", MUNGE, MUNGE, True, origin="launcher")))
-    arranged, workdir, unmounted = mounts.arrange(request, image, identity.home, config)
+    home = "" if is_sandbox and account else identity.home
+    arranged, workdir, unmounted = mounts.arrange(request, image, home, config)
     return Plan(
         image=image,
         identity=identity,
@@ -188,12 +193,16 @@ def make(
         hard_limits=caller.hard_limits,
         name=request.name,
         engine_env=_engine_env(request, image, selection, driver),
-        site_env=config.environment,
+        site_env={} if is_sandbox else config.environment,
         warnings=warnings + unmounted,
         account=account,
         hostname=request.hostname,
         extra_hosts=_extra_hosts(request),
         memory_limit=request.memory if request.memory < memory else 0,
-        is_filtered=config.privileges.filter == "docker",
+        is_filtered=privileges.is_filtered(request, config),
+        may_mount=privileges.may_mount(request, config),
+        capabilities=privileges.capabilities(request) if is_sandbox else (),
+        no_new_privileges=request.no_new_privileges,
+        id_start=request.id_start,
         front_end=request.front_end,
     )

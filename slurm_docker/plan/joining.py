@@ -9,7 +9,7 @@ from ..common.units import clean_path, is_within
 from ..wire.config import Config
 from ..wire.run import FILE_IMAGE, Description, RunRequest
 from ..wire.values import Account, Image, Selection
-from . import container, gpus, references
+from . import container, front_ends, gpus, references
 from .container import Caller
 from .mounts import home_inside
 
@@ -41,7 +41,8 @@ def as_user(
     request: RunRequest, caller: Caller, running: Description, look_up: Callable[[str], Account]
 ) -> Description:
     """The container as the task's --user has it. `look_up` finds a user in the container's files."""
-    if container.is_other_user(request.user, caller.identity):
+    is_in_sandbox = front_ends.is_sandbox(running.front_end) and running.account is not None
+    if request.user and (is_in_sandbox or container.is_other_user(request.user, caller.identity)):
         return _as_other_user(request, running, look_up)
     return _as_caller(request, caller, running) if request.user else running
 

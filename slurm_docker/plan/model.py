@@ -1,8 +1,11 @@
 """The planner's own types. None of them leaves the process, so they can change freely."""
 
+import os
+
 from ..common.frozen import dataclass, field
 from ..wire.run import Description, FrontEnd
 from ..wire.values import Account, Allocation, Gpu, Identity, IdMaps, Image, LogDriver, Mount, Networking, Route
+from . import front_ends
 
 # sdocker's own files in a container. /dev is a fresh tmpfs, so no image can lay a symlink in their way.
 INSIDE = "/dev/.sdocker"
@@ -90,8 +93,12 @@ class Plan:
     # Its address on its first network, which the keeper fills in at its start.
     address: str = ""
     memory_limit: int = 0
-    # Whether it gets Docker's limits on system calls, /proc and /sys.
+    # Whether it gets Docker's limits on system calls, and whether those are the ones for SYS_ADMIN.
     is_filtered: bool = False
+    may_mount: bool = False
+    capabilities: tuple[str, ...] = ()
+    no_new_privileges: bool = False
+    id_start: str = ""
     devices: tuple[Device, ...] = ()
     resource_env: dict[str, str] = field(default_factory=dict)
     front_end: FrontEnd = "sdocker"
@@ -103,6 +110,18 @@ class Plan:
     @property
     def has_range(self) -> bool:
         return self.ids is not None and self.ids.has_range
+
+    @property
+    def has_setuid(self) -> bool:
+        """Whether the image's setuid programs work."""
+        return self.has_range and not self.no_new_privileges
+
+    @property
+    def is_sandbox(self) -> bool:
+        return front_ends.is_sandbox(self.front_end)
+
+    def new_id(self) -> str:
+        return (self.id_start + os.urandom(32).hex())[:64]
 
     @property
     def route(self) -> Route:

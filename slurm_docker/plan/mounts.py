@@ -136,7 +136,7 @@ def _workdir(request: RunRequest, image_workdir: str, mounts: Sequence[Mount]) -
 def arrange(
     request: RunRequest, image: Image, home: str, config: Config
 ) -> tuple[tuple[Mount, ...], str, tuple[str, ...]]:
-    """The mounts, parents first, the working directory, and warnings."""
+    """The mounts, parents first, the working directory, and warnings. Without a `home`, nothing is put there."""
     _check_request(request, image)
     mounts = _requested_and_site(request, config)
     here, image_workdir = request.task.directory, clean_path(image.workdir or "/")
@@ -150,7 +150,7 @@ def arrange(
         if mount.read_only and mount.follows_host:
             mounts[index] = replace(mount, follows_host=False)
             warnings += (f"{mount.target} is read-only, so it won't show later mounts, which would be writable",)
-    if not _covered(home, mounts):
+    if home and not _covered(home, mounts):
         mounts.append(Mount("scratch", home, origin="default"))
     workdir = _workdir(request, image_workdir, mounts)
     creatable = (request.create_workdir or not request.workdir) and not is_reserved(workdir)

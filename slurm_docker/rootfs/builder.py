@@ -127,6 +127,8 @@ def _assemble(order: Order, root: int, init: Shim | None, copier: Shim | None) -
     syscalls.enter_namespace(os.open("mnt", os.O_RDONLY, dir_fd=own))
     if os.stat("/").st_dev != os.fstat(root).st_dev:
         raise SdockerError("a mount's target has changed while the container started", "try again")
+    if plan.has_setuid:
+        syscalls.set_flags(root, remove=syscalls.NO_SUID, recursive=False)
     if plan.read_only:
         syscalls.set_flags(root, add=syscalls.READ_ONLY, recursive=False)
     kinds = _own_kinds(plan)

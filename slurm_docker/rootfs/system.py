@@ -127,7 +127,7 @@ def make(top: str, plan: Plan, links: Sequence[tuple[str, str]], init: Shim | No
         _show_memory_limit(top, limit)
     with doing("mount /proc for the container", "the node hides parts of its own; add --pid host"):
         _put(init.answer() if init else _bind("/proc"), f"{top}/proc")
-    if plan.is_filtered:
+    if plan.is_filtered or plan.is_sandbox:
         _mask(top)
     return {
         "/dev": syscalls.clone_tree(os.open(f"{top}/dev", os.O_PATH)),

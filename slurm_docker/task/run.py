@@ -17,7 +17,7 @@ from ..images.callbacks import User
 from ..keeper import client
 from ..mpi import wiring
 from ..plan import command as commands
-from ..plan import networks
+from ..plan import front_ends, networks, privileges
 from ..rootfs import sources
 from ..slurm import conf
 from ..wire import config, protocol, shim_protocol
@@ -52,7 +52,9 @@ def for_this_task(settings: Settings, host: Mapping[str, str]) -> ContainerSpec:
     request = replace(request, mounts=(*request.mounts, *wiring.mounts(host)))
     request, display = services.connected(request, host, process.env)
     defaults = wiring.variables({**host, **process.env}, (request.image, *process.arguments))
-    command = commands.Command(process.arguments, process.entrypoint, display | process.env, defaults=defaults)
+    command = commands.Command(
+        process.arguments, process.entrypoint, display | process.env, defaults=defaults, tty=process.tty
+    )
     return ContainerSpec(*surroundings.provided(request, command, host), process)
 
 
@@ -145,15 +147,17 @@ def _ask_node(run: ContainerSpec, node: Backend | None = None) -> tuple[list[int
         tell(f"warning: {warning}")
     if node.mode == "direct" and plan.root:
         _tell_monitor(fds[0], shim_protocol.ROOT)
+    if node.mode == "direct" and front_ends.is_sandbox(plan.front_end):
+        _tell_monitor(fds[0], shim_protocol.SANDBOX, ids=privileges.as_bits(plan.capabilities))
     return fds, started, plan
 
 
-def _tell_monitor(monitor: int, kind: int, value: int = 0, fd: int | None = None) -> None:
+def _tell_monitor(monitor: int, kind: int, value: int = 0, fd: int | None = None, ids: Sequence[int] = ()) -> None:
     """If the container has ended, the shim's client reports that."""
     with contextlib.suppress(OSError), socket.socket(fileno=os.dup(monitor)) as connection:
         # The monitor may not have started yet, and hundreds of ports wait for it.
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 2**20)
-        shim_protocol.say(connection, kind, value, fd)
+        shim_protocol.say(connection, kind, value, fd, ids)
 
 
 @contextlib.contextmanager

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from ..common.errors import tell
 from ..common.frozen import replace
 from ..common.units import clean_path, is_within
+from ..plan import front_ends
 from ..wire.run import RunRequest
 from ..wire.values import Mount
 
@@ -50,6 +51,8 @@ def connected(
     request: RunRequest, host: Mapping[str, str], given: Mapping[str, str]
 ) -> tuple[RunRequest, dict[str, str]]:
     """The request with the mounts for these, and the variables to set under those that are `given`."""
+    if front_ends.is_sandbox(request.front_end):
+        return request, {}
     now, env, mounts = {**host, **given}, {}, []
     if display := now.get("DISPLAY"):
         env["DISPLAY"] = display

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 from ..common.frozen import replace
 from ..common.units import clean_path, is_within
+from ..plan import front_ends
 from ..plan.command import SCRATCH_VARIABLES, SITE_FILE_VARIABLES, Command
 from ..plan.model import ZONES, ZONES_INSIDE
 from ..wire.run import RunRequest
@@ -45,6 +46,8 @@ def _named_paths(passed: Mapping[str, str], taken: list[str]) -> list[Mount]:
 
 def provided(request: RunRequest, command: Command, host: Mapping[str, str]) -> tuple[RunRequest, Command]:
     """With the mounts and the variables for these. The task's TZ wins over the image's, and the node's zone doesn't."""
+    if front_ends.is_sandbox(request.front_end):
+        return request, command
     given = command.env.get("TZ", host.get("TZ"))
     mounts, zone = _zone(given)
     passed = {name: host[name] for name in SITE_FILE_VARIABLES if name in host} | command.base_env

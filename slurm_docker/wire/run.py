@@ -60,7 +60,8 @@ class RunRequest:
     create_workdir: bool = True
     mount_directory: bool = True
     # host, none, bridge, one of the job's own, or container:NAME.
-    network: str = "host"
+    # Empty for the front end's default.
+    network: str = ""
     networking: Networking = Networking()
     ipc: Sharing = "auto"
     pid: Sharing = "auto"
@@ -88,7 +89,11 @@ class RunRequest:
     groups: Annotated[tuple[str, ...], MAX_REPEATS] = ()
     # The flags that asked for more rights, as they were written.
     privileges: Annotated[tuple[str, ...], 256] = ()
+    dropped_capabilities: Annotated[tuple[str, ...], MAX_REPEATS] = ()
+    no_new_privileges: bool = False
     hostname: str = ""
+    # The digits that the container's ID is to start with, where its host is named for those.
+    id_start: str = ""
     extra_hosts: Annotated[tuple[tuple[str, str], ...], MAX_REPEATS] = ()
     metadata: Metadata = Metadata()
     # Such a file is mounted. Any other is loaded into Docker.
@@ -169,6 +174,8 @@ class Description:
     # Whom the command appears as, unless that is the caller, and whether the image's other users exist too.
     account: Account | None = None
     has_range: bool = False
+    # Those that root has in a sandbox.
+    capabilities: tuple[str, ...] = ()
     front_end: FrontEnd = "sdocker"
 
 

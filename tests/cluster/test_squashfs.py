@@ -77,11 +77,16 @@ def test_setuid_and_device_files_in_a_file_are_dead(user, root):
         "unsquashfs -q -n -d tree image.sqsh\n"
         "mksquashfs tree armed.sqsh -quiet -no-progress -all-root -p 'zero c 666 0 0 1 5'"
     )
-    for flags in ("", "-u 0"):
+    # Among the ids of a range, setuid programs work unless the user asks otherwise.
+    for flags, options in (
+        ("", "rw,nosuid,nodev"),
+        ("-u 0 --security-opt no-new-privileges", "rw,nosuid,nodev"),
+        ("-u 0", "rw,nodev"),
+    ):
         lines = user.out(
             f"srun sdocker run {flags} ./armed.sqsh sh -c 'head -c 1 /zero 2>&1; grep \" / \" /proc/mounts'"
         )
-        assert "denied" in lines and "nosuid,nodev" in lines
+        assert "denied" in lines and options in lines
     # The control: it is a device, if root unpacks it.
     assert (
         root.out(

@@ -15,7 +15,7 @@ from slurm_docker.keeper import job as jobs
 from slurm_docker.keeper import logs
 from slurm_docker.keeper.container import KILLED, Task
 from slurm_docker.keeper.services import Services
-from slurm_docker.plan import container
+from slurm_docker.plan import container, front_ends
 from slurm_docker.plan.model import Driver
 from slurm_docker.slurm.cgroups import Place
 from slurm_docker.wire import config, shim_protocol
@@ -37,7 +37,9 @@ class Node:
     def start(self, step="0", launch="", rank="", remove=False, sources=(), policy=POLICY, **fields):
         request = RunRequest("image", TaskView(launch=launch, rank=rank), metadata=Metadata(remove=remove), **fields)
         caller = container.Caller(USER, Allocation(7, step), (), 2**30)
-        plan = container.make(request, caller, Image("image", "sha256:0"), Selection(), Driver(), policy)
+        plan = container.make(
+            front_ends.with_defaults(request), caller, Image("image", "sha256:0"), Selection(), Driver(), policy
+        )
         task = Task(request, Place(7, step, f"/step_{step}"), "main")
         made = self.job.place(
             policy, plan, task, self.job.storage.lower(plan.image, (), None), Sources(sources or {}, {})

@@ -4,7 +4,7 @@ import pytest
 
 from slurm_docker.common.errors import SdockerError
 from slurm_docker.common.frozen import replace
-from slurm_docker.plan import accounts, command, container, joining, references
+from slurm_docker.plan import accounts, command, container, front_ends, joining, references
 from slurm_docker.plan.model import Driver
 from slurm_docker.wire import config
 from slurm_docker.wire.run import RunRequest, TaskView
@@ -17,6 +17,7 @@ IMAGE = Image("image", "sha256:0")
 
 def plan(here="/home/ada/work", image=IMAGE, policy="", caller=CALLER, launch="", **fields):
     request, rules = RunRequest("image", TaskView(here, launch=launch), **fields), config.parse(policy.encode())
+    request = front_ends.with_defaults(request)
     container.check(request, caller, rules)
     return container.make(request, caller, image, Selection(), Driver(), rules)
 

@@ -88,7 +88,7 @@ def test_bad_pyxis_options(given, message):
 def test_dockers_defaults():
     spec = docker_run("ubuntu ls -l")
     assert (spec.command.arguments, spec.command.entrypoint, spec.command.env) == (("ls", "-l"), None, {})
-    assert spec.request == RunRequest("ubuntu", spec.request.task, metadata=spec.request.metadata)
+    assert spec.request == RunRequest("ubuntu", spec.request.task, network="host", metadata=spec.request.metadata)
 
 
 def test_a_detached_server_gets_a_bridge_and_a_log():
@@ -146,7 +146,9 @@ def test_a_display_brings_its_cookie_unless_one_is_given(forwarded, tmp_path):
     assert services.connected(RunRequest("a"), forwarded, {"DISPLAY": ""}) == (RunRequest("a"), {})
 
 
-@pytest.mark.parametrize(("fields", "text"), [({"network": "bridge"}, "--network host"), ({"hostname": "a"}, "cookie")])
+@pytest.mark.parametrize(
+    ("fields", "text"), [({"network": "bridge"}, "--network host"), ({"network": "host", "hostname": "a"}, "cookie")]
+)
 def test_a_display_that_cannot_work_gets_a_warning(fields, text, forwarded, capfd):
     services.connected(RunRequest("a", **fields), forwarded, {})
     assert text in capfd.readouterr().err
