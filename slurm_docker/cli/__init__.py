@@ -1,6 +1,6 @@
 """The `sdocker` command: parsing and printing only.
 
-May import: admin, api, engine, task, keeper, rootfs, images, devices, mpi, slurm, plan, launcher, wire, common.
+May import: admin, api, engine, files, task, keeper, rootfs, images, devices, mpi, slurm, plan, launcher, wire, common.
 """
 
 import importlib

@@ -1,9 +1,11 @@
 """The outside programs that unpack and pack images."""
 
 import contextlib
+import functools
 import os
 import re
 import shutil
+import signal
 import subprocess
 import sys
 import threading
@@ -65,9 +67,14 @@ def run(argv: Sequence[str], hint: str, given: Iterable[bytes] = (), **options: 
 
 
 def output(
-    argv: Sequence[str], hint: str, given: Iterable[bytes] = (), fatal: str = "", **options: Any
+    argv: Sequence[str],
+    hint: str,
+    given: Iterable[bytes] = (),
+    fatal: str = "",
+    ending: int = signal.SIGKILL,
+    **options: Any,
 ) -> Generator[bytes, None, None]:
-    """Yields what the program prints when it is fed `given`. Closing the generator ends the program.
+    """Yields what the program prints when it is fed `given`. Closing the generator sends it `ending`.
 
     A complaint that matches the pattern `fatal` counts as a failure, whatever the program's status is.
     """
@@ -80,9 +87,9 @@ def output(
         assert process.stdout
         try:
             with process.stdout:
-                yield from streams.chunks_of(process.stdout)
+                yield from iter(functools.partial(os.read, process.stdout.fileno(), streams.CHUNK), b"")
         except BaseException:
-            process.kill()
+            process.send_signal(ending)
             process.wait()
             raise
         feeder.join()

@@ -16,7 +16,7 @@ DEATH_SIGNAL = 1
 
 _OPEN_TREE, _MOVE_MOUNT, _FSOPEN, _FSCONFIG, _FSMOUNT, _MOUNT_SETATTR = 428, 429, 430, 431, 432, 442
 _PIDFD_SEND_SIGNAL, _PIDFD_OPEN = 424, 434
-_CLOSE_RANGE = 436
+_CLOSE_RANGE, _OPENAT2 = 436, 437
 _CLOSE_ON_EXEC = 1
 _EMPTY_PATH, _RECURSIVE = 0x1000, 0x8000
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -60,6 +60,14 @@ def close_all_but(kept: Iterable[int]) -> None:
         if first < fd:
             _call(_CLOSE_RANGE, first, fd - 1, 0)
         first = max(first, fd + 1)
+
+
+def open_directory(path: str) -> int:
+    """Follows ordinary links, and refuses those of /proc, which can lead out of this process's root."""
+    from_current_directory = -100
+    no_magic_links = 2
+    how = struct.pack("=3Q", os.O_PATH | os.O_DIRECTORY | os.O_CLOEXEC, 0, no_magic_links)
+    return _call(_OPENAT2, from_current_directory, os.fsencode(path), how, len(how))
 
 
 def enter_namespace(fd: int, kind: int = MOUNT_NAMESPACE) -> None:

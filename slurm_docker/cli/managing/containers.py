@@ -270,8 +270,8 @@ def inspect(containers: tuple[str, ...], form: str | None) -> None:
 @click.argument("path")
 def save_container(container: str, path: str) -> None:
     """Write a container's files to a .sqsh. --container-save calls this."""
+    from ...files.container import ContainerFiles
     from ...images import enroot_files
-    from ..files.container import ContainerFiles
 
     try:
         plan = Keeper(need="step").ask(op.InspectContainer(container)).plan

@@ -153,7 +153,7 @@ def top(container: str, words: tuple[str, ...]) -> None:
 @one
 def diff(container: str) -> None:
     """List the files that a container has changed."""
-    from ..files.container import ContainerFiles
+    from ...files.container import ContainerFiles
 
     for kind, path in ContainerFiles(find(container).id, "read").differences():
         click.echo(os.fsencode(f"{kind} /{path}"))

@@ -77,9 +77,9 @@ def save(images: tuple[str, ...], path: str | None, form: str | None) -> None:
 def import_files(source: str, name: str | None, changes: tuple[str, ...], message: str) -> None:
     """Make an image of a tar archive of files."""
     from ...common import streams
+    from ...files import commit as committing
     from ...images import archives, configs, layering
     from ...wire.values import Image
-    from ..files import commit as committing
 
     known = library()
     references.check_files_allowed(known.config)
@@ -102,8 +102,8 @@ def import_files(source: str, name: str | None, changes: tuple[str, ...], messag
 def export(container: str, path: str | None) -> None:
     """Write a container's own files to a tar archive."""
     from ...common import streams
+    from ...files.container import ContainerFiles
     from ...images import layering
-    from ..files.container import ContainerFiles
 
     own = ContainerFiles(containers.find(container).id, "read", pauses=True)
     write_archive(path, streams.archive(layering.for_docker(own.members())))
@@ -124,7 +124,7 @@ class Commit(Command):
 @click.argument("name", required=False)
 def commit(container: str, name: str | None, changes: tuple[str, ...], message: str, author: str, pause: bool) -> None:
     """Make an image in your store of a container's changes."""
-    from ..files import commit as committing
+    from ...files import commit as committing
 
     known, found = library(), containers.find(container)
     references.check_files_allowed(known.config)
@@ -151,7 +151,7 @@ def cp(source: str, target: str, keeps_owners: bool, follows: bool) -> None:
 
     In place of the node's path, - is a tar archive on stdin or stdout.
     """
-    from ..files import copying
+    from ...files import copying
 
     (reading, source), (writing, target) = _container_path(source), _container_path(target)
     if bool(reading) == bool(writing):

@@ -7,9 +7,9 @@ import stat
 import tarfile
 from collections.abc import Iterable, Iterator, Mapping
 
-from ...images.layering import Member
-from ...images.survey import opened
-from ...wire.operations import Trace
+from ..images.layering import Member
+from ..images.survey import opened
+from ..wire.operations import Trace
 
 MAX_SIZE = 16 * 2**20
 

@@ -8,13 +8,13 @@ import sys
 import time
 from collections.abc import Iterator, Sequence
 
-from ...common.errors import SdockerError
-from ...images import cuts, kept, lasting, places, writing
-from ...images.index import Stored
-from ...images.layering import Member
-from ...wire import config
-from ...wire.lasting import SAVED, Kept
-from ...wire.operations import DELETED
+from ..common.errors import SdockerError
+from ..images import cuts, kept, lasting, places, writing
+from ..images.index import Stored
+from ..images.layering import Member
+from ..wire import config
+from ..wire.lasting import SAVED, Kept
+from ..wire.operations import DELETED
 from .commit import Note, with_layer
 from .container import ContainerFiles
 

@@ -7,15 +7,15 @@ import time
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from ...common.errors import SdockerError
-from ...images import changing, configs
-from ...images.files import resolve
-from ...images.index import Stored
-from ...images.library import Library
-from ...images.writing import Writer
-from ...wire import operations as op
-from ...wire.store import LAYER
-from ...wire.values import Image
+from ..common.errors import SdockerError
+from ..images import changing, configs
+from ..images.files import resolve
+from ..images.index import Stored
+from ..images.library import Library
+from ..images.writing import Writer
+from ..wire import operations as op
+from ..wire.store import LAYER
+from ..wire.values import Image
 from .container import ContainerFiles
 
 

@@ -1,1 +1,0 @@
-"""Copying files into and out of a container, and making an image of one."""
