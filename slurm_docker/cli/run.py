@@ -68,7 +68,7 @@ def _check_accepted(options: Options) -> None:
         ("--sig-proxy", ("true",)),
     ):
         _choice(options, name, dict.fromkeys(known, ""), "")
-    values.check_platform(options.last("--platform"))
+    units.check_platform(options.last("--platform"))
     if options.last("--uts") and options.last("--hostname"):
         raise SdockerError("--hostname can't go with --uts host", "leave one out")
 

@@ -1,12 +1,11 @@
 """The values of --gpus, --ulimit, -e, --env-file and the like."""
 
-import os
 import re
 import resource
 from collections.abc import Mapping, Sequence
 
 from ..common.errors import SdockerError, suggest, tell
-from ..common.units import architecture, as_os_text, parse_duration, parse_size
+from ..common.units import as_os_text, parse_duration, parse_size
 from ..plan import settings
 from ..plan.gpus import split_names
 from ..wire.run import GpuChoice
@@ -100,12 +99,6 @@ def memory(text: str) -> int:
     if 0 < size < 6 << 20:
         raise SdockerError(f"--memory {text} is less than 6 MiB", "give the unit, as in 512m")
     return size
-
-
-def check_platform(text: str) -> None:
-    wanted = text.lower().removeprefix("linux").lstrip("/").partition("/")[0]
-    if wanted not in ("", architecture(), os.uname().machine):
-        raise SdockerError(f"--platform {text} is not this node's, linux/{architecture()}", "ask Slurm for such a node")
 
 
 def extra_host(text: str) -> tuple[str, str]:

@@ -79,6 +79,12 @@ def architecture() -> str:
     return {"x86_64": "amd64", "aarch64": "arm64"}.get(os.uname().machine, os.uname().machine)
 
 
+def check_platform(text: str) -> None:
+    wanted = text.lower().removeprefix("linux").lstrip("/").partition("/")[0]
+    if wanted not in ("", architecture(), os.uname().machine):
+        raise SdockerError(f"--platform {text} is not this node's, linux/{architecture()}", "ask Slurm for such a node")
+
+
 def since(then: float) -> str:
     """Says how long ago a time was, in Docker's words."""
     seconds = int(time.time() - then)

@@ -1,4 +1,4 @@
 """A container's files: copying them in and out, and making an image of them. This runs in the user's processes.
 
-May import: keeper, images, wire, common.
+May import: keeper, images, plan, wire, common.
 """

@@ -4,15 +4,18 @@ import contextlib
 import json
 import secrets
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
+from ..common import streams
 from ..common.errors import SdockerError
-from ..images import changing, configs
+from ..images import archives, changing, configs
 from ..images.files import resolve
 from ..images.index import Stored
+from ..images.layering import Member
 from ..images.library import Library
 from ..images.writing import Writer
+from ..plan import references
 from ..wire import operations as op
 from ..wire.store import LAYER
 from ..wire.values import Image
@@ -25,6 +28,8 @@ class Note(NamedTuple):
     changes: tuple[str, ...] = ()
     message: str = ""
     author: str = ""
+    # These replace the image's settings of the same name, before the changes.
+    settings: Mapping[str, Any] = {}
 
 
 def with_layer(config: dict[str, Any], note: Note, command: str) -> bytes:
@@ -36,7 +41,7 @@ def with_layer(config: dict[str, Any], note: Note, command: str) -> bytes:
         "created": now,
         "comment": note.message,
         "author": note.author,
-        "config": changing.apply(config.get("config") or {}, note.changes),
+        "config": changing.apply({**(config.get("config") or {}), **note.settings}, note.changes),
         "history": [*(config.get("history") or ()), step],
         "rootfs": {"type": "layers", "diff_ids": layers},
     }
@@ -52,8 +57,29 @@ def _base(library: Library, writer: Writer, image: Image) -> Stored | None:
     return None
 
 
-def commit(library: Library, container: op.ContainerInfo, names: Sequence[str], note: Note, pauses: bool) -> str:
+def _new_names(library: Library, name: str) -> list[str]:
+    references.check_files_allowed(library.config)
+    return [library.new_name(name)] if name else []
+
+
+def import_files(library: Library, path: str, name: str, note: Note) -> str:
+    """Makes an image of a tar archive of files, which is at the path or else on stdin. Returns its ID."""
+    names = _new_names(library, name)
+    config = with_layer(configs.new_config(Image("", ""), (), 0), note, "")
+    with archives.seekable(path) as file, library.writing() as writer:
+
+        def members() -> Iterator[Member]:
+            file.seek(0)
+            return streams.entries(streams.chunks_of(file))
+
+        stored = writer.add_layer(None, config, members)
+        library.name(writer, stored, names)
+    return stored.entry.id
+
+
+def commit(library: Library, container: op.ContainerInfo, name: str, note: Note, pauses: bool) -> str:
     """Returns the image's ID."""
+    names = _new_names(library, name)
     image = container.plan.image
     changing.apply({}, note.changes)
     with library.writing() as writer:

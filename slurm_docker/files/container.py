@@ -75,6 +75,9 @@ class ContainerFiles:
         """Yields the files of these names, or else all, without sdocker's own traces."""
         return self._with_images_owners(self._without_traces(names))
 
+    def exported(self) -> Iterator[bytes]:
+        return streams.archive(layering.for_docker(self.members()))
+
     def _listed(self) -> list[bytes]:
         return b"".join(Keeper().download(op.ListChanges(self.container))).split(b"\0")[:-1]
 

@@ -11,7 +11,7 @@ from .container import ContainerFiles
 from .trees import Tree, is_directory
 
 
-def _name(path: str) -> str:
+def name_of(path: str) -> str:
     name = posixpath.basename(path.rstrip("/"))
     return "." if name in ("", "..") else name
 
@@ -25,7 +25,7 @@ def _directory_on_node(path: str, users: int) -> Tree:
 
 def _destination(target: str, is_a_directory: bool, source: str) -> tuple[str, str]:
     """Returns the directory that the copy goes into, and its name there."""
-    return (target, _name(source)) if is_a_directory else posixpath.split(target.rstrip("/"))
+    return (target, name_of(source)) if is_a_directory else posixpath.split(target.rstrip("/"))
 
 
 def _check_slash(target: str, is_a_directory: bool, copies_directory: bool) -> None:
@@ -36,7 +36,7 @@ def _check_slash(target: str, is_a_directory: bool, copies_directory: bool) -> N
 def out_of(container: str, source: str, target: str, keeps_owners: bool, follows: bool) -> None:
     files = ContainerFiles(container, "copy")
     if target == "-":
-        sys.stdout.buffer.writelines(files.tree.pack(source, _name(source), follows)[1])
+        sys.stdout.buffer.writelines(files.tree.pack(source, name_of(source), follows)[1])
         return
     directory, name = _destination(target, os.path.isdir(target), source)
     described, archive = files.tree.pack(source, name, follows)

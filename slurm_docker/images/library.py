@@ -1,6 +1,7 @@
 """All the images that a user can run here, as the commands on images see them: the stores', and the node's."""
 
 import contextlib
+import fnmatch
 import os
 import re
 from collections.abc import Sequence
@@ -12,10 +13,13 @@ from ..wire import config, sdockerd
 from ..wire.run import FILE_IMAGE
 from ..wire.site import NodeImage, RemovePrivateImage
 from ..wire.store import Name
-from . import cleaning, files, migration, node_images, pins, places, staging, writing
+from . import build_cache, cleaning, downloads, files, migration, node_images, pins, places, staging, writing
 from .callbacks import User
 from .index import Store, Stored, Stores
 from .writing import Writer
+
+# The repository of the images that were given no name.
+UNNAMED = "unnamed"
 
 
 class ImageInfo(NamedTuple):
@@ -25,6 +29,11 @@ class ImageInfo(NamedTuple):
     id: str
     created: int
     size: int
+
+    def matches(self, pattern: str) -> bool:
+        pattern = pattern.removeprefix("docker.io/").removeprefix("library/")
+        names = (self.repository, f"{self.repository}:{self.tag}", f"{self.repository}@{self.digest}")
+        return any(fnmatch.fnmatchcase(name, pattern) for name in names)
 
 
 class Pulled(NamedTuple):
@@ -148,7 +157,7 @@ class Library:
 
     def name(self, writer: Writer, image: Stored, names: Sequence[str]) -> None:
         """Gives an image these names. With none it gets one of `unnamed`, so that it can be listed."""
-        for name in names or [str(references.parse(f"unnamed:{image.entry.id[-64:][:12]}"))]:
+        for name in names or [str(references.parse(f"{UNNAMED}:{image.entry.id[-64:][:12]}"))]:
             writer.name(image, name, _digest_under(image, name))
             pins.forget_agreement(writer.store, name)
 
@@ -159,6 +168,11 @@ class Library:
             return files.add_to(writer, text)
         stored = self._anywhere(text)
         return writer.add_stored(stored)._replace(name=stored.name)
+
+    def tag(self, source: str, target: str) -> None:
+        name = self.new_name(target)
+        with self.writing() as writer:
+            self.name(writer, self.own_copy(writer, source), [name])
 
     def readable(self, text: str) -> Stored:
         """Returns the image from any store, checked and updated, so that its files can be read."""
@@ -228,3 +242,23 @@ class Library:
             return [f"Untagged: {_shown(in_docker.name)}"]
         self.user.progress(f"{text} stays for the node's other users, as it is public")
         return []
+
+    def prune(self, cached_too: bool, ids: Sequence[str] | None = None) -> tuple[list[str], int]:
+        """Removes these images, or else those with no name, and frees what is not needed. Returns lines and bytes."""
+        stores = [store for store in self.stores.writable if os.path.isdir(store.path)]
+
+        def size() -> int:
+            return sum(cleaning.usage(store).size for store in stores) + build_cache.size(self.stores.own)
+
+        before = size()
+        if cached_too and self.stores.cache:
+            for name in self.stores.cache.names():
+                cleaning.unname(self.stores.cache, name.name)
+        unnamed = [f"{UNNAMED}:{row.tag}" for row in self.listing() if row.repository == UNNAMED]
+        lines = [line for name in (unnamed if ids is None else ids) for line in self.remove(name, force=True)]
+        for store in stores:
+            self.collect(store)
+            cleaning.remove_old_claims(store)
+            before += downloads.prune(store)
+        build_cache.prune(self.stores.own, everything=cached_too)
+        return lines, max(0, before - size())

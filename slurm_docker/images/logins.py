@@ -3,14 +3,18 @@
 import base64
 import json
 import os
+import tempfile
 from collections.abc import Callable
 from typing import Any
 
 from docker import auth, credentials, errors
 
 from ..common.errors import SdockerError
+from ..plan import references
 from ..plan.references import HUB
+from ..wire import config as site
 from ..wire.values import Login
+from . import places, skopeo
 
 
 def path() -> str:
@@ -101,3 +105,12 @@ def forget(registry: str) -> None:
         _call(helper, lambda store: store.erase(_key(registry)))
     if config.get("auths", {}).pop(_key(registry), None) is not None:
         _write(config)
+
+
+def check(login: Login) -> None:
+    """Raises unless the registry accepts the login."""
+    policy = site.read()
+    references.check_registry(login.registry, policy)
+    # It is in memory, as skopeo writes the password there.
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as scratch:
+        skopeo.check_login(login, places.of_node(policy), scratch)

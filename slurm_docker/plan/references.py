@@ -75,6 +75,12 @@ def canonical_registry(host: str) -> str:
     return HUB if host in ("index.docker.io", "registry-1.docker.io", "registry.hub.docker.com") else host
 
 
+def login_registry(server: str) -> str:
+    """Returns the registry that a login is for. Its server may be given as a URL."""
+    host = re.sub(r"^https?://", "", server).partition("/")[0]
+    return HUB if canonical_registry(host) == HUB else host
+
+
 def host_of(registry: str) -> str:
     return re.sub(r":[0-9]+$", "", registry).strip("[]")
 

@@ -1,16 +1,13 @@
 """pull, images, inspect, history, rmi, tag, prune and `system df`."""
 
-import fnmatch
-import os
 import sys
 from typing import TYPE_CHECKING
 
 import click
 
 from ...common.errors import NotFound
-from ...common.units import since
+from ...common.units import check_platform, since
 from ...plan import references
-from .. import values
 from . import output
 from .requests import Command, image_names, library
 
@@ -22,7 +19,7 @@ platform_option = click.option(
     "--platform",
     default="",
     expose_value=False,
-    callback=lambda _, __, text: values.check_platform(text),
+    callback=lambda _, __, text: check_platform(text),
     help="The node's own.",
 )
 TITLES = {
@@ -77,22 +74,9 @@ def ls(
 ) -> None:
     """List the images that you can run here."""
     known, wanted = library(), output.parse_filters(filters, ("reference", "dangling"))
-    patterns = [
-        text.removeprefix("docker.io/").removeprefix("library/")
-        for text in [pattern or "", *wanted.get("reference", ())]
-        if text
-    ]
-
-    def is_wanted(entry: "ImageInfo") -> bool:
-        names = (
-            entry.repository,
-            f"{entry.repository}:{entry.tag}",
-            f"{entry.repository}@{entry.digest}",
-        )
-        named = not patterns or any(fnmatch.fnmatchcase(name, each) for name in names for each in patterns)
-        return named and not {"true", "1"} & {*wanted.get("dangling", ())}
-
-    rows = [_row(entry, no_trunc) for entry in known.listing() if is_wanted(entry)]
+    patterns = [*filter(None, [pattern]), *wanted.get("reference", ())]
+    listed = [] if {"true", "1"} & {*wanted.get("dangling", ())} else known.listing()
+    rows = [_row(entry, no_trunc) for entry in listed if not patterns or any(map(entry.matches, patterns))]
     digest = "{{.Digest}}\t" if digests else ""
     usual = "table {{.Repository}}\t{{.Tag}}\t" + digest + "{{.ID}}\t{{.CreatedSince}}\t{{.Size}}"
     click.echo(output.table(rows, output.chosen_form(form, usual, quiet), TITLES), nl=False)
@@ -133,10 +117,7 @@ def rmi(images: tuple[str, ...], force: bool) -> None:
 @click.argument("target")
 def tag(source: str, target: str) -> None:
     """Give an image a name in your store."""
-    known = library()
-    name = known.new_name(target)
-    with known.writing() as writer:
-        known.name(writer, known.own_copy(writer, source), [name])
+    library().tag(source, target)
 
 
 @click.command(cls=Command)
@@ -175,24 +156,8 @@ def history(image: str, quiet: bool, no_trunc: bool, form: str | None) -> None:
 @click.option("--force", "-f", is_flag=True, expose_value=False, help="It never asks.")
 def prune(cached_too: bool) -> None:
     """Remove your images that have no name, and free what no image needs."""
-    from ...images import build_cache, cleaning, downloads
-
-    known = library()
-    stores = [store for store in known.stores.writable if os.path.isdir(store.path)]
-    before = sum(cleaning.usage(store).size for store in stores)
-    before += build_cache.size(known.stores.own)
-    for name in known.stores.cache.names() if cached_too and known.stores.cache else ():
-        cleaning.unname(known.stores.writable[-1], name.name)
-    for row in known.listing():
-        for line in known.remove(f"unnamed:{row.tag}", force=False) if row.repository == "unnamed" else ():
-            click.echo(line)
-    for store in stores:
-        known.collect(store)
-        cleaning.remove_old_claims(store)
-        before += downloads.prune(store)
-    build_cache.prune(known.stores.own, everything=cached_too)
-    after = sum(cleaning.usage(store).size for store in stores) + build_cache.size(known.stores.own)
-    click.echo(f"Total reclaimed space: {output.size(max(0, before - after))}")
+    lines, freed = library().prune(cached_too)
+    click.echo("\n".join([*lines, f"Total reclaimed space: {output.size(freed)}"]))
 
 
 @click.command(cls=Command)

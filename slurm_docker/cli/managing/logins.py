@@ -1,40 +1,22 @@
 """login and logout."""
 
-import re
 import shutil
 import sys
-import tempfile
 
 import click
 
 from ...common.errors import SdockerError, tell
 from ...plan import references
-from ...wire import config
 from ...wire.values import Login
 from .requests import Command
 
 server = click.argument("server", default=references.HUB)
 
 
-def _registry(text: str) -> str:
-    host = re.sub(r"^https?://", "", text).partition("/")[0]
-    return references.HUB if references.canonical_registry(host) == references.HUB else host
-
-
 def _asked_for(registry: str, username: str | None, password: str | None) -> Login:
     if not ((username and password) or sys.stdin.isatty()):
         raise SdockerError("there is no terminal to ask for the login on", "write: login -u NAME --password-stdin")
     return Login(registry, username or click.prompt("Username"), password or click.prompt("Password", hide_input=True))
-
-
-def _check(given: Login) -> None:
-    from ...images import places, skopeo
-
-    policy = config.read()
-    references.check_registry(given.registry, policy)
-    # It is in memory, as skopeo writes the password there.
-    with tempfile.TemporaryDirectory(dir="/dev/shm") as scratch:
-        skopeo.check_login(given, places.of_node(policy), scratch)
 
 
 @click.command(cls=Command)
@@ -46,12 +28,12 @@ def login(server: str, username: str | None, password: str | None, password_stdi
     """Log in to a registry. The login goes into your own Docker config, or its credential helper."""
     from ...images import logins
 
-    registry = _registry(server)
+    registry = references.login_registry(server)
     if password_stdin:
         password = sys.stdin.read().rstrip("\r\n")
     given = (None if username or password else logins.find(registry)) or _asked_for(registry, username, password)
     if checked := bool(shutil.which("skopeo") and given.password):
-        _check(given)
+        logins.check(given)
     if not logins.keep(given):
         tell(f"warning: the password is in {logins.path()}, unencrypted; a credential helper would hide it")
     click.echo("Login Succeeded" if checked else "Login saved; the first pull will check it")
@@ -63,5 +45,5 @@ def logout(server: str) -> None:
     """Forget your login to a registry."""
     from ...images import logins
 
-    logins.forget(_registry(server))
-    click.echo(f"Removing login credentials for {_registry(server)}")
+    logins.forget(references.login_registry(server))
+    click.echo(f"Removing login credentials for {references.login_registry(server)}")

@@ -1,15 +1,12 @@
 """The commands that bring images in and out: load, save, push, import, export, commit and cp."""
 
-import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import click
 
 from ...common.errors import SdockerError
-from ...images import files
-from ...plan import references
 from . import containers
 from .destination import replacing, write_archive
 from .images import platform_option, several
@@ -30,23 +27,13 @@ def _noting(command: Callable[..., Any]) -> Callable[..., Any]:
 @click.option("--quiet", "-q", is_flag=True, expose_value=False, help="It shows no progress anyway.")
 def load(path: str) -> None:
     """Load a `docker save` or OCI archive, or a .sqsh."""
-    from ...images import archives
+    from ...images import transfers
 
     known = library()
-    references.check_files_allowed(known.config)
     if not path and sys.stdin.isatty():
         raise SdockerError("no archive was given", "name one with -i FILE, or pipe it in")
-    with known.writing() as writer:
-        if os.path.isfile(path) and files.resolve(os.path.abspath(path)).is_squashfs:
-            loaded = [(files.add_to(writer, os.path.abspath(path)), list[str]())]
-        else:
-            with archives.opened(path) as found:
-                names = [[*map(known.allowed, image.names)] for image in found]
-                loaded = [*zip(map(writer.add_packed, found), names, strict=True)]
-        for stored, own in loaded:
-            known.name(writer, stored, own)
-            lines = [f"Loaded image: {references.parse(name).short}" for name in own]
-            click.echo("\n".join(lines or [f"Loaded image ID: {stored.entry.id}"]))
+    for line in transfers.load(known, path):
+        click.echo(line)
 
 
 @click.command(cls=Command)
@@ -55,7 +42,7 @@ def load(path: str) -> None:
 @several
 def save(images: tuple[str, ...], path: str | None, form: str | None) -> None:
     """Write images to an archive, or one image to a .sqsh."""
-    from ...images import exporting
+    from ...images import exporting, transfers
 
     known = library()
     if form == "sqsh" or (form is None and path and path.endswith((".sqsh", ".squashfs", ".sqfs"))):
@@ -65,8 +52,7 @@ def save(images: tuple[str, ...], path: str | None, form: str | None) -> None:
         with replacing(path) as partial:
             exporting.write_squashfs(stored, partial)
     else:
-        names = ["" if files.is_file(text) or references.is_id(text) else known.allowed(text) for text in images]
-        write_archive(path, exporting.docker_archive([*zip(map(known.readable, images), names, strict=True)]))
+        write_archive(path, transfers.save(known, images))
 
 
 @click.command("import", cls=Command)
@@ -76,24 +62,10 @@ def save(images: tuple[str, ...], path: str | None, form: str | None) -> None:
 @click.argument("name", required=False)
 def import_files(source: str, name: str | None, changes: tuple[str, ...], message: str) -> None:
     """Make an image of a tar archive of files."""
-    from ...common import streams
     from ...files import commit as committing
-    from ...images import archives, configs, layering
-    from ...wire.values import Image
 
-    known = library()
-    references.check_files_allowed(known.config)
-    names = [known.new_name(name)] if name else []
     note = committing.Note(changes, message or f"Imported from {source}")
-    config = committing.with_layer(configs.new_config(Image("", ""), (), 0), note, "")
-    with archives.seekable("" if source == "-" else source) as file, known.writing() as writer:
-
-        def members() -> Iterator[layering.Member]:
-            file.seek(0)
-            return streams.entries(streams.chunks_of(file))
-
-        known.name(writer, stored := writer.add_layer(None, config, members), names)
-    click.echo(stored.entry.id)
+    click.echo(committing.import_files(library(), "" if source == "-" else source, name or "", note))
 
 
 @click.command(cls=Command)
@@ -101,12 +73,9 @@ def import_files(source: str, name: str | None, changes: tuple[str, ...], messag
 @containers.one
 def export(container: str, path: str | None) -> None:
     """Write a container's own files to a tar archive."""
-    from ...common import streams
     from ...files.container import ContainerFiles
-    from ...images import layering
 
-    own = ContainerFiles(containers.find(container).id, "read", pauses=True)
-    write_archive(path, streams.archive(layering.for_docker(own.members())))
+    write_archive(path, ContainerFiles(containers.find(container).id, "read", pauses=True).exported())
 
 
 class Commit(Command):
@@ -127,9 +96,7 @@ def commit(container: str, name: str | None, changes: tuple[str, ...], message: 
     from ...files import commit as committing
 
     known, found = library(), containers.find(container)
-    references.check_files_allowed(known.config)
-    names = [known.new_name(name)] if name else []
-    click.echo(committing.commit(known, found, names, committing.Note(changes, message, author), pause))
+    click.echo(committing.commit(known, found, name or "", committing.Note(changes, message, author), pause))
 
 
 def _container_path(text: str) -> tuple[str, str]:
