@@ -156,7 +156,7 @@ def keeper(job: int) -> None:
 @click.argument("pin")
 def save_kept(directory: str, pin: str, last: bool) -> None:
     """Save a kept container's changes. The keeper runs this."""
-    from .files import saving
+    from ..files import saving
 
     saving.save(directory, pin, last)
 

@@ -7,7 +7,7 @@ from typing import Any, get_args
 
 from ..common.errors import SdockerError, tell
 from ..common.frozen import replace
-from ..common.units import parse_signal, parse_size
+from ..common.units import check_platform, parse_signal, parse_size
 from ..devices import observe
 from ..images import files
 from ..plan.front_ends import DEFAULTS
@@ -68,7 +68,7 @@ def _check_accepted(options: Options) -> None:
         ("--sig-proxy", ("true",)),
     ):
         _choice(options, name, dict.fromkeys(known, ""), "")
-    units.check_platform(options.last("--platform"))
+    check_platform(options.last("--platform"))
     if options.last("--uts") and options.last("--hostname"):
         raise SdockerError("--hostname can't go with --uts host", "leave one out")
 

@@ -1,7 +1,7 @@
 """A kept container while this job runs it: no other job may, and its changes go into the store as it runs.
 
 Each save writes only what has changed since the one before, so the last fits into the time that Slurm leaves.
-cli/files/saving.py does the writing, in a process of its own.
+files/saving.py does the writing, in a process of its own.
 """
 
 import contextlib
