@@ -1,5 +1,6 @@
 """Every test here runs on the lab, and fails if it leaves anything behind or drains a node."""
 
+import functools
 import re
 import secrets
 import shutil
@@ -18,6 +19,16 @@ srun() { command srun --quiet ${ON---nodelist=node1} "$@"; }
 """
 
 
+@functools.cache
+def _needs_mpi(path):
+    return path.parent.name == "cluster" and bool(re.search("openmpi|mpich", path.read_text()))
+
+
+def pytest_collection_modifyitems(items):
+    """Idle workers take tests from the end of a queue, so at its start those of MPI stay on one lab."""
+    items.sort(key=lambda item: not _needs_mpi(item.path))
+
+
 def _missing(store, images):
     return [name for name in images if not any(store.glob(f"names/*{name.replace('/', '+')}*"))]
 
@@ -33,7 +44,7 @@ def lab():
 @pytest.fixture(scope="module", autouse=True)
 def lab_images(request, lab):
     """The MPI images take a lab a minute of CPU, so it gets them only for a file that names one of the MPIs."""
-    names = build.IMAGES if re.search("openmpi|mpich", request.path.read_text()) else build.SMALL_IMAGES
+    names = build.IMAGES if _needs_mpi(request.path) else build.SMALL_IMAGES
     cluster.add_images(names)
     return names
 
