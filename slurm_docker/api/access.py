@@ -12,8 +12,12 @@ OF_THE_STEP = (*STEP_VARIABLES, "OMPI_", "CUDA_VISIBLE_", "ROCR_VISIBLE_", "HIP_
 OF_THE_JOB = ("SLURM_JOB_", "SLURM_CONF", "SLURM_CLUSTER_NAME")
 # These would lead a client elsewhere.
 OVERRIDING = ("DOCKER_CONTEXT", "DOCKER_TLS_VERIFY", "DOCKER_CERT_PATH")
-# The job's end removes everything anyway.
-CLIENT_DEFAULTS = {"TESTCONTAINERS_RYUK_DISABLED": "true"}
+CLIENT_DEFAULTS = {
+    # The job's end removes everything anyway.
+    "TESTCONTAINERS_RYUK_DISABLED": "true",
+    # Clients then build with the plain POST /build, and not in a session with BuildKit.
+    "DOCKER_BUILDKIT": "0",
+}
 
 
 def variables(keeper: Keeper, host: Mapping[str, str]) -> dict[str, str]:

@@ -17,7 +17,7 @@ from ..rootfs import sources
 from ..task import run
 from ..wire import protocol
 from ..wire.values import HealthCheck
-from . import node
+from . import networks, node
 from .body import Fields, checked
 from .http import Answer, BadRequest, Request, Response, Routes
 
@@ -183,13 +183,10 @@ def _ports(config: Fields, host: Fields) -> Iterator[str]:
 
 
 def _endpoint(network: str, endpoint: Fields) -> str:
-    addresses = endpoint.part("IPAMConfig")
-    fields = [("name", network), *(("alias", alias) for alias in endpoint.texts("Aliases"))]
-    # Compose writes the address in both places.
-    if address := addresses.text("IPv4Address") or endpoint.text("IPAddress"):
-        fields.append(("ip", address))
-    addresses.finish()
-    endpoint.finish("IPAddress", "NetworkID")
+    wanted = networks.endpoint(network, endpoint)
+    fields = [("name", network), *(("alias", alias) for alias in wanted.aliases)]
+    if wanted.address:
+        fields.append(("ip", wanted.address))
     if any("," in value for _, value in fields):
         raise BadRequest(f"{endpoint.name} has a name with a comma in it")
     return "--network=" + ",".join(f"{key}={value}" for key, value in fields)

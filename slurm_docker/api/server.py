@@ -10,7 +10,7 @@ from typing import NoReturn
 from ..common.errors import SdockerError
 from ..keeper.connection import Connection as Caller
 from ..slurm import cgroups
-from . import containers, creation, execs, output, stdio, system
+from . import archives, builds, containers, creation, execs, images, networks, output, stdio, system, volumes
 from .connection import Connection
 from .http import Answer, Forbidden, Request, Routes, Unserved
 
@@ -19,6 +19,11 @@ ROUTES: list[Routes] = [
     containers.route,
     execs.route,
     output.route,
+    archives.route,
+    images.route,
+    builds.route,
+    volumes.route,
+    networks.route,
 ]
 # A client may keep a few open for each of its sandboxes.
 MAX_CONNECTIONS = 4096

@@ -70,7 +70,7 @@ def has_label(labels: Mapping[str, str], text: str) -> bool:
     return key in labels and (not equals or labels[key] == value)
 
 
-def _moment(text: str) -> float:
+def moment(text: str) -> float:
     """Reads seconds since 1970, a date, or how long ago."""
     with contextlib.suppress(ValueError):
         return float(text)
@@ -89,7 +89,7 @@ def matches(container: ContainerInfo, filters: Mapping[str, Sequence[str]]) -> b
             except re.error as error:
                 raise SdockerError(f"--filter name={value}: {error}", "it is a regular expression") from None
         if key == "until":
-            return seconds(container.created) < _moment(value)
+            return seconds(container.created) < moment(value)
         return {
             "id": container.id.startswith(value),
             "label": has_label(labels, value),

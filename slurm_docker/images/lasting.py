@@ -12,7 +12,7 @@ import subprocess
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
-from ..common.errors import SdockerError
+from ..common.errors import Conflict, SdockerError
 from ..mpi.launcher import SELF
 from ..wire import files, schema
 from . import pins, staging
@@ -22,7 +22,7 @@ T = TypeVar("T")
 TRASH = ".removed-"
 
 
-class InUse(SdockerError):
+class InUse(Conflict):
     """A container has it. Docker's API answers that with a conflict."""
 
 

@@ -7,7 +7,7 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ..common.errors import NotFound, SdockerError
+from ..common.errors import Conflict, NotFound, SdockerError
 from ..plan import references
 from ..wire import config, sdockerd
 from ..wire.run import FILE_IMAGE
@@ -208,7 +208,7 @@ class Library:
             names = store.names_by_digest(key)
         if len(names) > 1 and not force:
             listed = ", ".join(_shown(name.name) for name in names[:5])
-            raise SdockerError(f"{image_id[7:19]} has several names: {listed}", "give one of them, or -f to remove all")
+            raise Conflict(f"{image_id[7:19]} has several names: {listed}", "give one of them, or -f to remove all")
         try:
             for name in names:
                 cleaning.unname(store, name.name)

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from ipaddress import IPv4Address, IPv4Network
 
 from ..common import forks
-from ..common.errors import NotFound, SdockerError
+from ..common.errors import Conflict, NotFound, SdockerError
 from ..common.frozen import replace
 from ..plan.networks import endpoints, is_bridged
 from ..rootfs.network_files import is_reachable_from_bridge, nodes_text, rows
@@ -124,7 +124,7 @@ class Networks:
             raise SdockerError("a gateway needs its subnet", "add --subnet")
         with self._lock:
             if asked.name in self._networks:
-                raise SdockerError(f"network with name {asked.name} already exists", "use it, or choose another name")
+                raise Conflict(f"network with name {asked.name} already exists", "use it, or choose another name")
             if len(self._networks) >= MAX_NETWORKS:
                 raise SdockerError(f"the job has {MAX_NETWORKS} networks, the limit", "run `sdocker network prune`")
             taken = [each.subnet for each in self._networks.values()]
