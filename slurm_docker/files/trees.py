@@ -2,11 +2,14 @@
 
 import itertools
 import json
+import lzma
 import stat
+import zlib
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from ..common import workers
+from ..common.errors import SdockerError
 from . import confined
 
 Description = dict[str, Any]
@@ -36,4 +39,7 @@ class Tree(NamedTuple):
         return workers.output(confined.pack_listed, *self, skips_missing, given=given, fds=self)
 
     def unpack(self, directory: str, archive: Iterable[bytes], keeps_owners: bool, keeps_kinds: bool) -> None:
-        workers.result(confined.unpack, *self, directory, keeps_owners, keeps_kinds, given=archive, fds=self)
+        try:
+            workers.result(confined.unpack, *self, directory, keeps_owners, keeps_kinds, given=archive, fds=self)
+        except (EOFError, OSError, zlib.error, lzma.LZMAError) as error:
+            raise SdockerError(f"the archive is damaged: {error}", "make it again with tar") from None

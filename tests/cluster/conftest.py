@@ -29,6 +29,10 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: not _needs_mpi(item.path))
 
 
+# bcrypt of "secret"
+ACCOUNT = "ada:$2b$04$abcdefghijklmnopqrstuu2r9OfJnfCsdneAXAGHnS4UpFFP8WIrW\n"
+
+
 def _missing(store, images):
     return [name for name in images if not any(store.glob(f"names/*{name.replace('/', '+')}*"))]
 
@@ -154,3 +158,18 @@ def servers():
         nodes.admin("node1", "docker", "import", f"--change={build.PATH}", "-", "test/servers", stdin=archive)
     yield "test/servers"
     nodes.admin("node1", "docker", "rmi", "test/servers")
+
+
+@pytest.fixture
+def private_registry(root):
+    """At node1:5001, with one image that needs the login ada:secret."""
+    name = f"node1:5001/private/{secrets.token_hex(4)}:1"
+    root.write("accounts", ACCOUNT)
+    settings = "REGISTRY_HTTP_ADDR=node1:5001 REGISTRY_AUTH=htpasswd REGISTRY_AUTH_HTPASSWD_REALM=lab "
+    settings += "REGISTRY_AUTH_HTPASSWD_PATH=accounts REGISTRY_STORAGE_FILESYSTEM_ROOTDIRECTORY=$PWD/data"
+    server = root.start(f"{settings} docker-registry serve /lab/node/etc/registry.yml &> log & echo up; cat; kill $!")
+    driving.until(lambda: "listening" in root.read("log"), "the registry")
+    with overrides.image(name, f"echo {name} > /version"):
+        root.out(f"export DOCKER_CONFIG=$PWD; docker login -u ada -p secret node1:5001; docker push {name}")
+    yield name
+    server.finish()

@@ -1,15 +1,12 @@
 """Images are private to each user: tag, load, save and login."""
 
 import json
-import secrets
 
 import pytest
-from lab import cleanup, driving, nodes, overrides, versions
+from lab import cleanup, nodes, overrides, versions
 
 pytestmark = pytest.mark.usefixtures("own_images")
 NAMES = "sdocker images --format '{{.Repository}}:{{.Tag}}'"
-# bcrypt of "secret"
-ACCOUNT = "ada:$2b$04$abcdefghijklmnopqrstuu2r9OfJnfCsdneAXAGHnS4UpFFP8WIrW\n"
 
 
 def archive(who, text, name="test/made:1", path="image.tar"):
@@ -97,21 +94,6 @@ def test_bad_files_and_the_policy(user):
 def test_a_file_in_direct_mode(direct):
     archive(direct, "direct")
     assert direct.out("srun -n2 sdocker run ./image.tar cat /version") == "direct\ndirect"
-
-
-@pytest.fixture
-def private_registry(root):
-    """At node1:5001, with one image that needs the login ada:secret."""
-    name = f"node1:5001/private/{secrets.token_hex(4)}:1"
-    root.write("accounts", ACCOUNT)
-    settings = "REGISTRY_HTTP_ADDR=node1:5001 REGISTRY_AUTH=htpasswd REGISTRY_AUTH_HTPASSWD_REALM=lab "
-    settings += "REGISTRY_AUTH_HTPASSWD_PATH=accounts REGISTRY_STORAGE_FILESYSTEM_ROOTDIRECTORY=$PWD/data"
-    server = root.start(f"{settings} docker-registry serve /lab/node/etc/registry.yml &> log & echo up; cat; kill $!")
-    driving.until(lambda: "listening" in root.read("log"), "the registry")
-    with overrides.image(name, f"echo {name} > /version"):
-        root.out(f"export DOCKER_CONFIG=$PWD; docker login -u ada -p secret node1:5001; docker push {name}")
-    yield name
-    server.finish()
 
 
 def test_a_login_pulls_for_its_user_alone(users, other, private_registry):
