@@ -112,6 +112,9 @@ def pin(directory: str, container: str, text: str) -> str:
         except FileNotFoundError:
             name = os.path.basename(directory)
             raise SdockerError(f"{name} is being removed", "try again; if that was cut off, remove it again") from None
+    # Those of killed jobs would otherwise pile up.
+    if os.urandom(1) == b"\0":
+        pins.remove_ended(Store(directory))
     return path
 
 

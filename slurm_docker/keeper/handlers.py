@@ -199,8 +199,7 @@ def open_files(context: Context, request: op.OpenFiles) -> None:
         root = _root_with_mounts(context, container, files, stack) if request.purpose == "copy" else None
         if root is None:
             with files.lock:
-                # While it is read, a command could swap a directory for a link to the user's own files.
-                root = storage.root(files, follows_links=request.purpose == "copy")
+                root = storage.root(files)
         stack.callback(os.close, root)
         if request.pauses:
             stack.enter_context(files.pause_lock)

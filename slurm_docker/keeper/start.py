@@ -6,7 +6,7 @@ import os
 import subprocess
 import threading
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from ..common import forks, mountinfo
 from ..common.errors import SdockerError
@@ -29,8 +29,10 @@ from . import health, network_handlers, output, volumes
 from .container import Container, Task
 from .context import Context
 from .job import name_taken
-from .kept import Keeping
 from .planning import Planner
+
+if TYPE_CHECKING:
+    from .kept import Keeping
 
 
 class Start(NamedTuple):
@@ -253,6 +255,15 @@ def _create(context: Context, container: Container, task: Task) -> None:
     context.connection.send(Started(container.id))
 
 
+def _keeping(context: Context, request: RunRequest) -> "Keeping | None":
+    if not request.kept:
+        return None
+    # Only a job that has a kept container pays for loading this.
+    from .kept import Keeping
+
+    return Keeping(context, request)
+
+
 def run(context: Context, request: RunRequest) -> None:
     connection, job = context.connection, context.job
     context.is_quiet = request.quiet
@@ -260,7 +271,7 @@ def run(context: Context, request: RunRequest) -> None:
         request = front_ends.with_defaults(request)
         network_handlers.check(context, request)
     request = volumes.resolved(job, request)
-    keeping = Keeping(context, request) if request.kept else None
+    keeping = _keeping(context, request)
     decision = _decide(context, connection.caller(), request)
     seen_as = decision.description if isinstance(decision, Join) else decision.plan.describe()
     connection.send(seen_as, [job.storage.namespaces.users])

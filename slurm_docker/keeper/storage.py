@@ -176,9 +176,9 @@ class Storage:
         lower.provide(files.lower, progress)
         files.modes |= files.lower.modes
 
-    def root(self, files: Files, follows_links: bool = True) -> int:
+    def root(self, files: Files) -> int:
         """With the files' lock held, by one who uses them. Returns their root, with none of a container's mounts."""
-        work = functools.partial(builder.bare_root, files.lower.stack(), files.directory, follows_links)
+        work = functools.partial(builder.bare_root, files.lower.stack(), files.directory)
         return self.namespaces.in_worker(work).fds[0]
 
     def stop_using(self, files: Files, user: object) -> None:

@@ -1,4 +1,7 @@
-"""The volumes of a job's containers. A named one is in the user's store, and any other in the keeper's directory."""
+"""The volumes of a job's containers. A named one is in the user's store, and any other in the keeper's directory.
+
+Every start comes this way, so what only a volume needs is imported where it is used.
+"""
 
 import contextlib
 import functools
@@ -10,8 +13,6 @@ from ..common import forks
 from ..common.errors import SdockerError
 from ..common.frozen import replace
 from ..common.units import clean_path, is_within
-from ..images import lasting, volumes
-from ..rootfs.volumes import fill, needs_filling
 from ..wire.run import RunRequest
 from ..wire.values import Mount
 from .storage import Storage
@@ -22,6 +23,8 @@ if TYPE_CHECKING:
 
 
 def _anonymous(storage: Storage, mount: Mount) -> Mount:
+    from ..images import volumes
+
     name = os.urandom(32).hex()
     return replace(mount, kind="volume", volume=name, source=f"{storage.directory}/volumes/{name}/{volumes.DATA}")
 
@@ -48,6 +51,8 @@ def resolved(job: "Job", request: RunRequest) -> RunRequest:
 
     Such a mount stays among the container's own files if ranks are to share that container, or if it is kept.
     """
+    if not request.volumes_from and all(each.kind != "scratch" or each.origin != "user" for each in request.mounts):
+        return request
     mounts = [*request.mounts]
     if not request.task.launch and not request.kept:
         for index, mount in enumerate(mounts):
@@ -64,6 +69,10 @@ def _directories(container: "Container") -> set[str]:
 
 def take(storage: Storage, container: "Container", waiting: Callable[[], None]) -> None:
     """With the lock of its files held, by one who uses them. Makes and fills its volumes, and pins them."""
+    if not _directories(container):
+        return
+    from ..images import lasting, volumes
+    from ..rootfs.volumes import fill, needs_filling
 
     def work(root: int, mount: Mount) -> forks.Answer:
         storage.namespaces.enter_stage()
@@ -95,7 +104,9 @@ def take_for_later(job: "Job", container: "Container", waiting: Callable[[], Non
 
 def release(container: "Container") -> None:
     while container.record.pins:
-        lasting.unpin(container.record.pins.pop())
+        # One that stays is removed when the job has ended.
+        with contextlib.suppress(OSError):
+            os.unlink(container.record.pins.pop())
 
 
 def remove_anonymous(storage: Storage, container: "Container") -> None:

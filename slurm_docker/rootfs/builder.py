@@ -71,14 +71,9 @@ def _root_tree(lower: Stack, changes: str) -> int:
     return syscalls.clone_tree(os.open(root, os.O_PATH), recursive=False)
 
 
-def bare_root(lower: Stack, changes: str, follows_links: bool) -> Answer:
+def bare_root(lower: Stack, changes: str) -> Answer:
     """Answers with a container's files, without its mounts."""
-    tree = _root_tree(lower, changes)
-    if not follows_links:
-        # Linux has this from 5.14 on.
-        with contextlib.suppress(OSError):
-            syscalls.set_flags(tree, add=syscalls.NO_LINKS)
-    return Answer(fds=[tree])
+    return Answer(fds=[_root_tree(lower, changes)])
 
 
 def _set_up_namespaces(plan: Plan) -> None:

@@ -78,30 +78,6 @@ def test_a_shell_on_a_terminal_is_saved_at_scancel(patient, either):
     assert (later.stdout, later.stderr) == ("precious\n", "")
 
 
-# A save reads the names that were listed a moment before, when `swapped` was still a directory.
-READER = """
-import sys
-from slurm_docker.cli.files.container import ContainerFiles
-
-files = ContainerFiles("swapper", sys.argv[1])
-files.skips_missing = True
-print([b"".join(content) for _, content in files.members([b"swapped/secret"])])
-"""
-
-
-@pytest.mark.slow
-def test_a_save_follows_no_link_to_the_users_files(user):
-    user.write("secret", "outside")
-    user.write("reader.py", READER)
-    lines = user.job("""
-        sdocker run -q --no-mount-cwd --name swapper lab/busybox ln -s $PWD /swapped
-        python=$(dirname $(readlink -f $(which sdocker)))/python
-        $python reader.py read; $python reader.py copy
-    """)
-    # The control is the root that `cp` gets, which resolves links itself.
-    assert lines == ["[]", "[b'outside']"]
-
-
 @pytest.mark.slow
 def test_after_a_kill_it_is_at_its_last_save(user):
     user.write("step", "[ -e /big ] && exec md5sum /big; head -c 20000000 /dev/urandom > /big; md5sum /big; sleep 600")

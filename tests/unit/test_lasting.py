@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from slurm_docker.common.errors import NotFound, SdockerError
 from slurm_docker.images import cuts, lasting, volumes
 from slurm_docker.images.index import Store
+from slurm_docker.keeper import kept
 from slurm_docker.rootfs import unsaved
 from slurm_docker.slurm import controller
 from slurm_docker.wire.operations import CHANGED, DELETED, REPLACED
@@ -57,6 +58,22 @@ def test_a_damaged_record_costs_only_the_labels(store):
         volumes.inspect(store, "data")
     assert [(each["Name"], each["Labels"]) for each in volumes.listing(store, {})] == [("data", None)]
     assert volumes.prune(store, {}) == ([], 0)
+
+
+def test_only_what_its_own_job_has_left_over_lets_a_kept_container_start(store):
+    directory = f"{store.path}/kept/dev"
+    lasting.create(directory, {}, [])
+    node = os.uname().nodename
+    lasting.pin(directory, "before-the-requeue", "elsewhere 1 7")
+    lasting.pin(directory, "of-a-dead-keeper", f"{node} 2 0")
+    own = kept._pin_alone(directory, run=2)
+    assert [each.path for each in lasting.users(directory)] == [own]
+    with pytest.raises(lasting.InUse):
+        kept._pin_alone(directory, run=2)
+    lasting.unpin(own)
+    lasting.pin(directory, "on-another-node", "elsewhere 2 7")
+    with pytest.raises(lasting.InUse, match="on elsewhere"):
+        kept._pin_alone(directory, run=2)
 
 
 def directory(version, kind=CHANGED):
