@@ -8,7 +8,7 @@ import io
 import json
 from collections.abc import Callable, Iterator, Sequence
 
-from ..common.errors import NoImage, NotFound, SdockerError, collected
+from ..common.errors import NoImage, NotFound, SdockerError, collected, tell
 from ..common.frozen import replace
 from ..common.units import clean_path
 from ..images.callbacks import User
@@ -254,14 +254,19 @@ def wanted(body: object, flags: Sequence[str], read: Reader) -> run.ContainerSpe
 
 def _create(request: Request, read: Reader) -> str:
     name = request.text("name").removeprefix("/")
-    spec = wanted(request.json(), [f"--name={name}", f"--platform={request.text('platform')}"], read)
+    body = request.json()
+    spec = wanted(body, [f"--name={name}", f"--platform={request.text('platform')}"], read)
     sources.check(spec.request.mounts, spec.process.creatable)
     try:
         with node.as_task() as keeper:
-            return run.create(spec, keeper)
+            container = run.create(spec, keeper)
     except NoImage:
         # Clients pull only after these words.
         raise NotFound(f"No such image: {spec.request.image}") from None
+    unset = {text for text in Fields(body).texts("Env") if "=" not in text} - spec.process.env.keys()
+    for variable in unset and unset.intersection(node.find(container)[0].plan.image.env):
+        tell(f"warning: Env can't unset the image's {variable}; write {variable}= to empty it")
+    return container
 
 
 def routes(read: Reader) -> Routes:

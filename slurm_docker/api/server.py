@@ -12,7 +12,7 @@ from ..keeper.connection import Connection as Caller
 from ..slurm import cgroups
 from . import archives, builds, containers, creation, execs, images, networks, output, stdio, system, volumes
 from .connection import Connection
-from .http import Answer, Forbidden, Request, Routes, Unserved
+from .http import Answer, Forbidden, Request, Response, Routes, Unserved
 
 ROUTES: list[Routes] = [
     system.route,
@@ -27,6 +27,7 @@ ROUTES: list[Routes] = [
 ]
 # A client may keep a few open for each of its sandboxes.
 MAX_CONNECTIONS = 4096
+OF_SWARM = ("/swarm", "/nodes", "/services", "/tasks", "/secrets", "/configs")
 FAULTS = {signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGABRT}
 
 
@@ -34,7 +35,9 @@ def answer(request: Request) -> Answer:
     for routes in ROUTES:
         if handler := routes.find(request):
             return handler()
-    raise Unserved(f"{request.method} {request.path[:200]}")
+    refusal = Response.of(Unserved(f"{request.method} {request.path[:200]}"))
+    # By this status clients know a node that is in no swarm, and go on.
+    return Response(503, refusal.body) if request.path.startswith(OF_SWARM) else refusal
 
 
 def _is_allowed(peer: socket.socket, place: cgroups.Place) -> bool:

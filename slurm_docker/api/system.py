@@ -94,8 +94,13 @@ def node_facts() -> dict[str, Any]:
 @route("GET", "/info")
 def info(_: Request) -> Answer:
     states = [each.state for each in node.ask(op.ListContainers(ended_too=True))]
+    # Every command imports this module, and few of them need the store.
+    from ..images.library import Library
+
     caller = callers.own_caller()
     return node_facts() | {
+        "Images": len({row.id for row in Library(quiet=True).listing()}),
+        "ExperimentalBuild": False,
         "Containers": len(states),
         "ContainersRunning": states.count("running"),
         "ContainersPaused": states.count("paused"),

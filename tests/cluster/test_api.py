@@ -121,7 +121,8 @@ def test_docker_pys_own_tests(without_docker, alone):
     tar -cC image --owner=0 --group=0 . | sdocker import --change 'CMD ["/bin/sh"]' - alpine:3.10
     for name in alpine busybox; do sdocker tag alpine:3.10 $name; done
     cp -r {top}/source .; cd source; mkdir tmp
-    TMPDIR=$PWD/tmp HOME=$PWD PYTHONPATH={top}/modules sdocker as-docker python3 -m pytest tests/integration {ignored} \\
+    export TMPDIR=$PWD/tmp HOME=$PWD PYTHONPATH={top}/modules
+    sdocker as-docker python3 -m pytest tests/integration {ignored} \\
         -k 'not ({" or ".join(OUTSIDE)})' --timeout=60 --junit-xml=../results.xml -v
     """
     job = alone.batch(script, "-c2 --mem=3G --time=30")

@@ -6,11 +6,11 @@ import secrets
 import shutil
 import statistics
 
-from . import bench_images, build, cgroups, chart, driving, host, nodes, overrides
+from . import bench_api, bench_images, build, cgroups, chart, driving, host, nodes, overrides
 from .bench_images import DOCKER, PAUSE
 from .settings import say
 
-PARTS = ("start", "ranks", "rate", "output", "cost", "growth", "mpi", "files", "store", "engine")
+PARTS = ("start", "ranks", "rate", "output", "cost", "growth", "mpi", "files", "store", "engine", "api")
 
 
 class Bench:
@@ -186,6 +186,9 @@ class Bench:
             times[label].append(float(number))
         print("\none task with 5 mounts, 20 variables, 4 images and 2 running containers, and with ten times each, ms:")
         print("  " + ", ".join(f"{label} {statistics.median(each):.0f}" for label, each in times.items()), flush=True)
+
+    def api(self):
+        bench_api.api(self)
 
     def mpi(self):
         self.user.program("world.c", "mpicc.openmpi", "app")

@@ -11,10 +11,9 @@ ROWS = {
 def api(bench):
     bench.user.program("api_timer.py")
     hosts = "sdocker=$DOCKER_HOST docker=unix:///run/docker.sock"
-    script = f'eval "$(sdocker as-docker ./bin)"\n/opt/sdocker/bin/python api_timer.py {3 * bench.rounds} {hosts}'
-    lines = bench.user.job(script, "--nodelist=node1 -c2 --mem=1G")
-    times = {(row, name): float(number) for row, name, number in map(str.split, lines)}
+    script = f'eval "$(sdocker as-docker ./bin)"\n/opt/sdocker/bin/python api_timer.py 3 {hosts}'
+    times = bench.medians([script], "-c2 --mem=1G", warm=False)
     print(f"\n{'through docker-py, ms':48}{'sdocker':>11}{'docker':>11}{'/docker':>11}")
     for row, title in ROWS.items():
-        ours, dockers = times[row, "sdocker"], times[row, "docker"]
+        ours, dockers = times[f"{row}-sdocker"], times[f"{row}-docker"]
         print(f"{title:48}{ours:11.1f}{dockers:11.1f}{ours / dockers:11.2f}", flush=True)

@@ -85,8 +85,8 @@ def settings():
 def refusals():
     status, words = refusal(lambda: sandbox(sysctls={"net.core.somaxconn": "1"}))
     assert status == 400 and "HostConfig.Sysctls" in words and "with-docker" in words
-    status, words = refusal(client.swarm.reload)
-    assert status == 501 and "GET /swarm" in words and "with-docker" in words
+    status, words = refusal(client.plugins.list)
+    assert status == 501 and "GET /plugins" in words and "with-docker" in words
     status, words = refusal(lambda: client.containers.create("node1:5000/absent"))
     assert status == 404 and "No such image" in words
     box = sandbox(name="taken")

@@ -29,13 +29,13 @@ def timed(label, work, *arguments):
 
 for _ in range(int(sys.argv[1]) + 1):
     for name, client in clients.items():
-        timed(f"none {name}", life, client, "none")
-        timed(f"bridge {name}", life, client, "bridge")
+        timed(f"none-{name}", life, client, "none")
+        timed(f"bridge-{name}", life, client, "bridge")
         box = client.containers.run(IMAGE, "tail -f /dev/null", network_mode="none", detach=True)
-        timed(f"exec {name}", box.exec_run, "true")
+        timed(f"exec-{name}", box.exec_run, "true")
         # Docker waits out its ten seconds, so once is enough.
-        if name != "docker" or f"stop {name}" not in times:
-            timed(f"stop {name}", box.stop)
+        if name != "docker" or f"stop-{name}" not in times:
+            timed(f"stop-{name}", box.stop)
         box.remove(force=True)
 for label, each in times.items():
     # The first round warms the caches.
