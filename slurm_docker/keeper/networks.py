@@ -169,9 +169,7 @@ class Networks:
 
     def _plug_in(self, plug: Plug) -> None:
         network, inside = plug.network, self._insides[plug.container]
-        if self._router is None:
-            self._router = Router(self._users)
-            NameServer(*self._router.name_sockets, self._look_up)
+        assert self._router
         with forks.doing(f"connect the container to the network {network.name}", KERNEL_HINT):
             if not network.asked.is_internal:
                 self._router.lead_out()
@@ -197,9 +195,12 @@ class Networks:
                 plugs = [self._take_address(container, each) for each in endpoints(container.record.settings.request)]
             container.plan = replace(container.plan, address=plugs[0].link.address if plugs else "")
             yield
-            with forks.doing("enter the container's network"):
-                self._insides[container] = Inside(self._users, container.network_namespace())
             with self._lock:
+                if self._router is None:
+                    self._router = Router(self._users)
+                    NameServer(*self._router.name_sockets, self._look_up)
+                with forks.doing("enter the container's network"):
+                    self._insides[container] = self._router.enter(container.network_namespace())
                 for plug in plugs:
                     self._plug_in(plug)
         except BaseException:

@@ -6,6 +6,7 @@ Nothing here needs a firewall: slirp4netns takes packets from any address, and a
 """
 
 import contextlib
+import errno
 import itertools
 import os
 import re
@@ -17,6 +18,7 @@ from ipaddress import IPv4Address, IPv4Network
 from ..common import forks, kernel, syscalls
 from ..launcher import PROGRAM
 from ..plan.networks import NAME_SERVER
+from ..wire import protocol, shim_protocol
 from . import netlink, uplink
 from .netlink import Netlink
 
@@ -48,19 +50,12 @@ def _make_namespace(users: int) -> forks.Answer:
 class Inside:
     """A container's network namespace. The descriptor `namespace` stays the container's."""
 
-    def __init__(self, users: int, namespace: int) -> None:
+    def __init__(self, namespace: int, links: int, *counters: int) -> None:
         self.namespace = namespace
+        self.links = Netlink(links)
+        self._counters = counters
         # The name of each of its links, by the index of the other end.
         self.names: dict[int, str] = {}
-        ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-        with ours:
-            with theirs:
-                argv = [PROGRAM, "network", str(users), str(namespace)]
-                status = subprocess.call(argv, stdout=theirs.fileno(), pass_fds=(users, namespace), env={})
-            if status:
-                raise OSError(status, os.strerror(status))
-            first, *self._counters = (fd for _ in range(3) for fd in socket.recv_fds(ours, 64, 1)[1])
-        self.links = Netlink(first)
 
     def _has_connections(self) -> bool:
         return any(re.search(rb"TCP6?: inuse [1-9]", os.pread(fd, 4096, 0)) for fd in self._counters)
@@ -77,6 +72,34 @@ class Inside:
             os.close(fd)
 
 
+class Visitor:
+    """The shim's process that enters containers' namespaces for us. See launcher/network.c."""
+
+    def __init__(self, users: int, router: int) -> None:
+        self._line, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        with theirs:
+            argv = [PROGRAM, "network", str(users), str(router)]
+            self.process = subprocess.Popen(argv, stdin=theirs.fileno(), pass_fds=(users, router), env={})
+
+    def visit(self, namespace: int) -> Inside:
+        shim_protocol.say(self._line, shim_protocol.NAMESPACE, fd=namespace)
+        answers = [socket.recv_fds(self._line, shim_protocol.WORD.size, 1) for _ in range(3)]
+        fds = [fd for answer in answers for fd in answer[1]]
+        for fd in fds:
+            os.set_inheritable(fd, False)
+        # A node without IPv6 lacks the last.
+        for word, given, _, _ in answers[:2]:
+            if not given:
+                protocol.close_all(fds)
+                error = (shim_protocol.WORD.unpack(word)[1] or errno.EMFILE) if word else errno.EPIPE
+                raise OSError(error, os.strerror(error))
+        return Inside(namespace, *fds)
+
+    def close(self) -> None:
+        self._line.close()
+        self.process.wait()
+
+
 class Router:
     """Only one thread at a time may use it."""
 
@@ -90,14 +113,21 @@ class Router:
         self._links = Netlink(links)
         self.name_sockets = socket.socket(fileno=datagrams), socket.socket(fileno=streams)
         self._uplink: uplink.Uplink | None = None
+        self._visitor = Visitor(users, self._namespace)
         # A pair takes two. The lower ones are left for the kernel to choose from.
         self._indices = itertools.count(1000, 2)
+
+    def enter(self, namespace: int) -> Inside:
+        if self._visitor.process.poll() is not None:
+            self._visitor.close()
+            self._visitor = Visitor(self._users, self._namespace)
+        return self._visitor.visit(namespace)
 
     def lead_out(self) -> None:
         """Starts slirp4netns, unless it runs."""
         if self._uplink and not self._uplink.has_ended():
             return
-        self.close()
+        self._close_uplink()
         self._uplink = uplink.Uplink(self._users, self._namespace)
         index = self._links.index_of(uplink.INTERFACE)
         self._links.set_forwarding(index, True)
@@ -144,7 +174,11 @@ class Router:
             self._links.delete_link(index)
         del inside.names[index]
 
-    def close(self) -> None:
+    def _close_uplink(self) -> None:
         if self._uplink:
             self._uplink.close()
             self._uplink = None
+
+    def close(self) -> None:
+        self._close_uplink()
+        self._visitor.close()
