@@ -151,8 +151,10 @@ def test_networks_last_between_steps_and_serve_many_containers(alone):
     srun sdocker network create own > id
     srun busybox httpd -p 18081 -f & echo served > f
     until busybox wget -qO- http://node1:18081/f > got; do sleep 0.1; done
-    fetch='until [ -e go ]; do sleep 1; done; for i in 1 2 3 4 5; do wget -qO- http://node1:18081/f; done'
-    for i in $(seq 40); do sdocker run -d --network own lab/busybox sh -c "$fetch"; done > ids
+    fetch='until [ -e go ]; do sleep 1; done; for i in 1 2 3 4 5; do wget -qO- http://job:18081/f; done'
+    for i in $(seq 40); do
+        sdocker run -d --network own --add-host job:host-gateway lab/busybox sh -c "$fetch"
+    done > ids
     touch go; sdocker wait $(cat ids) | sort -u
     for id in $(cat ids); do sdocker logs $id; done | grep -c served
     kill $(jobs -p)
