@@ -35,7 +35,8 @@ def after(health: Health, probe: Probe, retries: int, is_starting_up: bool) -> H
 def _start(job: Job, container: Container, task: Task, argv: list[str], output: int) -> int:
     """Starts a command as `exec` does, with the keeper in the task's place. Returns the pid of the shim's client."""
     seen_as = container.plan.describe()
-    env = command.environment(command.Command(env=container.variables), seen_as, {})
+    wanted = command.Command(env=container.variables)
+    argv, env = command.with_scripts(wanted, seen_as, argv, command.environment(wanted, seen_as, {}))
     with container.lock:
         monitor, line = container.admit(job.storage, task, seen_as)
     spec = shim.as_file(shim.spec(argv, env, seen_as.workdir))

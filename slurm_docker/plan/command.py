@@ -12,6 +12,8 @@ from . import front_ends, gpus
 from .model import DRIVER_LIBRARIES, OUTSIDE_COMMANDS
 
 DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+# An image's variable, with a shell and the scripts that it is to source before each command. See plan/scripts.py.
+SCRIPTS = "SDOCKER_SCRIPTS"
 # As words, since compiling them into patterns would be a twentieth of each rank's start.
 FAMILIES = "SLURM SLURMD SRUN PMI PMIX OMPI PRTE HYDRA HYDI MPI MPICH MPIR I_MPI NCCL TORCH_NCCL GLOO UCX FI OMP RCCL"
 STARTS = tuple(f"{family}_" for family in (*FAMILIES.split(), "CUDA_MPS", "__GLX", "__NV"))
@@ -64,6 +66,10 @@ class Command:
     tty: bool = False
     # The names in `env` that the user did not give, which stay out of a sandbox that the task joins.
     unasked: tuple[str, ...] = ()
+    # As Apptainer's --env: set after the image's scripts and over all others, and evaluated as in double quotes.
+    evaluated: dict[str, str] = field(default_factory=dict)
+    # As under `apptainer run`: the arguments of an image that was made of Docker's are evaluated in that way too.
+    evaluates_arguments: bool = False
 
 
 def argv(command: Command, plan: Description) -> list[str]:
@@ -83,9 +89,24 @@ def _is_inherited(name: str) -> bool:
     return (name.startswith(STARTS) and name.isidentifier()) or name in NAMES or name.lower() in PROXIES
 
 
-def _append(env: dict[str, str], name: str, directory: str) -> None:
-    if directory not in env.get(name, "").split(":"):
-        env[name] = ":".join(filter(None, [env.get(name), directory]))
+def search_paths(plan: Description) -> list[tuple[str, str]]:
+    """Returns each directory that a variable must list, after that variable's name."""
+    wanted = []
+    if plan.route == "binds":
+        # For a loader that reads no cache.
+        wanted += [("LD_LIBRARY_PATH", DRIVER_LIBRARIES), ("PATH", "/usr/bin")]
+    if plan.outside_commands:
+        wanted.append(("PATH", OUTSIDE_COMMANDS))
+    if plan.front_end == "apptainer":
+        wanted.append(("LD_LIBRARY_PATH", "/.singularity.d/libs"))
+    return wanted
+
+
+def with_search_paths(env: dict[str, str], plan: Description) -> dict[str, str]:
+    for name, directory in search_paths(plan):
+        if directory not in env.get(name, "").split(":"):
+            env = env | {name: ":".join(filter(None, [env.get(name), directory]))}
+    return env
 
 
 def _inherited(command: Command, host: Mapping[str, str]) -> dict[str, str]:
@@ -154,10 +175,16 @@ def environment(command: Command, plan: Description, host: Mapping[str, str]) ->
     env["SDOCKER_GPU_UUIDS"] = ",".join(gpu.uuid for gpu in plan.gpus)
     env |= gpus.variables(plan.route, plan.joined_gpus if plan.joins else gpus.indices_inside(plan.gpus))
     env |= plan.resource_env
-    if plan.route == "binds":
-        # For a loader that reads no cache.
-        _append(env, "LD_LIBRARY_PATH", DRIVER_LIBRARIES)
-        _append(env, "PATH", "/usr/bin")
-    if plan.outside_commands:
-        _append(env, "PATH", OUTSIDE_COMMANDS)
-    return env
+    env.pop(SCRIPTS, None)
+    return with_search_paths(env, plan)
+
+
+def with_scripts(
+    command: Command, plan: Description, words: list[str], env: dict[str, str]
+) -> tuple[list[str], dict[str, str]]:
+    """Returns what to execute, and its environment, so that an Apptainer image's scripts take effect."""
+    if SCRIPTS not in plan.image.env and not command.evaluated and not command.evaluates_arguments:
+        return words, env
+    from . import scripts
+
+    return scripts.applied(command, plan, words, env)

@@ -261,7 +261,8 @@ def needs_the_task(run: ContainerSpec) -> bool:
 
 def _spec(run: ContainerSpec, started: Started, plan: Description, host: Mapping[str, str]) -> bytes:
     command = replace(run.command, env=started.variables | run.command.env)
-    return shim_protocol.spec(commands.argv(command, plan), commands.environment(command, plan, host), plan.workdir)
+    argv, env = commands.argv(command, plan), commands.environment(command, plan, host)
+    return shim_protocol.spec(*commands.with_scripts(command, plan, argv, env), plan.workdir)
 
 
 def start_for(task: int, run: ContainerSpec, host: Mapping[str, str], node: Backend) -> tuple[list[int], bytes, str]:
@@ -313,7 +314,8 @@ def start(run: ContainerSpec, host: Mapping[str, str]) -> str:
     # The shim passes its own affinity on.
     if started.cpus:
         os.sched_setaffinity(0, started.cpus)
-    spec = shim_protocol.spec(commands.argv(command, plan), env, plan.workdir, run.files)
+    argv, env = commands.with_scripts(command, plan, commands.argv(command, plan), env)
+    spec = shim_protocol.spec(argv, env, plan.workdir, run.files)
     if run.request.detach:
         _detach(fds, spec, _options(run, plan))
         return started.id
