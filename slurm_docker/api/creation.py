@@ -71,7 +71,7 @@ HOST_CONFIG = {
 ACCEPTED = ("AttachStdin", "AttachStdout", "AttachStderr", "ArgsEscaped", "OnBuild", "Shell", "Name")
 ACCEPTED_OF_HOST = ("ContainerIDFile", "ConsoleSize", "Init", "CpuShares", "MemorySwap", "MemoryReservation")
 # These are accepted with the one value that stands for no choice.
-UNCHOSEN = {"MemorySwappiness": -1, "PidsLimit": -1, "CpuQuota": -1, "Isolation": "default", "VolumeDriver": "local"}
+UNCHOSEN = {"MemorySwappiness": -1, "CpuQuota": -1, "Isolation": "default", "VolumeDriver": "local"}
 USUAL_CPU_PERIOD = 100_000
 
 
@@ -153,7 +153,7 @@ def _limits(host: Fields) -> Iterator[str]:
     period = host.number("CpuPeriod") or USUAL_CPU_PERIOD
     if (cpus := host.number("NanoCpus") / 1e9 or host.number("CpuQuota") / period) > 0:
         yield f"--cpus={cpus:.9f}"
-    if host.number("PidsLimit") > 0:
+    if host.number("PidsLimit"):
         yield f"--pids-limit={host.number('PidsLimit')}"
     for limit in host.parts("Ulimits"):
         yield f"--ulimit={limit.text('Name')}={limit.number('Soft')}:{limit.number('Hard')}"

@@ -41,6 +41,7 @@ RUN = [
     Flag("--cpus", "N", "honoured", "use only this many of the task's CPUs, rounded up"),
     Flag("--cpuset-cpus", "LIST", "honoured", "use only these of the task's CPUs"),
     Flag("--memory -m", "SIZE", "honoured", "kill the command above this; the task's limit holds too"),
+    Flag("--pids-limit", "N", "honoured", "the most processes and threads for each of its users; -1 is no limit"),
     Flag("--device", "PATH", "honoured", "take only the named ones of the task's devices of a kind"),
     Flag(
         "--generic-resource", "NAME=COUNT", "honoured", "as in Swarm: take so many of the task's, and name them inside"
@@ -123,7 +124,7 @@ RUN = [
     ),
     *_refuse(
         "the command sits in the task's cgroups, which Slurm manages",
-        *("--pids-limit=", "--blkio-weight=", "--blkio-weight-device="),
+        *("--blkio-weight=", "--blkio-weight-device="),
         *("--device-read-bps=", "--device-read-iops=", "--device-write-bps=", "--device-write-iops="),
     ),
     *_refuse("devices come with the allocation: use srun's --gres", "--device-cgroup-rule="),

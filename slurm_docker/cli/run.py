@@ -199,6 +199,7 @@ def build(
         writable=options.on("--writable"),
         cpus=narrowing.cpu_count(options.last("--cpus", "0")),
         memory=values.memory(options.last("--memory", "0")),
+        pids_limit=values.pids_limit(options.last("--pids-limit", "0")),
         devices=devices,
         resources=narrowing.resources(options.all("--generic-resource")),
         groups=tuple(options.all("--group-add")),

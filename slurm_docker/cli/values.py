@@ -178,3 +178,9 @@ def log_size(texts: Sequence[str]) -> int:
     """Returns the bytes that --log-opt lets a log keep."""
     given = dict(text.partition("=")[::2] for text in texts)
     return settings.log_size(given)
+
+
+def pids_limit(text: str) -> int:
+    if not re.fullmatch(r"-1|[0-9]{1,9}", text):
+        raise SdockerError(f"--pids-limit {text}: not a number of processes", "write 100, or -1 for no limit")
+    return int(text)

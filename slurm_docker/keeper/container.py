@@ -7,19 +7,18 @@ import os
 import signal
 import socket
 import threading
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
 from ..common import syscalls
 from ..common.errors import SdockerError
-from ..common.units import show_size
 from ..launcher import PROGRAM
 from ..plan import privileges
 from ..plan.model import OUTSIDE_COMMANDS, Edits, Plan
 from ..plan.networks import endpoints
 from ..rootfs import builder, driver
+from ..rootfs.namespaces import Namespaces
 from ..slurm.cgroups import Place
 from ..wire import protocol, schema
 from ..wire import shim_protocol as shim
@@ -35,8 +34,6 @@ from .storage import Files, Storage
 # The container's status and signals are its main tasks'. It lives for them and for members, but not for guests.
 Role = Literal["main", "member", "guest"]
 KILLED = 128 + signal.SIGKILL
-# Faster than one process touches new pages.
-BYTES_PER_SECOND = 8 * 2**30
 
 
 def now() -> str:
@@ -149,6 +146,7 @@ class Container:
         self.ended = ""
         self.status = 0
         self.is_oom_killed = False
+        self.has_filled_disk = False
         self.has_unsaved_output = False
         # Whether a process may run in it that no monitor watches.
         self.may_have_strays = False
@@ -160,7 +158,9 @@ class Container:
         self.built = builder.Built((), (), {}, "")
         # Its root directory, its namespaces as `built` lists them, and those that root inside has instead.
         self._handles: list[int] = []
-        self._lifeline: list[int] = []
+        self._inner: int | None = None
+        # The others that close when it ends.
+        self._own_fds: list[int] = []
         # What it has on its networks, and on the node, while it runs.
         self.links: tuple[Link, ...] = ()
         self.ports = sources.ports
@@ -222,15 +222,22 @@ class Container:
             raise SdockerError(f"container {self.name} is not running", "it has just ended")
         return self._handles[1 + self.built.kinds.index("net")]
 
+    def _user_namespace(self, spaces: Namespaces) -> int | None:
+        """Returns the one for its commands. The kernel counts processes by it, so for a limit it is not shared."""
+        if not self.plan.pids_limit:
+            return spaces.inner(self.plan.ids) if self.plan.ids else None
+        self._own_fds.append(fd := spaces.new_inner(self.plan.ids or spaces.own_maps))
+        return fd
+
     def build(
         self, storage: Storage, attachments: Sequence[Attachment], mounts: int | None, waiting: Callable[[], None]
     ) -> None:
         """With its lock held, and that of its files. `mounts` is a copy of the task's mount namespace."""
         assert self.files
         spaces = storage.namespaces
-        inner = spaces.inner(self.plan.ids) if self.plan.ids else None
+        inner = self._inner = self._user_namespace(spaces)
         lifeline, own_end = os.pipe()
-        self._lifeline.append(own_end)
+        self._own_fds.append(own_end)
         setup = _driver_setup(self.plan)
         lower = self.files.lower.stack()
         fds = spaces.stage, mounts, inner, lifeline
@@ -243,20 +250,27 @@ class Container:
         self.built = schema.load(builder.Built, answer.result)
         self.files.note(self.built.traces)
 
+    def _order_disguise(self, line: socket.socket, seen_as: Description) -> None:
+        if self._inner and (seen_as.account or not self.plan.ids):
+            for fd in (self._inner, *self._handles[1 + len(self.built.kinds) :]):
+                shim.say(line, shim.DISGUISE, fd=fd)
+            shim.say(line, shim.PROCESSES, self.plan.pids_limit)
+        if seen_as.account and self.plan.ids:
+            flags = shim.WITH_RANGE if self.plan.has_range else 0
+            if self.plan.has_setuid:
+                flags |= shim.WITH_SETUID
+            shim.say(line, shim.BECOME, flags, ids=(seen_as.account.uid, seen_as.account.gid))
+
     def _leave_orders(self, line: socket.socket, storage: Storage, task: Task, seen_as: Description) -> None:
-        spaces, count = storage.namespaces, len(self.built.kinds)
+        spaces = storage.namespaces
+        if self.plan.is_sandbox:
+            shim.say(line, shim.EXPENDABLE)
         shim.say(line, shim.NAMESPACE, syscalls.USER_NAMESPACE, spaces.users)
         for kind, fd in zip(self.built.kinds, self._handles[1:], strict=False):
             shim.say(line, shim.NAMESPACE, builder.KINDS[kind], fd)
         if seen_as.identity.gid != os.getgid():
             shim.say(line, shim.GROUP, seen_as.identity.gid)
-        if seen_as.account and self.plan.ids:
-            for fd in (spaces.inner(self.plan.ids), *self._handles[1 + count :]):
-                shim.say(line, shim.DISGUISE, fd=fd)
-            flags = shim.WITH_RANGE if self.plan.has_range else 0
-            if self.plan.has_setuid:
-                flags |= shim.WITH_SETUID
-            shim.say(line, shim.BECOME, flags, ids=(seen_as.account.uid, seen_as.account.gid))
+        self._order_disguise(line, seen_as)
         if self.plan.is_filtered:
             shim.say(line, shim.FILTER, self.plan.may_mount)
         if self.plan.is_sandbox:
@@ -306,40 +320,15 @@ class Container:
             task.signal(signal.SIGKILL)
 
     def strays(self) -> set[int]:
-        """Returns its processes by a slow search, if some may have left their monitor."""
+        """Returns the processes that have left their monitor, among others. Without an init that is a slow search."""
+        if self.built.init:
+            return processes.descendants([self.built.init]) if self.may_have_strays else set()
         root = self.root() if self.may_have_strays else None
         if root is None:
             return set()
         found = {*processes.rooted_on(root)}
         os.close(root)
         return found
-
-    def _kill_largest(self, pids: set[int]) -> None:
-        """As with the kernel's limit, an `exec` that takes too much does not end a service that takes little."""
-        trees = {task: processes.descendants([task.monitor]) for task in self.tasks if task.monitor in self.monitors()}
-        guests = {task: tree for task, tree in trees.items() if task.role != "main"}
-        rest = pids.difference(*guests.values())
-        largest = max([rest, *guests.values()], key=lambda tree: processes.memory(tree, is_exact=False))
-        notice = f"the command was killed: it used more than its --memory of {show_size(self.plan.memory_limit)}"
-        self.is_oom_killed = True
-        self.kill(notice, [task for task in guests if guests[task] is largest])
-        processes.send(largest, signal.SIGKILL)
-        while self.state == "running" and processes.memory(largest, is_exact=False):
-            time.sleep(0.01)
-
-    def watch_memory(self) -> None:
-        """Holds all its processes to --memory by looking, as Slurm's cgroups are root's."""
-        limit, strays, searched = self.plan.memory_limit, set[int](), 0.0
-        while self.state == "running":
-            if time.monotonic() > searched + 1:
-                strays, searched = self.strays(), time.monotonic()
-            began = time.thread_time()
-            pids = (strays | processes.descendants(self.monitors() | strays)) - self.monitors()
-            used = processes.memory(pids, is_exact=False)
-            if used > limit and (used := processes.memory(pids, is_exact=True)) > limit:
-                self._kill_largest(pids)
-                continue
-            time.sleep(min(max((limit - used) / BYTES_PER_SECOND, 0.003, 4 * (time.thread_time() - began)), 1))
 
     def close(self, shares_files: bool) -> None:
         """Ends whatever still runs in it. With `shares_files`, a search would find another container's processes."""
@@ -348,7 +337,7 @@ class Container:
         if self.plan.host_pid and not shares_files:
             processes.send(self.strays() - self.monitors(), signal.SIGKILL)
         with self.lock:
-            protocol.close_all(self._lifeline)
+            protocol.close_all(self._own_fds)
             protocol.close_all(self._handles)
         if self.log and self.record.latest is self:
             self.log.finish()

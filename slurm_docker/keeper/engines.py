@@ -28,9 +28,9 @@ from ..wire.config import Config
 from ..wire.run import RunRequest
 from ..wire.values import Image
 from . import callers, planning, processes
-from .container import BYTES_PER_SECOND
 from .context import Context
 from .job import Job
+from .limits import BYTES_PER_SECOND
 
 PROGRAMS = {"dockerd": "docker.io", "docker": "docker-cli", "rootlesskit": "rootlesskit", "slirp4netns": "slirp4netns"}
 STOP_SECONDS = 60

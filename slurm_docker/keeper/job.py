@@ -33,6 +33,7 @@ from . import output, pause, processes, volumes
 from .audit import Audit
 from .container import KILLED, Container, Task, now
 from .events import Events
+from .limits import DiskWatch, MemoryWatch
 from .services import Services
 from .storage import Files, Storage
 
@@ -78,6 +79,8 @@ class Job:
         self.storage = Storage(directory, namespaces, self._lose_image)
         self.audit = Audit()
         self.events = Events()
+        self._memory_watch = MemoryWatch()
+        self._disk_watch = DiskWatch(self.storage)
         # Guards the list, and each container's state and tasks. It is notified when one of those changes.
         self._changed = threading.Condition()
         # The oldest first.
@@ -214,8 +217,17 @@ class Job:
             self._changed.notify_all()
         if earlier is not container:
             self._free(earlier, log_too=False)
+
+    def _disk_floor(self, config: Config) -> int:
+        """Returns the bytes that are to stay free. A disk may be smaller than the site's figure."""
+        return min(parse_size(config.images.min_free_space, "images.min_free_space"), self.storage.size() // 4)
+
+    def hold_to_limits(self, container: Container, config: Config) -> None:
         if container.plan.memory_limit:
-            threading.Thread(target=container.watch_memory, daemon=True).start()
+            self._memory_watch.add(container)
+        if container.plan.is_sandbox:
+            # Above the level at which a site's keeper refuses new containers.
+            self._disk_watch.add(container, self._disk_floor(config) * 3 // 4)
 
     def hold(self, container: Container) -> None:
         """Notes that it has been created, and waits for its start."""
@@ -323,12 +335,13 @@ class Job:
         unnamed = [each for each in ended if each.files and _is_passing(each)]
         for container in unnamed[UNNAMED_WITH_FILES:]:
             self._free(container, log_too=False)
-        floor = parse_size(config.images.min_free_space, "images.min_free_space")
-        # A disk may be smaller than the floor.
-        floor = min(floor, self.storage.size() // 4)
-        for container in reversed(ended):
-            if container.files and self.storage.free_space() < floor:
-                self._free(container, log_too=False)
+        floor = self._disk_floor(config)
+        # The others may lose nothing, once the cause has gone.
+        for container in sorted(ended, key=lambda each: (not each.has_filled_disk, each.ended)):
+            if container.files and self.storage.free_space() >= floor:
+                break
+            self._free(container, log_too=False)
+        self.storage.unmount_idle_images()
 
     def files_of(self, container: Container) -> Files:
         if container.files is None:

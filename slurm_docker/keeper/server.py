@@ -193,7 +193,6 @@ class Keeper:
             info = signal.sigtimedwait({signal.SIGTERM, signal.SIGCONT}, HOUSEKEEPING_SECONDS)
             if info is None:
                 with contextlib.suppress(SdockerError, OSError):
-                    self.job.storage.unmount_idle_images()
                     self.job.audit.send()
                     self.job.tidy(policy.read())
             elif info.si_signo == signal.SIGCONT:

@@ -181,6 +181,7 @@ def _build_once(context: Context, container: Container, lower: Lower, mounts: in
         container.failure = error
         raise
     context.job.open(container)
+    context.job.hold_to_limits(container, context.config)
     health.watch(context.job, container)
 
 

@@ -52,6 +52,11 @@ static bool follow_orders(struct orders *orders, int logs[3])
             disguise->ids = order.ids;
             disguise->has_range = order.value & BECOME_WITH_RANGE;
             disguise->has_setuid = order.value & BECOME_WITH_SETUID;
+        } else if (order.kind == MSG_PROCESSES) {
+            orders->confinement.processes = order.value;
+        } else if (order.kind == MSG_EXPENDABLE) {
+            /* This order comes first, while /proc is the node's. */
+            set_oom_score(1000);
         } else if (order.kind == MSG_FILTER) {
             orders->confinement.is_filtered = true;
             orders->confinement.may_mount = order.value;

@@ -81,6 +81,10 @@ static void start(const struct message *message, int spec_fd)
         else if (setsid() < 0 || ioctl(STDIN_FILENO, TIOCSCTTY, 0))
             fail(EXIT_SDOCKER, NULL, "can't give the command its terminal: %m");
         restore_state(&message->state);
+        if (!confinement.is_sandbox)
+            set_oom_score(message->state.oom_score_adj);
+        if (confinement.processes)
+            limit_processes(confinement.processes);
         exec_command(&spec);
     }
     complaints = STDERR_FILENO;

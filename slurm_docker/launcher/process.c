@@ -46,6 +46,27 @@ static void check(long result, const char *what)
         dprintf(STDERR_FILENO, "sdocker: warning: the command can't have the task's %s: %m\n", what);
 }
 
+void set_oom_score(int adjustment)
+{
+    FILE *oom = fopen(OOM_FILE, "we");
+    if (oom) {
+        fprintf(oom, "%d", adjustment);
+        fclose(oom);
+    }
+}
+
+/* From Linux 5.14 on, it counts a user's processes in this user namespace alone. */
+void limit_processes(rlim_t count)
+{
+    struct rlimit limit;
+    getrlimit(RLIMIT_NPROC, &limit);
+    if (count < limit.rlim_max)
+        limit.rlim_max = count;
+    if (count < limit.rlim_cur)
+        limit.rlim_cur = count;
+    setrlimit(RLIMIT_NPROC, &limit);
+}
+
 void restore_state(const struct state *state)
 {
     check(sched_setaffinity(0, sizeof state->cpus, (const cpu_set_t *)state->cpus), "CPU affinity");
@@ -53,11 +74,6 @@ void restore_state(const struct state *state)
         check(syscall(SYS_set_mempolicy, state->memory_policy, state->nodes, NODE_BITS), "NUMA policy");
     check(setpriority(PRIO_PROCESS, 0, state->nice), "nice value");
     umask(state->umask);
-    FILE *oom = fopen(OOM_FILE, "we");
-    if (oom) {
-        fprintf(oom, "%d", state->oom_score_adj);
-        fclose(oom);
-    }
     for (int i = 0; i < LIMITS; i++) {
         struct rlimit wanted = state->limits[i], allowed;
         getrlimit(i, &allowed);

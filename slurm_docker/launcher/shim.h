@@ -52,6 +52,8 @@ enum kind {
     MSG_DISGUISE,   /* with a namespace for the command alone */
     MSG_GROUP,      /* `value` is the monitor's group */
     MSG_BECOME,     /* with the command's `ids`; `value` holds BECOME_ flags */
+    MSG_PROCESSES,  /* `value` is the command's limit on processes, or 0 */
+    MSG_EXPENDABLE, /* if the job's memory runs out, the kernel is to end this command first */
     MSG_FILTER,     /* the command gets the filter of system calls; `value` is `may_mount` */
     MSG_CLIENT,     /* the last order, with the monitor's end of the client's socket; `value` is `is_guest` */
     /* keeper to client */
@@ -111,6 +113,7 @@ struct disguise {
 struct confinement {
     bool is_filtered, may_mount, is_sandbox;
     uint64_t capabilities;
+    rlim_t processes;
 };
 
 /* Whom a monitor answers to, besides its client. */
@@ -139,6 +142,8 @@ bool read_spec(int fd, struct spec *spec);
 
 /* process.c */
 void capture_state(struct state *state);
+void set_oom_score(int adjustment);
+void limit_processes(rlim_t count);
 void restore_state(const struct state *state);
 int block_signals(void);
 void end_descendants(void);

@@ -198,6 +198,7 @@ def make(
         account=account,
         hostname=request.hostname,
         extra_hosts=_extra_hosts(request),
+        pids_limit=max(request.pids_limit or front_ends.DEFAULTS[request.front_end].pids_limit, 0),
         memory_limit=request.memory if request.memory < memory else 0,
         is_filtered=privileges.is_filtered(request, config),
         may_mount=privileges.may_mount(request, config),

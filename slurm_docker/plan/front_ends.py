@@ -11,12 +11,14 @@ class Defaults:
     network: str = "host"
     # A sandbox gets what Docker gives a container, and of its caller's only what was asked for. docs/docker.md has it.
     is_sandbox: bool = False
+    # Docker has none, but here one that forks without end would take the processes that the job's user may have.
+    pids_limit: int = 0
 
 
 DEFAULTS: dict[FrontEnd, Defaults] = {
     "sdocker": Defaults(),
     "spank": Defaults(),
-    "docker": Defaults(network="bridge", is_sandbox=True),
+    "docker": Defaults(network="bridge", is_sandbox=True, pids_limit=4096),
     "apptainer": Defaults(),
 }
 

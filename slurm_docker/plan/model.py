@@ -93,6 +93,7 @@ class Plan:
     # Its address on its first network, which the keeper fills in at its start.
     address: str = ""
     memory_limit: int = 0
+    pids_limit: int = 0
     # Whether it gets Docker's limits on system calls, and whether those are the ones for SYS_ADMIN.
     is_filtered: bool = False
     may_mount: bool = False

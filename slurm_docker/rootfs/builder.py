@@ -55,6 +55,8 @@ class Built:
     traces: dict[str, Trace]
     # The container's own directory that shows at HOME, if that is no mount.
     home: str
+    # The node's number for its first process, if it has pids of its own.
+    init: int = 0
 
 
 def _own_kinds(plan: Plan) -> tuple[str, ...]:
@@ -131,7 +133,7 @@ def _assemble(order: Order, root: int, init: Shim | None, copier: Shim | None) -
     fds = [os.open("/", os.O_PATH), *(os.open(name, os.O_RDONLY, dir_fd=own) for name in names)]
     if copier:
         fds += _inner_namespaces(plan, copier)
-    return Answer(Built(kinds, warnings, fitted.targets.traces, fitted.home), fds)
+    return Answer(Built(kinds, warnings, fitted.targets.traces, fitted.home, init.pid if init else 0), fds)
 
 
 def build(order: Order) -> Answer:

@@ -105,6 +105,7 @@ class Namespaces:
     def __init__(self, users: int, maps: IdMaps, user: Identity) -> None:
         self.users = users
         self.user = user
+        self.own_maps = maps
         self.groups = {first for first, _, count in maps.groups if count == 1}
         self.range = None
         if maps.has_range:
@@ -127,13 +128,16 @@ class Namespaces:
         """For a namespace in which the user appears with these ids, and has their range for the others."""
         return ids.maps(uid, gid, self.user, self.range)
 
+    def new_inner(self, maps: IdMaps) -> int:
+        with _unshared(self.users) as pid:
+            self.worker.call(functools.partial(_map_inner, pid, maps))
+            return os.open(f"/proc/{pid}/ns/user", os.O_RDONLY)
+
     def inner(self, maps: IdMaps) -> int:
         """Returns the namespace with these maps. Containers share it, so that ranks can read each other's memory."""
         with self._lock:
             if maps not in self._inner:
-                with _unshared(self.users) as pid:
-                    self.worker.call(functools.partial(_map_inner, pid, maps))
-                    self._inner[maps] = os.open(f"/proc/{pid}/ns/user", os.O_RDONLY)
+                self._inner[maps] = self.new_inner(maps)
             return self._inner[maps]
 
     def enter_stage(self) -> None:

@@ -108,7 +108,7 @@ class Ranges:
 
 @dataclass(frozen=True)
 class Limits:
-    containers_per_user: int = 256
+    containers_per_user: int = 4096
     connections_per_user: int = 512
     requests_per_second: int = 200
 

@@ -81,7 +81,7 @@ class RunRequest:
     # How many of the task's CPUs to use, and the bytes of its memory; 0 is all.
     cpus: int = 0
     memory: int = 0
-    # The most processes and threads that each of its users may have; 0 is no limit.
+    # The most processes and threads that each of its users may have. 0 is the default, and -1 no limit.
     pids_limit: int = 0
     devices: Annotated[tuple[str, ...], MAX_REPEATS] = ()
     # Swarm's generic resources: a name, with a count or a GPU's UUID.
