@@ -10,7 +10,7 @@ from . import bench_api, bench_images, build, cgroups, chart, driving, host, nod
 from .bench_images import DOCKER, PAUSE
 from .settings import say
 
-PARTS = ("start", "ranks", "rate", "output", "cost", "growth", "mpi", "files", "store", "engine", "api")
+PARTS = ("start", "ranks", "rate", "output", "cost", "growth", "mpi", "files", "store", "engine", "api", "sandboxes")
 
 
 class Bench:
@@ -189,6 +189,9 @@ class Bench:
 
     def api(self):
         bench_api.api(self)
+
+    def sandboxes(self):
+        bench_api.sandboxes(self)
 
     def mpi(self):
         self.user.program("world.c", "mpicc.openmpi", "app")
