@@ -22,6 +22,8 @@ def checked(value: object, kind: type[T], name: str) -> T:
         return kind()
     if type(value) is not kind:
         raise BadRequest(f"{name} must be {KINDS[kind]}, not {str(value)[:40]}")
+    if isinstance(value, int) and not -(2**63) <= value < 2**63:
+        raise BadRequest(f"{name} has more than 64 bits")
     if isinstance(value, str) and ("\0" in value or not _is_unicode(value)):
         raise BadRequest(f"{name} has a NUL, or is not Unicode")
     result: Any = as_os_text(value) if isinstance(value, str) else value

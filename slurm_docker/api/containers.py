@@ -61,6 +61,12 @@ def start(request: Request, name: str) -> Answer:
         _start(container, settings)
     except AlreadyRunning:
         return NOT_MODIFIED
+    except SdockerError:
+        # Docker's command waits for this removal.
+        if container.metadata.remove:
+            with contextlib.suppress(NotFound, Conflict):
+                node.ask(op.RemoveContainer(container.id, force=False))
+        raise
     return None
 
 
@@ -146,7 +152,8 @@ def resize(request: Request, name: str) -> Answer:
 
 @route("GET", "/containers/{name}/top")
 def top(request: Request, name: str) -> Answer:
-    titles, rows = processes.table(node.ask(op.ListProcesses(name)), request.text("ps_args").split())
+    pids = node.ask(op.ListProcesses(name))
+    titles, rows = processes.table(pids, request.text("ps_args").split())
     return {"Titles": titles, "Processes": rows}
 
 

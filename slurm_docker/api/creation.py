@@ -16,6 +16,7 @@ from ..plan import settings
 from ..rootfs import sources
 from ..task import run
 from ..wire import protocol
+from ..wire.run import RunRequest
 from ..wire.values import HealthCheck
 from . import networks, node
 from .body import Fields, checked
@@ -23,9 +24,10 @@ from .http import Answer, BadRequest, Request, Response, Routes
 
 # Reads the words that follow `docker create`.
 Reader = Callable[[Sequence[str]], run.ContainerSpec]
+Table = dict[Callable[[Fields, str], object], dict[str, str]]
 
 # The fields that are one flag as they stand, by their types.
-CONFIG = {
+CONFIG: Table = {
     Fields.text: {
         "Hostname": "--hostname",
         "Domainname": "--domainname",
@@ -36,7 +38,7 @@ CONFIG = {
     },
     Fields.flag: {"Tty": "--tty", "OpenStdin": "--interactive"},
 }
-HOST_CONFIG = {
+HOST_CONFIG: Table = {
     Fields.text: {
         "CpusetCpus": "--cpuset-cpus",
         "IpcMode": "--ipc",
@@ -81,7 +83,7 @@ def _csv(fields: Sequence[str]) -> str:
     return text.getvalue()
 
 
-def _plain(fields: Fields, table: dict[Callable[[Fields, str], object], dict[str, str]]) -> Iterator[str]:
+def _plain(fields: Fields, table: Table) -> Iterator[str]:
     for read, flags in table.items():
         for key, flag in flags.items():
             value = read(fields, key)
@@ -226,7 +228,7 @@ def _command(config: Fields) -> list[str]:
         return ["--", image, *command]
     if not entrypoint and not command:
         # An empty list clears only the image's entrypoint, and a list of one empty word its command too.
-        found, handles = User(quiet=True).image(run.RunRequest(image, pull="never"))
+        found, handles = User(quiet=True).image(RunRequest(image, pull="never"))
         protocol.close_all(handles)
         command = [*found.command]
     return [f"--entrypoint={''.join(entrypoint[:1])}", "--", image, *entrypoint[1:], *command]

@@ -161,7 +161,7 @@ def _config(container: ContainerInfo, request: RunRequest, process: Process) -> 
     asked = _asked(process)[0]
     unset = [text for text in asked.get("Env") or () if "=" not in text]
     volumes = [*image.volumes, *(asked.get("Volumes") or ())]
-    config = {
+    config: dict[str, Any] = {
         "Hostname": plan.hostname or os.uname().nodename,
         "Domainname": "",
         "User": _user(container, request),

@@ -19,6 +19,7 @@ $run --rm lab/busybox sh -c 'echo out; echo err >&2' 2>&1 > /dev/null
 head -c 3000000 /dev/zero | $run --rm -i lab/busybox cat | wc -c
 $run --rm -t lab/busybox sh -c 'tty; echo $TERM' | od -c
 try $run --rm lab/busybox missing; try $run --rm lab/busybox /etc; try $run --rm --memory 1 lab/busybox true
+try docker run --rm -p 127.0.0.1:18123:80 -p 127.0.0.1:18123:81 lab/busybox true
 $run -d --name box -e A=1 -w /tmp -l team=a lab/busybox sh -c 'echo one; echo two >&2; exec sleep 600' > /dev/null
 try docker exec -e B=2 box sh -c 'echo $A $B $PWD; exit 4'
 head -c 3000000 /dev/zero | docker exec -i box cat | wc -c
