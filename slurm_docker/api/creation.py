@@ -184,14 +184,12 @@ def _ports(config: Fields, host: Fields) -> Iterator[str]:
             yield f"--publish={address}:{'' if outside == '0' else outside}:{port}"
 
 
-def _endpoint(network: str, endpoint: Fields) -> str:
-    wanted = networks.endpoint(network, endpoint)
-    fields = [("name", network), *(("alias", alias) for alias in wanted.aliases)]
-    if wanted.address:
-        fields.append(("ip", wanted.address))
+def _endpoint(network: str, given: Fields) -> str:
+    endpoint = networks.endpoint(network, given)
+    fields = [("name", network), *(("alias", alias) for alias in endpoint.aliases), ("ip", endpoint.address)]
     if any("," in value for _, value in fields):
-        raise BadRequest(f"{endpoint.name} has a name with a comma in it")
-    return "--network=" + ",".join(f"{key}={value}" for key, value in fields)
+        raise BadRequest(f"{given.name} has a name with a comma in it")
+    return "--network=" + ",".join(f"{key}={value}" for key, value in fields if value)
 
 
 def _networks(config: Fields, host: Fields) -> list[str]:
