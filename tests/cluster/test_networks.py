@@ -53,7 +53,8 @@ echo outside $(fetch own node2:18081; fetch own server.test:18081) \
     $(fetch closed 10.77.0.2:18081; fetch closed node2:18081)
 uplinks=$(for pid in $(pgrep slirp4netns); do grep -q job_$SLURM_JOB_ID/ /proc/$pid/cgroup && echo $pid; done)
 echo $uplinks | wc -w; kill -KILL $uplinks
-until grep -q zombie /proc/$uplinks/status; do sleep 0.1; done; fetch own node2:18081
+for pid in $uplinks; do until grep -q zombie /proc/$pid/status; do sleep 0.1; done; done
+fetch own node2:18081
 sdocker run --network none lab/busybox sh -c 'ls /sys/class/net; wget http://10.77.0.2:18081 2>&1 | grep -c unreach'
 """
 END = "kill $(jobs -p)"
@@ -119,7 +120,8 @@ def test_bridges_lead_out_and_nowhere_else(either, root):
     assert lines[:6] == ["served"] + ["closed"] * 5
     assert lines[6:11] == ["served", "eth0 lo", "198.18.0.2", "10.77.0.2", "served"]
     assert lines[11:13] == ["peers closed closed served served", "outside served served closed closed"]
-    assert lines[13:] == ["1", "served", "lo", "1"]
+    # Each keeper has one slirp4netns. With no admin, the script had a keeper of its own before the first -d.
+    assert lines[13:] == ["1" if either.mode == "site" else "2", "served", "lo", "1"]
     assert server.finish() == 0
 
 
