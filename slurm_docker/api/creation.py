@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from ..common.errors import NoImage, NotFound, SdockerError, collected, tell
 from ..common.frozen import replace
 from ..common.units import clean_path
+from ..images import volumes
 from ..images.callbacks import User
 from ..plan import settings
 from ..rootfs import sources
@@ -70,7 +71,9 @@ HOST_CONFIG: Table = {
     },
 }
 # These only describe, are the client's own business, or hold anyway, as cli/flags.py explains for their flags.
-ACCEPTED = ("AttachStdin", "AttachStdout", "AttachStderr", "ArgsEscaped", "OnBuild", "Shell", "Name")
+ACCEPTED = ("AttachStdin", "AttachStdout", "AttachStderr", "ArgsEscaped", "OnBuild", "Shell")
+# Clients send these too, and Docker reads them only from the query and from HostConfig.
+MISPLACED = ("Name", "Runtime")
 ACCEPTED_OF_HOST = ("ContainerIDFile", "ConsoleSize", "Init", "CpuShares", "MemorySwap", "MemoryReservation")
 # These are accepted with the one value that stands for no choice.
 UNCHOSEN = {"MemorySwappiness": -1, "CpuQuota": -1, "Isolation": "default", "VolumeDriver": "local"}
@@ -107,6 +110,8 @@ def _mount(mount: Fields, creatable: list[str]) -> str:
         creatable.append(clean_path(mount.text("Source")))
     # A read-only mount is so all the way down.
     bind.finish("ReadOnlyForceRecursive")
+    if mount.text("Source"):
+        volume.text_table("Labels")
     volume.finish()
     tmpfs.finish()
     mount.finish("Consistency")
@@ -243,7 +248,7 @@ def wanted(body: object, flags: Sequence[str], read: Reader) -> run.ContainerSpe
     words += [*_mounts(config, host, creatable), *_devices(host), *_limits(host), *_life(config, host)]
     words += [*_ports(config, host), *_networks(config, host), *_command(config)]
     labels, check, stdin_once = config.text_table("Labels"), _health_check(config), config.flag("StdinOnce")
-    config.finish(*ACCEPTED)
+    config.finish(*ACCEPTED, *MISPLACED)
     host.finish(*ACCEPTED_OF_HOST, *(key for key, value in UNCHOSEN.items() if host.given.get(key) == value))
     spec = read(words)
     metadata = replace(spec.request.metadata, labels=labels, health_check=check)
@@ -252,11 +257,19 @@ def wanted(body: object, flags: Sequence[str], read: Reader) -> run.ContainerSpe
     return replace(spec, request=replace(spec.request, metadata=metadata, only_creates=True), process=process)
 
 
+def _label_volumes(config: Fields) -> None:
+    """As in Docker, only a volume that is new gets a mount's labels."""
+    for mount in config.part("HostConfig").parts("Mounts"):
+        if mount.text("Type") == "volume" and (labels := mount.part("VolumeOptions").text_table("Labels")):
+            volumes.create(volumes.own_store(), mount.text("Source"), labels)
+
+
 def _create(request: Request, read: Reader) -> str:
     name = request.text("name").removeprefix("/")
     body = request.json()
     spec = wanted(body, [f"--name={name}", f"--platform={request.text('platform')}"], read)
     sources.check(spec.request.mounts, spec.process.creatable)
+    _label_volumes(Fields(body))
     try:
         with node.as_task() as keeper:
             container = run.create(spec, keeper)

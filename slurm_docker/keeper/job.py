@@ -439,7 +439,8 @@ class Job:
         """Removes it with the containers of its other ranks, which have its name too."""
         same = [each for each in self.containers() if each.name == container.name]
         if not force and any(each.state == "running" for each in same):
-            raise Conflict(f"container {container.name} is running", "stop it first, or add --force")
+            hint = "stop the container before removing it, or add --force"
+            raise Conflict(f"container {container.name} is running", hint)
         for each in same:
             self.signal(each, signal.SIGKILL, waiting)
         self.forget(same)

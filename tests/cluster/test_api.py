@@ -108,15 +108,16 @@ OF_SWARM = ("swarm", "service", "services", "secret", "config", "plugin", "nodes
 OUTSIDE = (
     *("test_build_streaming", "test_build_from_stringio", "ConnectionTimeoutTest", "test_pull", "test_get_load_image"),
     *("test_prune_images", "test_inspect_distribution", "test_run_with_image_that_does_not_exist"),
-    *("(ImageCollectionTest and test_list)", "test_tag_and_remove"),
+    *("(ImageCollectionTest and test_list)", "test_tag_and_remove", "test_build_with_cache_from"),
 )
 
 
 @pytest.mark.slow
-def test_docker_pys_own_tests(without_docker, alone):
+def test_docker_pys_own_tests(user):
     top = api_clients.docker_py_source()
     ignored = " ".join(f"--ignore-glob='*_{name}_test.py'" for name in OF_SWARM)
     script = f"""
+    export SDOCKER_STORE=$PWD/store
     mkdir -p image/var/opt; id=$(sdocker create lab/busybox); sdocker export $id | tar -xC image; sdocker rm $id
     echo postgres:x:70:70::/var/lib/postgresql:/bin/sh >> image/etc/passwd
     tar -cC image --owner=0 --group=0 . | sdocker import --change 'CMD ["/bin/sh"]' - alpine:3.10
@@ -124,15 +125,15 @@ def test_docker_pys_own_tests(without_docker, alone):
     cp -r {top}/source .; cd source; mkdir tmp
     export TMPDIR=$PWD/tmp HOME=$PWD PYTHONPATH={top}/modules
     sdocker as-docker python3 -m pytest tests/integration {ignored} \\
-        -k 'not ({" or ".join(OUTSIDE)})' --timeout=60 --junit-xml=../results.xml -v
+        --ignore=tests/integration/credentials -k 'not ({" or ".join(OUTSIDE)})' \\
+        --timeout=60 --junit-xml=../results.xml -v
     """
-    job = alone.batch(script, "-c2 --mem=3G --time=30")
-    while alone.run(f"squeue --noheader --jobs={job}").stdout:
+    job = user.batch(script, "-c2 --mem=3G --time=30")
+    while user.run(f"squeue --noheader --jobs={job}").stdout:
         time.sleep(5)
-    assert re.search(r"\d+ passed", alone.read("out")), alone.read("out")
-    cases = ElementTree.fromstring(alone.read("results.xml")).iter("testcase")
-    others = {case: case.find("failure") is not None or case.find("error") is not None for case in cases}
-    for case in filter(others.get, others):
-        print(case.get("classname").split(".")[2], case.get("name"), case[0].get("message", "")[-300:])
-    print(alone.read("out").splitlines()[-1])
-    assert int(re.search(r"(\d+) passed", alone.read("out"))[1]) >= 190
+    assert re.search(r"\d+ passed", user.read("out")), user.read("out")
+    for case in ElementTree.fromstring(user.read("results.xml")).iter("testcase"):
+        for fault in (*case.iter("failure"), *case.iter("error")):
+            print(case.get("classname").split(".")[2], case.get("name"), fault.get("message")[-300:])
+    print(summary := user.read("out").splitlines()[-1])
+    assert int(re.search(r"(\d+) passed", summary)[1]) >= 190
