@@ -9,14 +9,11 @@ from ..common.errors import SdockerError
 from ..plan import enroot
 from ..wire.run import Description
 from ..wire.values import Image
-from . import configs, replacing, squashfs
+from . import configs, replacing, sif, squashfs
 from .layering import Member
 from .packed import Packed, measured
+from .roots import settings as settings
 from .squashfs import text_of as text_of
-
-
-def settings(path: str) -> Image:
-    return enroot.settings(text_of(path, "etc/environment"), text_of(path, "etc/rc"))
 
 
 def _without_attributes(members: Iterable[Member]) -> Iterator[Member]:
@@ -28,6 +25,8 @@ def _without_attributes(members: Iterable[Member]) -> Iterator[Member]:
 
 def read(path: str) -> Packed:
     """Returns the file as an image of one layer, for direct mode's Docker."""
+    if os.path.isdir(path) or sif.offset_in(path):
+        raise SdockerError(f"direct mode can't run a SIF file or a directory, such as {path}", "unset SDOCKER_MODE")
     layer, digest = measured(lambda: streams.archive(_without_attributes(squashfs.members(path))))
     config = configs.new_config(settings(path), [digest], os.path.getmtime(path))
     return Packed(json.dumps(config).encode(), [layer])
@@ -42,7 +41,7 @@ def _for_saving(
             had = b"".join(content).decode(errors="replace")
             if info.name == "etc/environment":
                 files[info.name] = enroot.saved_environment(image, had, original)
-            elif "unset OLDPWD" in had:
+            elif enroot.is_rc(had):
                 files[info.name] = had
         else:
             yield info, content

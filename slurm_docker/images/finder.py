@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Literal
 
 from ..common.errors import NoImage, SdockerError
 from ..common.frozen import replace
-from ..plan import references
+from ..plan import mounts, references
 from ..plan.model import EMPTY_IMAGE
 from ..plan.references import Reference
 from ..wire import config as policy
@@ -111,6 +111,9 @@ class Finder:
         references.check_files_allowed(self.config)
         text = self.request.image
         _, version, path = text.split(":", 2)
+        # The container would see the directory as it would a mount of it.
+        if os.path.isdir(path) and (refusal := mounts.source_refusal(path, "user", self.config)):
+            raise refusal
         if self.request.is_squashfs:
             return Image(path, f"sha256:{hashlib.sha256(os.fsencode(text)).hexdigest()}", parts=(text,))
         found = self._in_stores(FILE_IMAGE + path, "never" if self.request.dry_run else "missing", version)

@@ -1,15 +1,18 @@
 """Writes and reads squashfs files."""
 
+import contextlib
 import functools
 import os
 import re
 import subprocess
+import tarfile
+import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from types import ModuleType
 
 from ..common import programs, streams
 from ..common.errors import SdockerError
-from . import attributes, layering, squashfs_ng, squashfs_tools, tree
+from . import attributes, layering, sif, squashfs_ng, squashfs_tools, tree
 from .layering import Member, Merge, Source
 from .survey import Survey
 from .tree import DAMAGED, Directory
@@ -51,13 +54,13 @@ def _for_mounting(members: Iterable[Member]) -> Iterator[Member]:
             yield info, content
 
 
-def pack(path: str, members: Iterable[Member], level: int = 1, hint: str = DAMAGED) -> None:
-    """Writes the members to a file, at this level of zstd. The hint is for a failure of the program."""
+def pack(path: str, members: Iterable[Member], level: int = 1, hint: str = DAMAGED, compressor: str = "zstd") -> None:
+    """Writes the members to a file, at this level of compression. The hint is for a failure of the program."""
     survey = Survey()
     archive = streams.gathered(streams.archive(survey.noting(_for_mounting(members))))
     with open(path, "ab") as file:
         try:
-            toolset().pack(file.fileno(), archive, level, hint)
+            toolset().pack(file.fileno(), archive, level, hint, compressor)
         except programs.Failed:
             # The programs don't tell a full disk from other trouble. Our own write gets the real cause.
             file.write(bytes(2**20))
@@ -70,9 +73,38 @@ def write(path: str, merge: Merge) -> None:
     merge.run(lambda members: pack(path, members))
 
 
+def bare_content(path: str) -> Iterator[bytes]:
+    """Yields the squashfs that a file has, without what is around it."""
+    with open(path, "rb") as file:
+        offset, size = sif.locate(file, path) or (0, 0)
+        file.seek(offset)
+        yield from streams.chunks_of(file, size)
+
+
+@contextlib.contextmanager
+def readable(path: str) -> Iterator[str]:
+    """Gives a path that this node's programs can read. Those of squashfs-tools-ng can't start at an offset."""
+    if toolset() is squashfs_tools or not sif.offset_in(path):
+        yield path
+        return
+    with tempfile.NamedTemporaryFile(prefix="sdocker-") as copy:
+        copy.writelines(bare_content(path))
+        copy.flush()
+        yield copy.name
+
+
+def _entries(path: str, fds: Sequence[int]) -> Iterator[Member]:
+    if os.path.isdir(path):
+        argv = ["tar", "--create", "--owner=0", "--group=0", "--numeric-owner", "--one-file-system", "-C", path, "."]
+        yield from streams.entries(programs.output(argv, "you must be able to read all of its files", pass_fds=fds))
+        return
+    with readable(path) as file:
+        yield from toolset().entries(file, _hint_for(path), fds)
+
+
 def members(path: str, fds: Sequence[int] = ()) -> Iterator[Member]:
-    """Yields a file's members in OCI's form."""
-    for info, content in toolset().entries(path, _hint_for(path), fds):
+    """Yields the members of a file, or of a directory that stands for one, in OCI's form."""
+    for info, content in _entries(path, fds):
         is_opaque = OPAQUE_ATTRIBUTE in info.pax_headers
         info.pax_headers = attributes.kept(info.pax_headers)
         if info.ischr() and (info.devmajor, info.devminor) == (0, 0):
@@ -96,27 +128,43 @@ def text_of(path: str, name: str) -> str:
     return content.decode(errors="replace").replace("\0", "")
 
 
+def names_in(path: str, directory: str) -> list[str]:
+    """Returns the names in one of the directories inside, or none if it is missing."""
+    try:
+        return list(toolset().names_in(path, directory, _hint_for(path)))
+    except programs.Failed:
+        return []
+
+
+def _headers(path: str) -> Iterator[tarfile.TarInfo]:
+    if os.path.isdir(path):
+        yield from (info for info, _ in _entries(path, ()) if info.name != ".")
+        return
+    with readable(path) as file:
+        yield from toolset().headers(file, _hint_for(path))
+
+
 def listing(paths: Sequence[str]) -> Directory:
     """The names, modes and owners that a stack of files shows, whose lowest comes first. No content is read."""
     root = Directory()
     for path in reversed(paths):
         layer = tree.Layer()
-        for info in toolset().headers(path, _hint_for(path)):
+        for info in _headers(path):
             layer.add(info)
         tree.put_below(root, layer.root)
     return root
 
 
+def extract(merged: Iterator[Member], directory: str) -> None:
+    """Replaces what the directory has with an image's files, as the caller's own, and without devices."""
+    programs.run(["find", ".", "-mindepth", "1", "-delete"], "try again", cwd=directory)
+    archive = streams.gathered(streams.archive(_without_devices(merged)))
+    argv = ["tar", "--extract", "--preserve-permissions", "--no-same-owner", "--xattrs", "--xattrs-include=user.*"]
+    programs.run(argv, "is the disk full?", archive, cwd=directory)
+
+
 def unpack(sources: Sequence[Source], directory: str) -> None:
-    """Extracts an image's files into an empty directory, as the caller's own, and without devices."""
-
-    def extract(merged: Iterator[Member]) -> None:
-        programs.run(["find", ".", "-mindepth", "1", "-delete"], "try again", cwd=directory)
-        archive = streams.gathered(streams.archive(_without_devices(merged)))
-        argv = ["tar", "--extract", "--preserve-permissions", "--no-same-owner", "--xattrs", "--xattrs-include=user.*"]
-        programs.run(argv, "is the node's disk full?", archive, cwd=directory)
-
-    Merge(sources).run(extract)
+    Merge(sources).run(lambda merged: extract(merged, directory))
 
 
 def _without_devices(merged: Iterable[Member]) -> Iterator[Member]:

@@ -18,14 +18,19 @@ DESCRIBED = re.compile(
 )
 
 
-def pack(fd: int, archive: Iterable[bytes], level: int, hint: str) -> None:
-    argv = ["tar2sqfs", "--quiet", "--force", "--compressor=zstd", f"--comp-extra=level={level}"]
+def pack(fd: int, archive: Iterable[bytes], level: int, hint: str, compressor: str = "zstd") -> None:
+    argv = ["tar2sqfs", "--quiet", "--force", f"--compressor={compressor}", f"--comp-extra=level={level}"]
     argv += [f"--num-jobs={len(os.sched_getaffinity(0))}", f"/proc/self/fd/{fd}"]
     programs.run(argv, hint, archive, pass_fds=[fd])
 
 
 def content_of(path: str, name: str, hint: str) -> Iterator[bytes]:
     return programs.output(["rdsquashfs", "--cat", name, path], hint)
+
+
+def names_in(path: str, directory: str, hint: str) -> list[str]:
+    lines = os.fsdecode(b"".join(programs.output(["rdsquashfs", "--list", directory, path], hint)))
+    return re.findall(r"^\S{10} +\d+/\d+ +\S+ (.+?)(?: -> .*)?$", lines, re.MULTILINE)
 
 
 def headers(path: str, hint: str) -> Iterator[tarfile.TarInfo]:

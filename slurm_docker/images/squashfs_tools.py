@@ -14,7 +14,7 @@ from typing import IO
 
 from ..common import programs, streams
 from ..common.errors import SdockerError
-from . import attributes
+from . import attributes, sif
 from .layering import Member
 
 # By default the two programs take a quarter of the node's memory, and 512 MiB.
@@ -44,10 +44,10 @@ TYPES = {
 }
 
 
-def pack(fd: int, archive: Iterable[bytes], level: int, hint: str) -> None:
+def pack(fd: int, archive: Iterable[bytes], level: int, hint: str, compressor: str = "zstd") -> None:
     processors = min(len(os.sched_getaffinity(0)), MAX_PROCESSORS)
     argv = ["mksquashfs", "-", f"/proc/self/fd/{fd}", "-tar", "-noappend", "-quiet", "-no-progress", "-mkfs-time", "0"]
-    argv += ["-comp", "zstd", "-Xcompression-level", str(level), "-processors", str(processors)]
+    argv += ["-comp", compressor, "-Xcompression-level", str(level), "-processors", str(processors)]
     # That variable would replace the times of newer files.
     env = {name: value for name, value in os.environ.items() if name != "SOURCE_DATE_EPOCH"}
     programs.run([*argv, *PACKING_MEMORY, *DEFAULTS.split()], hint, archive, fatal=LOSSES, pass_fds=[fd], env=env)
@@ -64,8 +64,17 @@ def _unsquashfs(words: Sequence[str], hint: str, fds: Sequence[int] = ()) -> Gen
     return programs.output(argv, hint, pass_fds=fds, preexec_fn=_limit_open_files)
 
 
+def _at_its_offset(path: str) -> list[str]:
+    return ["-offset", str(sif.offset_in(path)), path]
+
+
 def content_of(path: str, name: str, hint: str) -> Iterator[bytes]:
-    return _unsquashfs(["-no-wildcards", "-cat", path, name], hint)
+    return _unsquashfs(["-no-wildcards", "-cat", *_at_its_offset(path), name], hint)
+
+
+def names_in(path: str, directory: str, hint: str) -> list[str]:
+    lines = _text(b"".join(_unsquashfs(["-no-wildcards", "-ls", *_at_its_offset(path), directory], hint)))
+    return re.findall(rf"^squashfs-root/{re.escape(directory)}/([^/\n]+)$", lines, re.MULTILINE)
 
 
 def _text(data: bytes) -> str:
@@ -139,7 +148,7 @@ def _headers(records: bytes) -> Iterator[tarfile.TarInfo]:
 @contextlib.contextmanager
 def _pseudo_file(path: str, hint: str, fds: Sequence[int] = ()) -> Iterator[tuple[bytes, IO[bytes]]]:
     """Yields the records, and the stream at the start of the content."""
-    with contextlib.closing(_unsquashfs(["-pf", "-", path], hint, fds)) as chunks:
+    with contextlib.closing(_unsquashfs(["-pf", "-", *_at_its_offset(path)], hint, fds)) as chunks:
         stream = streams.as_file(chunks)
         records = bytearray()
         while (line := stream.readline()) not in (DATA_MARK, b""):

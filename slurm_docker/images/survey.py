@@ -15,6 +15,7 @@ from dataclasses import dataclass, field
 
 from ..common import programs
 from ..common.errors import SdockerError
+from . import sif
 from .layering import Member
 
 MARK = b"sdocker survey 1\n"
@@ -51,6 +52,10 @@ class Survey:
     closed: list[str] = field(default_factory=list)
     uids: set[int] = field(default_factory=set)
     gids: set[int] = field(default_factory=set)
+    # Where the file system starts, in an image that is one file.
+    offset: int = 0
+    # Whether a file's tree has been left unlisted, so that its ids are missing.
+    lacks_ids: bool = False
 
     def _note(self, info: tarfile.TarInfo) -> None:
         self.uids.add(info.uid)
@@ -71,33 +76,43 @@ class Survey:
             file.write(bytes(-file.tell() % BLOCK))
 
 
-def _listed(fd: int, is_whole: bool) -> Survey:
+def _listed(fd: int, offset: int, is_whole: bool) -> Survey:
     depth = [] if is_whole else ["-max-depth", str(LISTED_DEPTH)]
     argv = ["unsquashfs", "-lln", "-processors", "1", "-data-queue", "1", "-frag-queue", "1", *depth]
+    argv += ["-offset", str(offset)]
     lines = b"".join(programs.output([*argv, f"/proc/self/fd/{fd}"], "", pass_fds=[fd]))
     owners = {*OWNERS.findall(lines)}
     closed = [*map(os.fsdecode, CLOSED.findall(lines))]
     return Survey(closed, {int(uid) for uid, _ in owners}, {int(gid) for _, gid in owners})
 
 
-def _of_file(fd: int) -> Survey:
+def _of_file(fd: int, whole: Survey, needs_ids: bool) -> Survey:
+    """Notes the file's offset in `whole`, which has to hold even if the listing fails."""
     with open(f"/proc/self/fd/{fd}", "rb") as file:
-        inodes, id_count, length = SUPERBLOCK.unpack(file.read(SUPERBLOCK.size))
-        file.seek(length)
+        superblock = file.read(SUPERBLOCK.size)
+        if not superblock.startswith(sif.SQUASHFS_MAGIC):
+            whole.offset = file.seek(sif.offset_in(file.name))
+            superblock = file.read(SUPERBLOCK.size)
+        inodes, id_count, length = SUPERBLOCK.unpack(superblock)
+        file.seek(whole.offset + length)
         if file.read(len(MARK)) == MARK:
             with contextlib.suppress(ValueError, TypeError):
                 closed, uids, gids = json.loads(file.read(MAX_SIZE).rstrip(b"\0"))
                 return Survey([*map(str, closed)], {*map(int, uids)}, {*map(int, gids)})
-    return _listed(fd, is_whole=inodes <= MAX_LISTED or id_count > 1)
+    # Apptainer opens no closed path either, so a SIF file's start need not wait for a listing.
+    if whole.offset and not needs_ids:
+        return Survey(lacks_ids=True)
+    return _listed(fd, whole.offset, is_whole=inodes <= MAX_LISTED or id_count > 1)
 
 
-def of_image(parts: Iterable[int]) -> Survey:
+def of_image(parts: Iterable[int], needs_ids: bool = False) -> Survey:
     """`parts` are descriptors of its files. A higher one may have opened or removed a path that a lower one lists."""
     whole = Survey()
     for fd in parts:
-        # A damaged file is reported when it is mounted.
+        # A damaged file is reported when it is mounted, and a directory has no survey.
         with contextlib.suppress(SdockerError, OSError, ValueError, struct.error):
-            part = _of_file(fd)
+            part = _of_file(fd, whole, needs_ids)
+            whole.lacks_ids |= part.lacks_ids
             whole.closed += part.closed
             whole.uids |= part.uids
             whole.gids |= part.gids

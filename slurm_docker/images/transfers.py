@@ -17,7 +17,7 @@ def load(known: Library, path: str) -> Iterator[str]:
     """Loads the file, or else stdin. Yields Docker's line for each name."""
     references.check_files_allowed(known.config)
     with known.writing() as writer:
-        if os.path.isfile(path) and files.resolve(os.path.abspath(path)).is_squashfs:
+        if (os.path.isfile(path) or os.path.isdir(path)) and files.resolve(os.path.abspath(path)).is_squashfs:
             loaded = [(files.add_to(writer, os.path.abspath(path)), list[str]())]
         else:
             with archives.opened(path) as found:

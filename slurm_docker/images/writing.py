@@ -5,10 +5,11 @@ import hashlib
 import json
 import os
 import shutil
-from collections.abc import Iterator, Sequence, Set
+from collections.abc import Callable, Iterator, Sequence, Set
 
 from ..common import streams
 from ..common.errors import SdockerError
+from ..common.files import discard
 from ..common.frozen import replace
 from ..common.units import architecture
 from ..plan import references
@@ -71,9 +72,9 @@ class Stack:
                 raise SdockerError(f"a layer is cut short or damaged: {error}", DAMAGED) from None
         self.files.append(LayerFile(key, layers))
 
-    def add_copy(self, file: LayerFile, path: str) -> None:
+    def add_copy(self, file: LayerFile, path: str, transfer: Callable[[str, str], object] = shutil.copyfile) -> None:
         if not is_whole(self.path(file.key)):
-            shutil.copyfile(path, f"{self._writer.directory}/{file.key}")
+            transfer(path, f"{self._writer.directory}/{file.key}")
         self.files.append(file)
 
     def add_layers(self, digests: Sequence[str], sources: Sequence[Source], ends: Set[int]) -> None:
@@ -185,14 +186,16 @@ class Writer:
         return self._enter(Entry(_id_of(config), config.decode(), stack.publish(), below.blobs, below.is_unverified))
 
     def add_squashfs(self, path: str, image: Image) -> Stored:
-        """Copies a file as it is, and gives it these settings."""
+        """Copies a file's squashfs as it is, and gives it these settings."""
         digest = hashlib.sha256()
-        with open(path, "rb") as file:
-            for chunk in streams.chunks_of(file):
+        with open(copy := f"{self.directory}/copy", "wb") as file:
+            for chunk in squashfs.bare_content(path):
                 digest.update(chunk)
+                file.write(chunk)
         digests = [f"sha256:{digest.hexdigest()}"]
         stack = Stack(self)
-        stack.add_copy(LayerFile(stack.key(digests), 1), path)
+        stack.add_copy(LayerFile(stack.key(digests), 1), copy, os.rename)
+        discard(copy)
         config = json.dumps(configs.new_config(image, digests, os.path.getmtime(path)))
         return self._enter(Entry(_id_of(config.encode()), config, stack.publish()))
 

@@ -128,9 +128,9 @@ class Storage:
                 "use another node, and tell the admins",
             )
 
-    def _survey(self, image: Image, parts: Sequence[int]) -> survey.Survey:
-        if image.files not in self._surveys:
-            self._surveys[image.files] = survey.of_image(parts)
+    def _survey(self, image: Image, parts: Sequence[int], needs_ids: bool = False) -> survey.Survey:
+        if image.files not in self._surveys or (needs_ids and self._surveys[image.files].lacks_ids):
+            self._surveys[image.files] = survey.of_image(parts, needs_ids)
         return self._surveys[image.files]
 
     def maps(self, image: Image, parts: Sequence[int], uid: int, gid: int) -> IdMaps:
@@ -139,7 +139,7 @@ class Storage:
         if key not in self._maps:
             maps, user = self.namespaces.maps(uid, gid), self.namespaces.user
             if maps.has_range:
-                used = self._survey(image, parts)
+                used = self._survey(image, parts, needs_ids=True)
                 maps = ids.with_strays(maps, used.uids, used.gids, user) or ids.maps(uid, gid, user)
             self._maps[key] = maps
         return self._maps[key]
@@ -151,7 +151,7 @@ class Storage:
         with self._lock:
             if key not in self._lowers:
                 directory = f"{self.directory}/images/{next(self._numbers)}"
-                self._lowers[key] = Lower(self.namespaces, directory, image.name, parts, found, key[1], self._on_death)
+                self._lowers[key] = Lower(self.namespaces, directory, image, parts, found, key[1], self._on_death)
             self._lowers[key].last_use = time.monotonic()
             return self._lowers[key]
 

@@ -18,6 +18,11 @@ def variables(environment: str) -> dict[str, str]:
     return {name: value[1:-1] if QUOTED.fullmatch(value) else value for name, value in pairs}
 
 
+def is_rc(text: str) -> bool:
+    """Whether an /etc/rc is one that enroot, or sdocker, has written."""
+    return "unset OLDPWD" in text
+
+
 def settings(environment: str, rc: str) -> Image:
     """A script that isn't in enroot's own form is run as the entrypoint that it is there."""
     directory = re.search(r'^cd "(/[^"]*)" && unset OLDPWD', rc, re.MULTILINE)

@@ -3,7 +3,7 @@
 import os
 
 from ..common.frozen import dataclass, field
-from ..wire.run import Description, FrontEnd
+from ..wire.run import FILE_IMAGE, Description, FrontEnd
 from ..wire.values import Account, Allocation, Gpu, Identity, IdMaps, Image, LogDriver, Mount, Networking, Route
 from . import front_ends
 
@@ -14,6 +14,8 @@ GENERATED = f"{INSIDE}/generated"
 NETWORK_FILES = ("/etc/hostname", "/etc/hosts", "/etc/resolv.conf")
 # An image with no files, for the doctor.
 EMPTY_IMAGE = "sdocker.invalid/empty:latest"
+# The start of the name of a directory that is an image, if a container is to write into it.
+IN_PLACE = f"{FILE_IMAGE}in-place-"
 SLURM_COMMANDS = ("srun", "sbatch", "salloc", "squeue", "scontrol", "scancel", "sinfo", "sacct", "sstat")
 # Where they appear inside. A directory of our own would drop off the PATH of a login shell.
 OUTSIDE_COMMANDS = "/usr/local/bin"
@@ -21,6 +23,10 @@ OUTSIDE_COMMANDS = "/usr/local/bin"
 ZONES, ZONES_INSIDE = "/usr/share/zoneinfo", "/etc/zoneinfo"
 # Where the binds route puts them. NVIDIA's images have this on their search path already.
 DRIVER_LIBRARIES = "/usr/local/nvidia/lib64"
+
+
+def is_in_place(image: Image) -> bool:
+    return image.files.startswith(IN_PLACE)
 
 
 @dataclass(frozen=True)

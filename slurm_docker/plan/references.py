@@ -91,7 +91,7 @@ def pull_failure(image: Reference, cause: str) -> SdockerError:
 
 
 def parse(text: str) -> Reference:
-    registry, rest = _split(text)
+    registry, rest = _split(text.removeprefix("docker://"))
     match = NAME.fullmatch(rest) if len(text) <= 512 else None
     if not match or not re.fullmatch(HOST, registry.lower()):
         hint = "image names are lower case" if NAME.fullmatch(rest[:512].lower()) else "write [REGISTRY/]NAME[:TAG]"

@@ -7,7 +7,7 @@ import shlex
 from collections.abc import Callable, Mapping, Sequence
 
 from ..wire.values import Image
-from . import assignments
+from . import assignments, enroot
 from .command import DEFAULT_PATH, SCRIPTS
 
 TOP = "/.singularity.d"
@@ -63,6 +63,12 @@ def settings(read: Callable[[str], str], names: Sequence[str]) -> Image:
     if all(not line or line.startswith(("#", 'echo "There is no runscript defined')) for line in lines):
         return Image("", "", env, command=("/bin/sh",))
     return Image("", "", env, entrypoint=(RUNSCRIPT,))
+
+
+def or_enroots(read: Callable[[str], str], names: Sequence[str]) -> Image:
+    """Returns the settings of any root file system. A .sqsh that was saved from a SIF has both kinds."""
+    rc = read("/etc/rc")
+    return settings(read, names) if names and not enroot.is_rc(rc) else enroot.settings(read("/etc/environment"), rc)
 
 
 def _runscript(image: Image) -> str:

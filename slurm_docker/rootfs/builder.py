@@ -66,6 +66,8 @@ def _own_kinds(plan: Plan) -> tuple[str, ...]:
 
 def _root_tree(lower: Stack, changes: str) -> int:
     """Must be called on the stage. Each upper directory is mounted once, as a second overlay on it would go stale."""
+    if lower.is_in_place:
+        return syscalls.clone_tree(os.open(f"{lower.directory}/0", os.O_PATH), recursive=False)
     root = f"{changes}/root"
     if not os.path.ismount(root):
         os.makedirs(root, exist_ok=True)

@@ -15,9 +15,9 @@ from typing import IO
 from ..common.errors import SdockerError
 from ..common.forks import doing
 from ..common.units import is_within
-from ..plan import accounts, enroot, libraries
+from ..plan import accounts, libraries, singularity
 from ..plan.command import DEFAULT_PATH
-from ..plan.model import GENERATED, INSIDE, NETWORK_FILES, Plan
+from ..plan.model import GENERATED, INSIDE, NETWORK_FILES, Plan, is_in_place
 from ..plan.mounts import home_inside
 from ..wire.helpers import Attachment, DriverSetup
 from ..wire.operations import Trace
@@ -32,7 +32,7 @@ HINT = "check the mounts' targets; one inside another mount must exist or be you
 
 @dataclass(frozen=True)
 class ImageFacts:
-    # Only the settings that enroot keeps in its files.
+    # Only the settings that enroot or Apptainer keeps in its files.
     image: Image
     account: Account | None
 
@@ -62,7 +62,7 @@ def _notes(path: str) -> Iterator[bytes]:
 def read_facts(user: str) -> ImageFacts:
     with doing("read its files", "is the file whole? Copy or make it again"):
         os.listdir("/")
-    image = enroot.settings(_text("/etc/environment"), _text("/etc/rc"))
+    image = singularity.or_enroots(_text, os.listdir(singularity.ENV) if os.path.isdir(singularity.ENV) else [])
     return ImageFacts(image, accounts.find(user, _text("/etc/passwd"), _text("/etc/group")) if user else None)
 
 
@@ -141,6 +141,13 @@ class Fitting(Files):
         self.group = _text("/etc/group")
         # The container's own directory that shows at HOME, if that is no mount.
         self.home = ""
+
+    def _write(self, path: str, content: bytes, lines: Sequence[str] = ()) -> None:
+        if not is_in_place(self.plan.image):
+            super()._write(path, content, lines)
+        elif content != _content(path):
+            # The user's directory is to get only the command's own changes.
+            self.cover(path, os.fsdecode(content))
 
     def system(self, trees: dict[str, int]) -> None:
         for path, tree in trees.items():

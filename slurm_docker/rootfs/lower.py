@@ -4,6 +4,7 @@ import contextlib
 import functools
 import os
 import signal
+import stat
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -15,8 +16,9 @@ from ..common.forks import Answer, doing
 from ..images import squashfs
 from ..images.attributes import MOUNTING_USER
 from ..images.survey import Survey
+from ..plan.model import is_in_place
 from ..wire import protocol, schema
-from ..wire.values import IdMaps
+from ..wire.values import IdMaps, Image
 from . import fitting, opening
 from .fitting import ImageFacts
 from .namespaces import Namespaces
@@ -31,6 +33,8 @@ class Stack(NamedTuple):
     directory: str
     layers: Sequence[str]
     has_opened_layer: bool
+    # Whether its one layer is a directory of the user's that takes a container's changes, with no overlay.
+    is_in_place: bool = False
 
 
 def mount_overlay(target: str, lower: Stack, changes: str = "") -> None:
@@ -58,6 +62,15 @@ def _attach(directory: str, trees: Sequence[int]) -> Answer:
     return Answer()
 
 
+def _attach_directory(directory: str, fd: int) -> Answer:
+    """The descriptor is from the task's mounts, of which the stage can't use any. So it is found again by its path."""
+    with doing("use it as it is"):
+        found = os.open(os.readlink(f"/proc/thread-self/fd/{fd}"), os.O_PATH)
+        if not os.path.sameopenfile(found, fd):
+            raise OSError(0, "only this step can see it")
+        return _attach(directory, [syscalls.clone_tree(found, recursive=False)])
+
+
 def _change_root(lower: Stack) -> None:
     syscalls.unshare(syscalls.MOUNT_NAMESPACE)
     mount_overlay(lower.directory, lower)
@@ -71,20 +84,26 @@ def _read_facts(lower: Stack, user: str) -> Answer:
 
 
 class Lower:
-    """`parts` are descriptors of squashfs files, the top one first. With no `view`, every file is the user's."""
+    """`parts` are descriptors of squashfs files, the top one first, or of a directory.
+
+    With no `view`, every file is the user's.
+    """
 
     def __init__(
         self,
         namespaces: Namespaces,
         directory: str,
-        name: str,
+        image: Image,
         parts: Sequence[int],
         survey: Survey,
         view: IdMaps | None,
         on_death: Callable[["Lower"], None],
     ) -> None:
         self.directory = directory
-        self.name = name
+        self.name = image.name
+        self.is_in_place = is_in_place(image)
+        self._is_directory = len(parts) == 1 and stat.S_ISDIR(os.fstat(parts[0]).st_mode)
+        self._offset = survey.offset
         self.parts = [*map(os.dup, parts)]
         self.view = view
         # The modes that the image has at the paths of the layer "opened".
@@ -107,7 +126,7 @@ class Lower:
         return bool(self._servers)
 
     def stack(self) -> Stack:
-        return Stack(self.directory, self.layers, bool(self.modes))
+        return Stack(self.directory, self.layers, bool(self.modes), self.is_in_place)
 
     def _watch(self, server: int) -> None:
         os.waitpid(server, 0)
@@ -123,10 +142,23 @@ class Lower:
         first_free = max(inside + count for inside, _, count in maps.groups)
         return IdMaps(maps.users, (*maps.groups, *((inside, gid, 1) for inside, gid in enumerate(others, first_free))))
 
+    def _use_directory(self, waiting: Callable[[], None]) -> None:
+        # An overlay can't change another user's files, as the namespace has no id for their owner.
+        if os.fstat(self.parts[0]).st_uid != os.getuid():
+            raise SdockerError("it belongs to another user")
+        work = functools.partial(_attach_directory, self.directory, self.parts[0])
+        self._namespaces.in_worker(work, self.parts[0], waiting=waiting)
+        self.layers = ["0", "empty"]
+
     def mount(self, waiting: Callable[[], None]) -> None:
         self.unmount()
+        if self._is_directory:
+            self._use_directory(waiting)
+            return
         users = self._namespaces.inner(self.view or self._own_maps())
         options = [] if self.view else ["-o", f"uid={MOUNTING_USER},gid={MOUNTING_USER}"]
+        if self._offset:
+            options += ["-o", f"offset={self._offset}"]
         # A server ends when the last overlay on its mount has gone.
         argv = ["serve", programs.require("squashfuse_ll"), "-f", *options, "/proc/self/fd/3", "/dev/fd/4"]
         with contextlib.ExitStack() as stack, doing("use FUSE"):
@@ -179,8 +211,8 @@ class Lower:
         return self._namespaces.on_stage(clone).fds[0]
 
     def facts(self, user: str = "") -> ImageFacts:
-        """Reads the settings that enroot keeps in an image's files, and the account that --user names."""
-        if user not in self._facts:
+        """Reads the settings that enroot or Apptainer keeps in an image's files, and the account that --user names."""
+        if user not in self._facts or self._is_directory:
             answer = self._namespaces.in_worker(functools.partial(_read_facts, self.stack(), user))
             self._facts[user] = schema.load(ImageFacts, answer.result)
         return self._facts[user]
@@ -225,6 +257,8 @@ def _mount_or_unpack(lower: Lower, progress: Callable[[str], None]) -> None:
         raise
     except SdockerError as error:
         lower.unmount()
+        if lower.is_in_place:
+            raise SdockerError(f"can't write into {lower.name}: {error.message}", "use a copy of your own") from None
         progress(f"unpacking {lower.name}, as it can't be mounted: {error.message}")
     try:
         lower.unpack(lambda: progress(""))

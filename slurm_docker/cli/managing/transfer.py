@@ -1,5 +1,6 @@
 """The commands that bring images in and out: load, save, push, import, export, commit and cp."""
 
+import os
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -11,6 +12,8 @@ from . import containers
 from .destination import replacing, write_archive
 from .images import platform_option, several
 from .requests import Command, container_names, library
+
+FORMATS = {".sqsh": "sqsh", ".squashfs": "sqsh", ".sqfs": "sqsh", ".sif": "sif", ".simg": "sif"}
 
 output_option = click.option("--output", "-o", "path", metavar="FILE", help="The archive; by default stdout.")
 
@@ -26,7 +29,7 @@ def _noting(command: Callable[..., Any]) -> Callable[..., Any]:
 @click.option("--input", "-i", "path", default="", metavar="FILE", help="The archive; by default stdin.")
 @click.option("--quiet", "-q", is_flag=True, expose_value=False, help="It shows no progress anyway.")
 def load(path: str) -> None:
-    """Load a `docker save` or OCI archive, or a .sqsh."""
+    """Load a `docker save` or OCI archive, a .sqsh, a SIF file or a directory."""
     from ...images import transfers
 
     known = library()
@@ -38,21 +41,26 @@ def load(path: str) -> None:
 
 @click.command(cls=Command)
 @output_option
-@click.option("--format", "form", type=click.Choice(["docker", "sqsh"]), help="By default, as the file's name ends.")
+@click.option(
+    "--format", "form", type=click.Choice(["docker", "sqsh", "sif"]), help="By default, as the file's name ends."
+)
 @several
 def save(images: tuple[str, ...], path: str | None, form: str | None) -> None:
-    """Write images to an archive, or one image to a .sqsh."""
-    from ...images import exporting, transfers
+    """Write images to an archive, or one image to a .sqsh or a .sif."""
+    from ...images import apptainer_files, exporting, transfers
 
     known = library()
-    if form == "sqsh" or (form is None and path and path.endswith((".sqsh", ".squashfs", ".sqfs"))):
-        if not path or len(images) > 1:
-            raise SdockerError("a .sqsh is a file with one image", "write: sdocker save -o FILE.sqsh IMAGE")
+    form = form or FORMATS.get(os.path.splitext(path or "")[1], "docker")
+    if form == "docker":
+        write_archive(path, transfers.save(known, images))
+    elif not path or len(images) > 1:
+        raise SdockerError(f"a .{form} is a file with one image", f"write: sdocker save -o FILE.{form} IMAGE")
+    elif form == "sif":
+        apptainer_files.write_sif(known.readable(images[0]), path)
+    else:
         stored = known.readable(images[0])
         with replacing(path) as partial:
             exporting.write_squashfs(stored, partial)
-    else:
-        write_archive(path, transfers.save(known, images))
 
 
 @click.command("import", cls=Command)
