@@ -1,0 +1,145 @@
+"""Apptainer's files: SIF files, directories and data images. Real Apptainer builds and runs them too."""
+
+import shutil
+import subprocess
+
+import pytest
+from lab import build, nodes
+
+from slurm_docker.images import sif
+
+# `source` and the function need a shell.
+ENVIRONMENT = """
+export GREETING="hello $(echo there)" OMP_NUM_THREADS=1
+export PATH=/tools:$PATH LD_LIBRARY_PATH=/tools/lib
+source /.singularity.d/more
+"""
+RUNSCRIPT = '#!/bin/sh\nprintf "%s|" "$GREETING" "$MORE" "$@"; echo\n'
+SHOW = """sh -c 'echo "$GREETING|$MORE|$PLAIN|$PATH"'"""
+SHOWN = "hello there|more|plain|/tools:/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+ODD = "a 'b' \"c\" $HOME `id` \\n ; #"
+
+
+@pytest.fixture(scope="module")
+def apptainer():
+    """Its command. It is only ever given local files."""
+    if not shutil.which("micromamba"):
+        pytest.skip("there is no micromamba to fetch Apptainer from conda-forge")
+    program = build.apptainer() / "env/bin/apptainer"
+    if not nodes.path("node1", program).exists():
+        nodes.path("node1", program.parents[2]).mkdir(parents=True, exist_ok=True)
+        subprocess.run(["cp", "-a", program.parents[1], nodes.path("node1", program.parents[2])], check=True)
+    return f"env PATH={program.parent}:/usr/bin APPTAINER_DISABLE_CACHE=1 apptainer --silent"
+
+
+def make_tree(user, image="lab/busybox"):
+    """Makes the directory `tree`, with scripts as a definition file would leave them."""
+    shutil.copy(build.image(image), user.files / "tree.tar")
+    user.out("mkdir -p tree/.singularity.d/env; tar -xf tree.tar -C tree --exclude=./dev --no-same-owner")
+    user.write("tree/.singularity.d/env/10-docker2singularity.sh", 'export PLAIN="${PLAIN:-"plain"}"\n')
+    user.write("tree/.singularity.d/env/90-environment.sh", ENVIRONMENT)
+    user.write("tree/.singularity.d/more", "more() { echo more; }; export MORE=$(more)\n")
+    user.write("tree/.singularity.d/runscript", RUNSCRIPT, 0o755)
+
+
+def make_sif(user):
+    make_tree(user)
+    user.out("mksquashfs tree bio.sif -quiet -no-progress -all-root")
+    sif.wrap(user.files / "bio.sif")
+
+
+def test_a_sif_file_runs_with_its_scripts_wherever_an_image_does(either):
+    make_sif(either)
+    script = f"""
+        cp bio.sif bio:1.0
+        sdocker run ./bio:1.0 'a $b' c
+        sdocker run --entrypoint '' bio.sif {SHOW}
+        srun --container-image=./bio.sif {SHOW}
+        sdocker run -e GREETING='$given' bio.sif
+        sdocker run --entrypoint '' bio.sif sh -c 'echo $LD_LIBRARY_PATH; env | grep -c ^SDOCKER_[SV] || true'
+        sdocker images --quiet 'unnamed*' | wc -l
+        sdocker run -u 0 --name work --entrypoint '' bio.sif touch /made
+        sdocker commit work committed > /dev/null
+        sdocker run docker://committed one
+        sdocker run --entrypoint ls committed /made
+        sdocker run --entrypoint '' $(sdocker load -i bio.sif | sed 's/.* //') {SHOW}
+        sdocker save -o again.sif committed
+        sdocker run --entrypoint '' again.sif {SHOW}
+        sdocker run --entrypoint '' ./tree {SHOW}
+        sdocker run -u 0 --name dir --entrypoint '' ./tree touch /other
+        sdocker commit dir of-tree > /dev/null
+        sdocker run --entrypoint ls of-tree /other /.singularity.d/more | wc -l
+        test ! -e tree/other
+    """
+    lines = either.job(script, "--gres=gpu:1")
+    assert lines[:4] == ["hello there|more|a $b|c|", SHOWN, SHOWN, "$given|more|"]
+    assert lines[4].startswith("/tools/lib") and lines[5:7] == ["0", "0"]
+    assert lines[7:] == ["hello there|more|one|", "/made", SHOWN, SHOWN, SHOWN, "2"]
+
+
+def test_files_that_cannot_run_whole_are_refused(user):
+    make_sif(user)
+    whole = (user.files / "bio.sif").read_bytes()
+    user.write("short.sif", whole[:-5000])
+    extra = sif.TABLE_OFFSET + 201
+    user.write("secret.sif", whole[:extra] + b"\5" + whole[extra + 1 :])
+    user.write("other.sif", whole[: extra + 8] + b"11" + whole[extra + 10 :])
+    for name, words in {"short.sif": "cut short", "secret.sif": "encrypted", "other.sif": "s390x"}.items():
+        user.refused(f"sdocker run --dry-run {name}", name, words)
+    assert "encrypted" in user.run("sdocker load -i secret.sif").stderr
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("image", ["lab/busybox", "lab/debian"])
+def test_what_apptainer_builds_runs_here_as_it_does_there(alone, apptainer, image):
+    make_tree(alone, image)
+    alone.out(f"{apptainer} build bio.sif tree")
+    there = alone.job(f"{apptainer} run bio.sif 'a $b' c; {apptainer} exec bio.sif {SHOW}")
+    here = alone.job(f"sdocker run bio.sif 'a $b' c; sdocker run --entrypoint '' bio.sif {SHOW}")
+    assert here == there and here[1] == SHOWN
+
+
+@pytest.mark.slow
+def test_dockers_settings_stay_text_on_the_way_to_apptainer_and_back(alone, apptainer):
+    alone.write("changes", "ENV ODD=" + '"' + "".join(f"\\{c}" if c in '"$\\' else c for c in ODD) + '"')
+    alone.write("show", 'printf "%s|" "$ODD" "$@"; echo')
+    script = rf"""
+        sdocker run --name work -u 0 lab/busybox cp show /show
+        entrypoint='ENTRYPOINT ["sh", "/show", "$1 \"x\""]'
+        sdocker commit -c "$(cat changes)" -c "$entrypoint" -c 'CMD ["it'\''s", ""]' work odd > id
+        sdocker save -o ours.sif odd
+        sdocker save -o odd.tar odd
+        {apptainer} build theirs.sif docker-archive:odd.tar > log
+        for way in 'sdocker run odd' 'sdocker run ours.sif' 'sdocker run theirs.sif' '{apptainer} run ours.sif'; do
+            $way
+            $way '$(id)' 'b c'
+        done
+        {apptainer} sif list ours.sif | grep -c 'Squashfs/\*System'
+    """
+    lines = alone.job(script)
+    assert lines == [f'{ODD}|$1 "x"|it\'s||', f'{ODD}|$1 "x"|$(id)|b c|'] * 4 + ["1"]
+
+
+@pytest.mark.slow
+def test_an_embedded_overlay_is_refused(alone, apptainer):
+    make_sif(alone)
+    add = f"{apptainer} sif add --datatype 4 --partfs 2 --parttype 4 --partarch 2 --groupid 1"
+    alone.out(f"truncate -s 1M layer; {add} bio.sif layer")
+    alone.refused("srun sdocker run bio.sif", "bio.sif", "overlay")
+
+
+@pytest.mark.slow
+def test_another_users_directory_is_copied(user, root):
+    make_tree(user)
+    nodes.admin("node1", "chown", "-R", "0:0", f"{user.directory}/tree")
+    done = user.run("srun sdocker run ./tree a")
+    assert done.stdout == "hello there|more|a|\n" and "another user" in done.stderr
+
+
+@pytest.mark.slow
+def test_a_sif_file_is_the_base_of_a_build(user):
+    make_sif(user)
+    user.write("Dockerfile", "FROM bio\nENV PLAIN=changed\nRUN touch /built\n")
+    user.write(".dockerignore", "*\n")
+    script = f"sdocker tag bio.sif bio; sdocker build -q -t built . > id; sdocker run --entrypoint '' built {SHOW}"
+    assert user.job(script) == [SHOWN.replace("plain", "changed")]
