@@ -116,7 +116,7 @@ def test_compose_needs_no_docker_on_the_node(without_docker, alone):
     echo copied > page; docker compose cp page web:/data/; docker compose exec -T worker wget -qO- web/page
     docker compose cp web:/data/index.html .; cat index.html; docker exec shop-web-1 cat /data/page
     busybox wget -qO- localhost:$(docker compose port web 80 | cut -d: -f2)
-    docker compose logs --no-log-prefix worker
+    docker compose logs worker | grep -o served
     LIFE=0 docker compose up --exit-code-from worker | grep -o 'worker-1 .*served'
     docker compose down; docker volume ls -q; docker compose run --rm -T --no-deps web cat /data/page < /dev/null
     docker compose down -v; docker ps -aq; docker volume ls -q; docker network ls -q -f type=custom

@@ -66,7 +66,7 @@ def refusals():
     assert "from a URL" in refusal(client.api.import_image_from_url, "http://node1:5000/any.tar")
     assert "store for all jobs" in refusal(client.images.prune, {"dangling": False})
     assert refusal(client.images.get, "UPPER").startswith("400 invalid reference format")
-    assert refusal(client.api.load_image, b"nonsense").startswith("500 the input is not an image")
+    assert refusal(client.images.load, b"nonsense").startswith("500 the input is not an image")
     build = {"fileobj": io.BytesIO(b"FROM lab/busybox")}
     assert "squash" in refusal(client.images.build, squash=True, **build)
     assert "can't be built in this job" in refusal(client.images.build, **build)
