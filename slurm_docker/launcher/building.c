@@ -67,12 +67,13 @@ void run_init(void)
 /*
  * Root inside can change only namespaces that were made in its own user namespace, which is our stdin. When the
  * container is built, the builder names the kinds, and we answer with a copy of each. The copy has its mounts locked.
+ * Our /proc/PID/ns comes with the order, since our root may have changed before we first run.
  */
 void run_copier(void)
 {
     struct message order;
-    int unused, own = checked(open("/proc/self/ns", O_PATH));
-    if (!receive_message(STDOUT_FILENO, &order, &unused))
+    int own;
+    if (!receive_message(STDOUT_FILENO, &order, &own))
         _exit(0);
     prctl(PR_SET_DUMPABLE, 0);
     checked(setns(STDIN_FILENO, CLONE_NEWUSER));

@@ -100,16 +100,17 @@ def _planned_trees(order: Order) -> dict[str, int]:
     return trees
 
 
-def _inner_namespaces(plan: Plan, copier: Shim) -> list[int]:
+def _inner_namespaces(plan: Plan, copier: Shim, proc: int) -> list[int]:
     kinds = ("mnt", "uts") if plan.hostname else ("mnt",)
     with doing("make the namespaces of the container's user"):
-        copier.order(sum(KINDS[kind] for kind in kinds))
+        copier.order(sum(KINDS[kind] for kind in kinds), os.open(f"{copier.pid}/ns", os.O_PATH, dir_fd=proc))
         return [copier.answer() for _ in kinds]
 
 
 def _assemble(order: Order, root: int, init: Shim | None, copier: Shim | None) -> Answer:
     plan = order.plan
     own = os.open("/proc/thread-self/ns", os.O_PATH)
+    proc = os.open("/proc", os.O_PATH)
     trees = _planned_trees(order)
     system_trees = system.make(order.changes, plan, order.driver.links, init)
     targets.attach(root, order.changes)
@@ -134,7 +135,7 @@ def _assemble(order: Order, root: int, init: Shim | None, copier: Shim | None) -
     names = ("pid_for_children" if kind == "pid" else kind for kind in kinds)
     fds = [os.open("/", os.O_PATH), *(os.open(name, os.O_RDONLY, dir_fd=own) for name in names)]
     if copier:
-        fds += _inner_namespaces(plan, copier)
+        fds += _inner_namespaces(plan, copier, proc)
     return Answer(Built(kinds, warnings, fitted.targets.traces, fitted.home, init.pid if init else 0), fds)
 
 
