@@ -145,9 +145,9 @@ def test_clients_build_into_the_store(private_registry, users):
     PRIVATE={private_registry} {PYTHON} store_client.py builds
     mkdir app; echo copied > app/file; printf 'FROM lab/busybox\\nCOPY file /\\nCMD cat /file' > app/Other
     docker run --rm $(docker build -q -f app/Other app)
-    echo 'services: {{app: {{build: {{context: app, dockerfile: Other}}}}}}' > compose.yaml
-    docker compose -p shop build >&2; docker compose -p shop run --rm -T app < /dev/null
+    echo '{{name: shop, services: {{app: {{build: {{context: app, dockerfile: Other}}}}}}}}' > compose.yaml
+    docker compose build >&2; docker compose run --rm -T app < /dev/null
     sdocker images --format '{{{{.Repository}}}}' 'shop*'
-    docker compose -p shop down --rmi local; sdocker images -q 'shop*'
+    docker compose down --rmi local; sdocker images -q 'shop*'
     """
     assert user.job(script, "-c2 --mem=3G") == ["builds", "copied", "copied", "shop-app"]

@@ -8,7 +8,7 @@ tar -c -C in --no-recursion d d/big d/planted > in.tar
 sdocker run -d --name box -u 0 -w / --tmpfs $PWD lab/busybox sleep 600 > id
 inside() { sdocker exec box sh -ec "$1"; }
 inside "mkdir $PWD/outside; echo its own > $PWD/outside/secret"
-top=/proc/$(sdocker inspect -f '{{.State.Pid}}' box)/root
+top=/proc/$(pgrep -n -u $UID -fx 'sleep 600')/root; test -d $top/bin
 
 swap() { inside "mv /$1/d /$1/gone; ln -s $PWD/outside /$1/d"; }
 feed() {
