@@ -1,5 +1,5 @@
 /*
- * The programs `sdocker` and `sdocker-spank`. To start a container they have the job's keeper read their
+ * The programs `sdocker` and `sdocker-spank`. To start a command they have the job's keeper read their
  * command line (see cli/delegated.py), and then become the shim's client. For all else, and whenever the keeper
  * declines, they become `_sdocker`, the Python script that pip puts beside them (see cli/entry.py).
  */
@@ -26,7 +26,7 @@
 #define SITES_KEEPER "/run/sdocker/keepers/%s.%u.%u"
 #define OWN_KEEPER "/tmp/sdocker-%u/%s.%u.%s"
 
-enum { SENT_FDS = 4, RECEIVED_FDS = 3, MAX_ANSWER = 32768 };
+enum { SENT_FDS = 4, MAX_RECEIVED_FDS = 3, MAX_ANSWER = 32768 };
 union rights {
     struct cmsghdr header;
     char space[CMSG_SPACE(SENT_FDS * sizeof(int))];
@@ -56,12 +56,11 @@ static char ignored(int number)
 static bool can_delegate(int argc, char **argv)
 {
     const char *mode = getenv("SDOCKER_MODE");
-    bool starts = strcmp(PROGRAM, "sdocker") || (argc > 1 && !strcmp(argv[1], "run"));
+    bool starts = strcmp(PROGRAM, "sdocker") || (argc > 1 && (!strcmp(argv[1], "run") || !strcmp(argv[1], "exec")));
     /* A closed one's number would go to a descriptor of ours. */
     for (int fd = 0; fd < 3; fd++)
         starts = starts && fcntl(fd, F_GETFD) >= 0;
-    /* Only the task can tell whether it is in the foreground of its terminal. */
-    return starts && !isatty(STDIN_FILENO) && (!mode || !strcmp(mode, "site") || !strcmp(mode, "auto"));
+    return starts && (!mode || !strcmp(mode, "site") || !strcmp(mode, "auto"));
 }
 
 /* Strings that each end with a NUL: the umask, the parent, our directory, the number of words, the words, and the
@@ -157,11 +156,46 @@ static void probe(int keeper, const char *paths)
     send(keeper, errors, count, MSG_NOSIGNAL);
 }
 
+/* As `terminal` in devices/observe.py. */
+static void tell_terminal(int keeper)
+{
+    pid_t foreground = tcgetpgrp(STDIN_FILENO);
+    char state = getsid(0) == getpid() ? 'L' : 'F';
+    if (!isatty(STDIN_FILENO))
+        state = 'N';
+    else if (foreground < 0)
+        state = 'O';
+    else if (foreground != getpgrp())
+        state = 'B';
+    send(keeper, &state, 1, MSG_NOSIGNAL);
+}
+
+/* The answer has the client's options, its program, and any ID to print. Its descriptors are the spec, the socket to
+ * the monitor, and the line unless the command is detached. */
+static void become_client(char *answer, const struct cmsghdr *rights)
+{
+    int fds[MAX_RECEIVED_FDS] = {-1, -1, -1};
+    if (rights->cmsg_len < CMSG_LEN(2 * sizeof(int)) || rights->cmsg_len > CMSG_LEN(sizeof fds))
+        return;
+    memcpy(fds, CMSG_DATA(rights), rights->cmsg_len - CMSG_LEN(0));
+    if (*answer == 'N')
+        dup2(open("/dev/null", O_RDONLY | O_CLOEXEC), STDIN_FILENO);
+    char numbers[MAX_RECEIVED_FDS][16];
+    for (int i = 0; i < MAX_RECEIVED_FDS; i++) {
+        fcntl(fds[i], F_SETFD, 0);
+        snprintf(numbers[i], sizeof numbers[i], "%d", fds[i]);
+    }
+    char *options = answer + 1, *shim = options + strlen(options) + 1, *id = shim + strlen(shim) + 1;
+    char *words[] = {"sdocker", "client", numbers[1], numbers[2], numbers[0], options, *id ? id : NULL, NULL};
+    execve(shim, words, (char *[]){NULL});
+    fail("run", shim);
+}
+
 /* Returns only if the task has to do the work itself. All that it has opened closes when Python is executed. */
 static void delegate(const char *directory, const char *called, int argc, char **argv)
 {
-    static char answer[MAX_ANSWER + 2];
-    int keeper = find_keeper(), fds[RECEIVED_FDS];
+    static char answer[MAX_ANSWER + 3];
+    int keeper = find_keeper();
     if (keeper < 0 || !send_task(keeper, describe_task(directory, called, argc, argv)))
         return;
     union rights rights = {0};
@@ -171,24 +205,16 @@ static void delegate(const char *directory, const char *called, int argc, char *
         ssize_t size = TEMP_FAILURE_RETRY(recvmsg(keeper, &message, MSG_CMSG_CLOEXEC));
         if (size <= 0)
             return;
-        answer[size] = answer[size + 1] = '\0';
+        memset(answer + size, '\0', 3);
         if (*answer == 'P')
             probe(keeper, answer + 1);
-    } while (*answer == 'P');
+        if (*answer == 'T')
+            tell_terminal(keeper);
+    } while (*answer == 'P' || *answer == 'T');
     if (*answer == 'F')
         exit(125);
-    if ((*answer != 'S' && *answer != 'N') || rights.header.cmsg_len != CMSG_LEN(sizeof fds))
-        return;
-    memcpy(fds, CMSG_DATA(&rights.header), sizeof fds);
-    if (*answer == 'N')
-        dup2(open("/dev/null", O_RDONLY | O_CLOEXEC), STDIN_FILENO);
-    char numbers[RECEIVED_FDS][16], *options = answer + 1, *shim = options + strlen(options) + 1;
-    for (int i = 0; i < RECEIVED_FDS; i++) {
-        fcntl(fds[i], F_SETFD, 0);
-        snprintf(numbers[i], sizeof numbers[i], "%d", fds[i]);
-    }
-    execve(shim, (char *[]){"sdocker", "client", numbers[0], numbers[1], numbers[2], options, NULL}, (char *[]){NULL});
-    fail("run", shim);
+    if (*answer == 'S' || *answer == 'N')
+        become_client(answer, &rights.header);
 }
 
 int main(int argc, char **argv)

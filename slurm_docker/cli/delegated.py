@@ -8,6 +8,7 @@ keeper that is a fork of sdockerd has it already.
 
 import contextlib
 import csv  # noqa: F401
+import functools
 import glob  # noqa: F401
 import os
 import socket
@@ -18,7 +19,8 @@ from typing import Any, NoReturn
 from .. import launcher
 from ..common import delegation, syscalls
 from ..common.delegation import Declined
-from ..common.errors import SdockerError, report
+from ..common.errors import NotFound, SdockerError, report
+from ..devices import observe
 from ..images import finder  # noqa: F401
 from ..images.callbacks import User
 from ..keeper.client import Keeper, need_of
@@ -26,6 +28,7 @@ from ..mpi import wiring
 from ..rootfs import sources
 from ..task import run as client
 from ..wire import protocol, shim_protocol
+from . import exec as exec_command
 from . import flags, parts, run, spank
 from .options import parse
 
@@ -34,7 +37,7 @@ FOR_THE_TASK = ("--env-file", "--label-file", "--ulimit", "--keep", "--help", "-
 MAX_BYTES = 4 * 1024 * 1024
 PATHS_PER_PROBE = 100
 # The answers, as entry.c has them.
-STARTED, STARTED_WITHOUT_STDIN, FAILED, PROBE = b"S", b"N", b"F", b"P"
+STARTED, STARTED_WITHOUT_STDIN, FAILED, PROBE, TERMINAL = b"S", b"N", b"F", b"P", b"T"
 
 
 class Variables(MutableMapping[str, str]):
@@ -86,6 +89,11 @@ def _probe(task: socket.socket, paths: Sequence[str]) -> list[tuple[int, int]]:
     return [*zip(errors[::2], errors[1::2], strict=True)]
 
 
+def _terminal(task: socket.socket) -> bytes:
+    task.sendall(TERMINAL)
+    return task.recv(1)
+
+
 def _described(task: socket.socket, pid: int, data: int, warnings: list[bytes]) -> tuple[delegation.Task, list[str]]:
     """Takes on the task's umask. Returns the task, and the program with its arguments."""
     size = os.fstat(data).st_size
@@ -98,8 +106,8 @@ def _described(task: socket.socket, pid: int, data: int, warnings: list[bytes]) 
     os.umask(int(mask))
     program, called, *arguments = words[: int(count)]
     host = dict(entry.split("=", 1) for entry in words[int(count) :] if "=" in entry[1:])
-    described = delegation.Task(pid, int(parent), called, host, warnings.append, lambda paths: _probe(task, paths))
-    return described, [program, *arguments]
+    questions = functools.partial(_probe, task), functools.partial(_terminal, task)
+    return delegation.Task(pid, int(parent), called, host, warnings.append, *questions), [program, *arguments]
 
 
 def _wanted(words: Sequence[str], host: Mapping[str, str]) -> tuple[client.ContainerSpec, bytes]:
@@ -108,10 +116,12 @@ def _wanted(words: Sequence[str], host: Mapping[str, str]) -> tuple[client.Conta
         if parts.PARTS in host or spank.Settings(host).text("SAVE"):
             raise Declined
         return spank.build(spank.own_command(arguments, host), host), STARTED
-    options, rest = parse(flags.RUN, arguments[1:], "run")
+    options, rest = parse(flags.EXEC if arguments[0] == "exec" else flags.RUN, arguments[1:], arguments[0])
     if any(name in options for name in FOR_THE_TASK) or "".join(rest[:1]).startswith(("/dev/", "/proc/")):
         raise Declined
     answer = STARTED_WITHOUT_STDIN if run.closes_stdin(options) else STARTED
+    if arguments[0] == "exec":
+        return exec_command.build(options, rest, host), answer
     return run.from_words(options, rest, host, arguments[1:]), answer
 
 
@@ -137,20 +147,24 @@ def _speak(task: socket.socket, keeper: socket.socket, pid: int, is_lasting: boo
     sources.check(wanted.request.mounts, wanted.process.creatable)
     if warnings:
         os.write(errors, b"".join(warnings))
+    if answer == STARTED_WITHOUT_STDIN:
+        described = described._replace(terminal=lambda: observe.NO_TERMINAL)
     delegation.task.set(described._replace(write=lambda lines: os.write(errors, lines)))
     node = Keeper(DelegatedUser(quiet=wanted.request.quiet), connection=keeper)
     held.callback(protocol.close_all, node.handles)
     try:
-        handles, spec, options = client.start_for(pid, wanted, host, node)
-    except protocol.Hangup:
-        raise Declined from None
+        handles, spec, options, container = client.start_for(pid, wanted, host, node)
     except SdockerError as error:
+        # The task may find the container with another keeper, and otherwise `exec` has a status of its own for this.
+        if isinstance(error, protocol.Hangup) or (isinstance(error, NotFound) and wanted.request.reuse == "guest"):
+            raise Declined from None
         report(error)
         task.send(FAILED)
-    else:
-        held.callback(protocol.close_all, handles)
-        handles.append(shim_protocol.as_file(spec))
-        socket.send_fds(task, [answer + f"{options}\0{launcher.PROGRAM}".encode()], handles)
+        return
+    held.callback(protocol.close_all, handles)
+    handles.insert(0, shim_protocol.as_file(spec))
+    printed = container if wanted.request.detach and wanted.request.reuse != "guest" else ""
+    socket.send_fds(task, [answer + f"{options}\0{launcher.PROGRAM}\0{printed}".encode()], handles)
 
 
 def act(task: socket.socket, keeper: socket.socket, pid: int, is_lasting: bool) -> None:

@@ -1,7 +1,7 @@
 """`sdocker exec`: a task of this step in a container that runs already."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from ..common.errors import NotFound, SdockerError, report
 from ..devices import observe
@@ -10,15 +10,12 @@ from ..plan.command import Command
 from ..task import run as client
 from ..wire.run import Process, RunRequest
 from . import flags, run
-from .options import parse
+from .options import Options, parse
 
 
-def main(words: Sequence[str]) -> None:
-    options, arguments = parse(flags.EXEC, words, "exec")
-    run.show_help(options, "exec")
+def build(options: Options, arguments: Sequence[str], host: Mapping[str, str]) -> client.ContainerSpec:
     if len(arguments) < 2:
         raise SdockerError("exec needs a container and a command", "write: sdocker exec [FLAGS] CONTAINER COMMAND...")
-    host = observe.environment()
     env = run.variables(options, host)
     request = RunRequest(
         image="",
@@ -33,9 +30,17 @@ def main(words: Sequence[str]) -> None:
     )
     defaults = wiring.variables(host | env, arguments)
     command = Command(tuple(arguments[1:]), "", env, defaults=defaults, tty=options.on("--tty"))
+    return client.ContainerSpec(request, command, Process(tty=options.on("--tty")))
+
+
+def main(words: Sequence[str]) -> None:
+    options, arguments = parse(flags.EXEC, words, "exec")
+    run.show_help(options, "exec")
+    host = observe.environment()
+    wanted = build(options, arguments, host)
     run.close_stdin_as_docker_does(options)
     try:
-        client.start(client.ContainerSpec(request, command, Process(tty=options.on("--tty"))), host)
+        client.start(wanted, host)
     except NotFound as error:
         report(error)
         sys.exit(1)

@@ -217,7 +217,9 @@ def build(
 
 def closes_stdin(options: Options) -> bool:
     """A script for Docker may count on it, as in `while read line; do docker run ...; done < list`."""
-    return is_docker() and not options.on("--interactive") and not (options.on("--tty") and os.isatty(0))
+    if not is_docker() or options.on("--interactive"):
+        return False
+    return not options.on("--tty") or observe.terminal() == observe.NO_TERMINAL
 
 
 def close_stdin_as_docker_does(options: Options) -> None:

@@ -19,6 +19,8 @@ class Task(NamedTuple):
     write: Callable[[bytes], object]
     # As `access_errors` in devices/observe.py, under the task's device filter.
     access_errors: Callable[[Sequence[str]], list[tuple[int, int]]]
+    # As `terminal` there.
+    terminal: Callable[[], bytes]
 
 
 class Declined(BaseException):

@@ -23,6 +23,8 @@ SENT = (
     "SLURM_GPUS_ON_NODE",
     "PMIX_NAMESPACE",
 )
+# As entry.c has them.
+NO_TERMINAL, NOT_CONTROLLING, BACKGROUND, FOREGROUND, SESSION_LEADER = b"N", b"O", b"B", b"F", b"L"
 
 
 def environment() -> dict[str, str]:
@@ -114,13 +116,21 @@ def is_whole_job(env: Mapping[str, str]) -> bool:
     return env.get("SLURM_JOB_NAME") in ("sdocker", "docker") and env.get("ENVIRONMENT") != "BATCH"
 
 
-def terminal_wanted(asked: bool) -> bool:
-    """Under `srun --pty` a native task has job control unasked. Without a terminal, -t changes nothing."""
+def terminal() -> bytes:
+    """Returns how the task stands to the terminal on its stdin."""
+    if speaks_for := delegation.task.get():
+        return speaks_for.terminal()
     if not os.isatty(0):
-        return False
+        return NO_TERMINAL
     try:
         if os.tcgetpgrp(0) != os.getpgrp():
-            return False
+            return BACKGROUND
     except OSError:
-        return asked
-    return asked or os.getsid(0) == os.getpid()
+        return NOT_CONTROLLING
+    return SESSION_LEADER if os.getsid(0) == os.getpid() else FOREGROUND
+
+
+def terminal_wanted(asked: bool) -> bool:
+    """Under `srun --pty` a native task has job control unasked. Without a terminal, -t changes nothing."""
+    state = terminal()
+    return state == SESSION_LEADER or (asked and state in (FOREGROUND, NOT_CONTROLLING))

@@ -130,8 +130,11 @@ static _Noreturn void start_detached(struct message *start, int spec, const char
     close(ends[1]);
     char text[2048];
     ssize_t size = read(ends[0], text, sizeof text);
-    if (size <= 0)
+    if (size <= 0) {
+        if (afterwards && dprintf(STDOUT_FILENO, "%s\n", *afterwards) < 0)
+            fail(EXIT_SDOCKER, "it runs; `sdocker ps` shows it", "can't print the container's ID: %m");
         _exit(0);
+    }
     write_all(STDERR_FILENO, text, size);
     _exit(receive_message(monitor, start, &fd) && start->kind == MSG_EXITED ? shell_status(start->value) : EXIT_SDOCKER);
 }
@@ -149,7 +152,7 @@ static void take_limits(struct state *state, const char *options)
  * processes; `d` detaches, and with `r` its terminal then ends lines with a carriage return.
  * With `s` our parent is a server, so the command gets only stdio, and a terminal with the usual modes.
  * Each `,NUMBER=SOFT:HARD` after the letters gives the command a resource limit in place of ours.
- * `then` is a program to run when the command has ended.
+ * `then` is a program to run when the command has ended, or with `d` an ID to print when it has started.
  * With a line to the keeper we start the monitor, and with -1 it runs already. */
 void run_client(int monitor_fd, int line_fd, int spec, const char *options, char **then)
 {

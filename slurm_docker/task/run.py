@@ -253,7 +253,7 @@ def needs_the_task(run: ContainerSpec) -> bool:
     request = run.request
     # /dev/fd and /proc/self lead elsewhere for each process.
     sources = [mount.source for mount in request.mounts if mount.kind == "bind" and mount.source != "/dev/shm"]
-    stays: tuple[object, ...] = (request.detach, request.metadata.ports, request.outside_commands, request.dry_run)
+    stays: tuple[object, ...] = (request.metadata.ports, request.outside_commands, request.dry_run)
     stays += (run.afterwards, request.networking.publishes_all)
     stays += (run.process.ulimits, run.process.cpuset, run.cidfile, run.withheld)
     return any(stays) or any(is_within(path, "/dev", "/proc") for path in sources)
@@ -265,13 +265,15 @@ def _spec(run: ContainerSpec, started: Started, plan: Description, host: Mapping
     return shim_protocol.spec(*commands.with_scripts(command, plan, argv, env), plan.workdir)
 
 
-def start_for(task: int, run: ContainerSpec, host: Mapping[str, str], node: Backend) -> tuple[list[int], bytes, str]:
-    """Starts the container for the process `task`. Returns what `become_client` takes."""
+def start_for(
+    task: int, run: ContainerSpec, host: Mapping[str, str], node: Backend
+) -> tuple[list[int], bytes, str, str]:
+    """Starts the container for the process `task`. Returns what `become_client` takes, and the container's ID."""
     run = with_rank_zero(run, host)
     fds, started, plan = _ask_node(run, node)
     if started.cpus:
         os.sched_setaffinity(task, started.cpus)
-    return fds, _spec(run, started, plan, host), _options(run, plan)
+    return fds, _spec(run, started, plan, host), _options(run, plan), started.id
 
 
 def spawn(run: ContainerSpec, host: Mapping[str, str], node: Backend, stdio: tuple[int, int, int]) -> int:

@@ -1,6 +1,7 @@
 """What the task sets for itself must neither be lost in Python's start, nor break it."""
 
 import json
+import re
 import signal
 
 import pytest
@@ -56,6 +57,11 @@ def test_a_task_starts_no_python(user):
         ):
             assert {*user.out(f"umask 027; srun {line} echo ran").split()} == {"ran"}
         assert user.out("stat -c %a new") == "750"
+        service = "sdocker run -d --name a lab/busybox sleep 600; sdocker exec -d a true; sdocker exec a echo ran"
+        assert re.fullmatch(r"[0-9a-f]{64}\nran", user.out(f"srun sh -ec '{service}'"))
+        terminal = user.terminal("srun --pty sdocker run lab/busybox tty")
+        terminal.expect("/dev/pts/0")
+        assert terminal.finish() == 0
         user.refused("srun sdocker run --pull never absent", "is not on this node")
         with overrides.policy("[tasks]\ndelegate = false"):
             user.refused("srun sdocker run lab/busybox true", "_sdocker")
