@@ -30,7 +30,13 @@ def parse(data: bytes) -> list[Entry]:
     return entries
 
 
-def read(pid: int | str = "self", kind: str = "") -> list[Entry]:
-    """With `kind`, only file systems whose type starts so. Each running container adds a line."""
-    lines, wanted = kernel.read(f"/proc/{pid}/mountinfo").split(b"\n")[:-1], f" - {kind}".encode()
-    return parse(b"".join(line + b"\n" for line in lines if wanted in line))
+def read(pid: int | str = "self", kind: str = "", below: str = "") -> list[Entry]:
+    """With `kind`, only file systems whose type starts so, and with `below`, only mounts below that plain path.
+
+    A node may have thousands, so the others are not even parsed.
+    """
+    lines = kernel.read(f"/proc/{pid}/mountinfo").split(b"\n")[:-1]
+    of_kind, start = f" - {kind}".encode(), f"{below}/".encode()
+    return parse(
+        b"".join(line + b"\n" for line in lines if of_kind in line and line.split(b" ", 5)[4].startswith(start))
+    )

@@ -9,8 +9,6 @@ import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import yaml
-
 from ..plan.model import Device, Edits
 from ..wire.values import Gpu
 from . import edits as editing
@@ -29,7 +27,13 @@ def _parse(path: str, _changed: int) -> Any:
     with open(path, "rb") as file:
         if path.endswith(".json"):
             return json.load(file)
-        return yaml.load(file, getattr(yaml, "CSafeLoader", yaml.SafeLoader))
+        # It would add a tenth to the start of every keeper that is no fork of sdockerd.
+        import yaml
+
+        try:
+            return yaml.load(file, getattr(yaml, "CSafeLoader", yaml.SafeLoader))
+        except yaml.YAMLError as error:
+            raise ValueError(error) from None
 
 
 def _read(directory: str) -> tuple[list[Any], list[str]]:
@@ -43,7 +47,7 @@ def _read(directory: str) -> tuple[list[Any], list[str]]:
             specs.append(spec)
         except (KeyError, TypeError):
             faults.append(f"{path} is not a CDI spec with a kind and named devices")
-        except (OSError, ValueError, yaml.YAMLError) as error:
+        except (OSError, ValueError) as error:
             faults.append(f"can't read {path}: {' '.join(str(error).split())}")
     return specs, faults
 

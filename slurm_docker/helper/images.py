@@ -5,6 +5,7 @@ Root reads only Docker's lists of names. An image's bytes pass through it unread
 """
 
 import contextlib
+import importlib
 import os
 import socket
 import time
@@ -21,10 +22,13 @@ from . import directories, docker, users
 
 UPDATED = f"{directories.PRIVATE}/store-updated"
 UPDATE_SECONDS = 3600
+# For the rest of one connection. Nothing makes private images any more.
+_not_private: set[tuple[int, Reference]] = set()
 
 
 def preload() -> None:
-    """Compiles the patterns of image names, once for all forks."""
+    """Compiles the patterns of image names, and loads what a keeper reads CDI specs with, once for all forks."""
+    importlib.import_module("yaml")
     references.is_id(references.private_tag(0, references.parse("a")))
 
 
@@ -84,8 +88,11 @@ def _look_up(uid: int | None, text: str, config: Config) -> NodeImage | None:
     name = references.parse(text)
     if refusal := references.refusal(name, config):
         raise refusal
-    if uid is not None and (private := _private(uid, name, config)):
-        return private
+    if uid is not None and (uid, name) not in _not_private:
+        if private := _private(uid, name, config):
+            return private
+        if len(_not_private) < 1000:
+            _not_private.add((uid, name))
     entry = docker.inspect(config.docker, str(name))
     rows = _rows_by_digest(entry) if name.digest else _rows(entry, None, config)
     # Docker also takes a name for the start of an ID, and a digest for an ID, so the name is compared.

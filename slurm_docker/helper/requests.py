@@ -77,6 +77,7 @@ def serve(client: socket.socket, policy: Policy, delay: float, parent: int) -> N
             time.sleep(delay)
         frame = _next_request(client)
         while True:
+            policy.refresh()
             caller = Caller(callers.credentials(client), pidfd)
             _answer(client, caller, frame, policy)
             if not any(map(frame.holds, site.RECURRING)):
@@ -85,7 +86,6 @@ def serve(client: socket.socket, policy: Policy, delay: float, parent: int) -> N
                 os.close(caller.user_namespace)
             frame = _next_request(client)
             _await_turn(parent)
-            policy.refresh()
     except (protocol.Hangup, ProcessLookupError):
         refuse(client, SdockerError("the process that asked sdockerd has ended"))
     except SdockerError as error:

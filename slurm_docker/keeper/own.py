@@ -19,7 +19,7 @@ from ..rootfs import namespaces
 from ..slurm import cgroups, steps
 from ..wire import addresses, sdockerd
 from ..wire.values import IdMaps
-from . import callers, processes, server
+from . import callers, processes
 
 # An overlay can't have its changes on these.
 UNFIT = ("overlay", "nfs", "nfs4", "lustre", "gpfs", "beegfs", "ceph", "cifs", "fuse", "panfs", "wekafs")
@@ -141,6 +141,7 @@ def start_here(job: int, scope: str, is_whole_step: bool = False) -> None:
         # It must not be the task's child, which a shell's `wait` would wait for.
         if not is_whole_step and os.fork():
             return
+        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         with contextlib.suppress(PermissionError):
             os.setsid()
         null = os.open(os.devnull, os.O_RDWR)
@@ -149,6 +150,9 @@ def start_here(job: int, scope: str, is_whole_step: bool = False) -> None:
         forks.close_all_but([listener.fileno(), namespace, lock, script])
         # Slurm gives a step of its own none of its variables.
         os.environ["SLURM_JOB_ID"] = str(job)
+        # Only now, as loading it takes most of a start, and all the ranks that find no keeper come to this module.
+        from . import server
+
         server.serve(listener, directory, namespace, ids, scope, script, lock)
     finally:
         os._exit(0)

@@ -28,7 +28,7 @@ EMPTY_IN_PROC = ("/proc/sys/fs/binfmt_misc", "/proc/fs/nfsd", "/proc/openprom", 
 
 def _is_proc_covered() -> bool:
     """If the node covers a part of /proc, as lxcfs does, the kernel lets no user mount another."""
-    return any(entry.point.startswith("/proc/") and entry.point not in EMPTY_IN_PROC for entry in mountinfo.read())
+    return any(entry.point not in EMPTY_IN_PROC for entry in mountinfo.read(below="/proc"))
 
 
 def _recorded_indices(job: int) -> tuple[int, ...] | None:

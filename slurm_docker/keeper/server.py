@@ -18,6 +18,7 @@ from typing import NoReturn
 from ..common.errors import SdockerError
 from ..devices import observe
 from ..plan import references
+from ..rootfs import lower
 from ..rootfs.namespaces import Namespaces
 from ..slurm import cgroups, steps
 from ..wire import addresses, protocol, sdockerd
@@ -230,12 +231,18 @@ def serve(
     signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    # Once we have threads, the kernel stalls them all for milliseconds whenever our table of descriptors doubles.
+    with contextlib.suppress(OSError):
+        os.close(fcntl.fcntl(0, fcntl.F_DUPFD, 4095))
     # What the process that we were forked from has made must never be collected: its descriptors are gone.
     gc.freeze()
     gc.enable()
     os.umask(0o022)
     os.chdir("/")
+    is_sites = listener.getsockname().startswith(addresses.SITES_KEEPERS)
     sdockerd.spare.want()
+    if is_sites:
+        sdockerd.spare.open()
     # Whoever can take this lock knows that we have died, and may remove the directory.
     fcntl.flock(os.open(directory, os.O_RDONLY) if lock is None else lock, fcntl.LOCK_EX)
     place = cgroups.locate(cgroups.of_process(os.getpid())) or cgroups.Place(int(os.environ["SLURM_JOB_ID"]), scope, "")
@@ -247,6 +254,9 @@ def serve(
     job.storage.namespaces.worker.start()
     keeper = Keeper(listener, job, place, scope)
     threading.Thread(target=keeper.accept, daemon=True).start()
+    # While the first task's image is looked up. Any other keeper could end meanwhile, and leave a process in its step.
+    if is_sites:
+        lower.prepare(job.storage.namespaces)
     if script is not None:
         _after([script], keeper.end)
     # Slurm sleeps for a second if it finds us at the extern step's end, so we look for earlier signs of that.

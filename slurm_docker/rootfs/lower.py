@@ -52,6 +52,22 @@ def mount_overlay(target: str, lower: Stack, changes: str = "") -> None:
         syscalls.mount_overlay(target, options)
 
 
+def _own_maps(namespaces: Namespaces) -> IdMaps:
+    """FUSE reads no page for a process whose group it can't map, and `--user NAME:GROUP` may take any of these."""
+    # With a range, root has an id there too. The kernel needs that to read the capabilities in others' files.
+    maps = namespaces.maps(MOUNTING_USER, MOUNTING_USER)
+    others = sorted(namespaces.groups - {outside for _, outside, _ in maps.groups})
+    first_free = max(inside + count for inside, _, count in maps.groups)
+    return IdMaps(maps.users, (*maps.groups, *((inside, gid, 1) for inside, gid in enumerate(others, first_free))))
+
+
+def prepare(namespaces: Namespaces) -> None:
+    """Makes the namespaces that the first mount will need. That one reports any failure."""
+    with contextlib.suppress(SdockerError, OSError):
+        namespaces.stage  # noqa: B018
+        namespaces.inner(_own_maps(namespaces))
+
+
 def _attach(directory: str, trees: Sequence[int]) -> Answer:
     for index, tree in enumerate(trees):
         os.mkdir(path := f"{directory}/{index}")
@@ -134,14 +150,6 @@ class Lower:
             self.layers = []
             self._on_death(self)
 
-    def _own_maps(self) -> IdMaps:
-        """FUSE reads no page for a process whose group it can't map, and `--user NAME:GROUP` may take any of these."""
-        # With a range, root has an id there too. The kernel needs that to read the capabilities in others' files.
-        maps = self._namespaces.maps(MOUNTING_USER, MOUNTING_USER)
-        others = sorted(self._namespaces.groups - {outside for _, outside, _ in maps.groups})
-        first_free = max(inside + count for inside, _, count in maps.groups)
-        return IdMaps(maps.users, (*maps.groups, *((inside, gid, 1) for inside, gid in enumerate(others, first_free))))
-
     def _use_directory(self, waiting: Callable[[], None]) -> None:
         # An overlay can't change another user's files, as the namespace has no id for their owner.
         if os.fstat(self.parts[0]).st_uid != os.getuid():
@@ -155,7 +163,7 @@ class Lower:
         if self._is_directory:
             self._use_directory(waiting)
             return
-        users = self._namespaces.inner(self.view or self._own_maps())
+        users = self._namespaces.inner(self.view or _own_maps(self._namespaces))
         options = [] if self.view else ["-o", f"uid={MOUNTING_USER},gid={MOUNTING_USER}"]
         if self._offset:
             options += ["-o", f"offset={self._offset}"]

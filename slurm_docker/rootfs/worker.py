@@ -11,6 +11,7 @@ import array
 import contextlib
 import fcntl
 import gc
+import itertools
 import os
 import pickle
 import select
@@ -60,11 +61,13 @@ def _serve(requests: socket.socket, users: int) -> NoReturn:
     # The containers' first processes are our children.
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     next_turn = _thread.allocate_lock()
-    while next_turn.acquire():
+    turns = itertools.count(1)
+    while True:
+        next_turn.acquire()
         # Only here, since a collected object would close its descriptor's number among another thread's.
-        gc.collect()
+        if next(turns) % 100 == 0:
+            gc.collect()
         _thread.start_new_thread(_attend, (requests, next_turn))
-    raise AssertionError
 
 
 class _Process:

@@ -95,6 +95,11 @@ class _Spare:
         self._is_wanted = True
         os.register_at_fork(after_in_child=self._held.clear)
 
+    def open(self) -> None:
+        """Has sdockerd fork now, while we do other things."""
+        with contextlib.suppress(SdockerError), _connect() as connection:
+            self.keep(connection)
+
     def keep(self, connection: socket.socket) -> None:
         if self._is_wanted and not self._held:
             self._held.append((connection.dup(), time.monotonic() + requests.REQUEST_SECONDS / 2))
