@@ -42,6 +42,7 @@ def test_a_later_job_on_another_node_goes_on_with_it(either):
     assert either.out("sdocker rm dev; sdocker volume rm data; sdocker ps -aq; ls -A .store/kept") == "dev\ndata"
 
 
+@pytest.mark.slow
 def test_scancel_saves_it_and_no_second_job_gets_it(patient, either):
     either.write("step", "cat /note; trap 'echo trapped > /note' TERM; echo up; while :; do sleep 0.1; done")
     create = "sdocker create -q --keep --name dev lab/busybox sh -c '[ -e /note ] && cat /note || . ./step'"
@@ -76,6 +77,27 @@ def test_a_shell_on_a_terminal_is_saved_at_scancel(patient, either):
     either.wait_job(job)
     later = either.run(f"{ON_NODE2}srun sdocker start -ai dev", input="cat ~/note")
     assert (later.stdout, later.stderr) == ("precious\n", "")
+
+
+@pytest.mark.slow
+def test_the_last_save_leaves_out_a_large_change_that_is_saved_already(patient, user):
+    large = "head -c 314572800 /dev/urandom > /tmp/big; md5sum /tmp/big; trap 'echo trapped > /note; exit' TERM"
+    user.write("step", f"[ -e /note ] && exec md5sum /tmp/big; {large}; echo up; sleep 600 & wait")
+    job = user.batch("srun sdocker run -q --keep --name dev lab/busybox sh step")
+    written = user.wait_for("up")
+    size = "sdocker inspect -f '{{.Size}}' $(sdocker inspect -f '{{.Image}}' dev)"
+
+    def settled():
+        is_idle = not any((user.files / ".store/partial").iterdir())
+        return is_idle and 300 * 2**20 < int(user.run(size).stdout or 0) < 310 * 2**20 and layers(user)
+
+    before = driving.until(settled, "a save in the background")
+    user.out(f"scancel {job}")
+    user.wait_job(job)
+    (last,) = {*layers(user)} - {*before}
+    assert last.stat().st_size < 2**20
+    later = user.run(f"{ON_NODE2}srun sdocker start -a dev")
+    assert "/tmp/big" in later.stdout and later.stdout in written and later.stderr == ""
 
 
 @pytest.mark.slow
