@@ -27,7 +27,7 @@ echo tar wrote: $(ls outside)
 echo ours read: $(sdocker cp box:/r1/d - | drain r1 | tar -xO d/secret)
 echo tar read: $(tar -c -C $top/r2 --no-recursion d d/big d/secret | drain r2 | tar -xO d/secret)
 
-inside 'mkdir /w3; ln -s /proc/1/root /w3/d'
+inside 'mkdir /w3; ln -s /proc/$(pidof sleep)/root /w3/d; test -d /w3/d/bin'
 tar -c -C in d/planted | sdocker cp - box:/w3 2>&1 | grep -o 'levels of symbolic links' || true
 tar -c -P -C in/d ../d/planted | sdocker cp - box:/w3 2>&1 | grep -o 'lies outside /w3' || true
 head -c 1M in.tar | sdocker cp - box:/tmp 2>&1 | grep -o 'archive is damaged' || true
