@@ -173,3 +173,11 @@ def private_registry(root):
         root.out(f"export DOCKER_CONFIG=$PWD; docker login -u ada -p secret node1:5001; docker push {name}")
     yield name
     server.finish()
+
+
+@pytest.fixture
+def clients():
+    """A directory for PYTHONPATH on the nodes, with docker-py, Testcontainers and workflow engines."""
+    if not (STATE / "share/clients").exists():
+        shutil.copytree(build.docker_clients(), STATE / "share/clients")
+    return "/lab/clients"

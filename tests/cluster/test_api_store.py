@@ -1,10 +1,7 @@
 """Archives, images, volumes, networks and builds in Docker's API, and the clients that need them."""
 
-import shutil
-
 import pytest
-from lab import build, driving
-from lab.settings import STATE
+from lab import driving
 
 # It has docker-py.
 PYTHON = "/opt/sdocker/bin/python"
@@ -128,11 +125,9 @@ def test_compose_needs_no_docker_on_the_node(without_docker, alone):
 
 
 @pytest.mark.slow
-def test_testcontainers_needs_no_docker_on_the_node(without_docker, alone):
-    if not (STATE / "share/clients").exists():
-        shutil.copytree(build.docker_clients(), STATE / "share/clients")
+def test_testcontainers_needs_no_docker_on_the_node(without_docker, alone, clients):
     alone.write("check.py", TESTCONTAINERS)
-    script = "PYTHONPATH=/lab/clients sdocker as-docker python3 check.py; sdocker ps -aq"
+    script = f"PYTHONPATH={clients} sdocker as-docker python3 check.py; sdocker ps -aq"
     assert alone.job(script, "-c2 --mem=2G") == ["served"] * 3
 
 

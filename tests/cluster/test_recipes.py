@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 from lab import build, nodes, overrides
-from lab.settings import CHECKOUT, NODES, STATE
+from lab.settings import CHECKOUT, NODES
 
 pytestmark = pytest.mark.slow
 RECIPES = dict(re.findall(r"^## (.*?)\n.*?```sh\n(.*?)```", (CHECKOUT / "docs/recipes.md").read_text(), re.S | re.M))
@@ -46,7 +46,7 @@ def science(user):
 
 def test_every_recipe_has_a_test():
     source = (CHECKOUT / "tests/cluster/test_recipes.py").read_text()
-    assert len(RECIPES) == 8 and [title for title in RECIPES if f'user, "{title}")' not in source] == []
+    assert len(RECIPES) == 9 and [title for title in RECIPES if f'user, "{title}")' not in source] == []
 
 
 def test_pytorch_and_jupyter(user, science):
@@ -110,10 +110,15 @@ def test_a_development_environment(user):
     assert user.read("nodes") == "node1\nnode2\n"
 
 
-def test_snakemake(user):
-    if not (STATE / "share/clients").exists():
-        shutil.copytree(build.docker_clients(), STATE / "share/clients")
-    user.write("snakemake", '#!/bin/sh\nPYTHONPATH=/lab/clients exec python3 -m snakemake "$@"', 0o755)
+def test_many_sandboxes(alone, clients):
+    user = alone
+    user.setup += f"\nexport PYTHONPATH={clients}"
+    user.out("sdocker tag lab/debian debian")
+    assert output(user, "An evaluation with many sandboxes") == "40 of 40 passed\n"
+
+
+def test_snakemake(user, clients):
+    user.write("snakemake", f'#!/bin/sh\nPYTHONPATH={clients} exec python3 -m snakemake "$@"', 0o755)
     user.setup += "\nPATH=$PWD:$PATH"
     user.out("sdocker tag lab/debian debian")
     output(user, "Snakemake")
