@@ -1,6 +1,7 @@
 """How the API reaches the job's keeper. It sends the same operations as the command line."""
 
 import contextlib
+import functools
 import select
 import socket
 from collections.abc import Iterator
@@ -16,8 +17,22 @@ from ..wire.run import Settings
 T = TypeVar("T")
 
 
+@functools.cache
+def _address() -> str:
+    """The keeper outlasts us, so it is looked for only once."""
+    with connect("lasting") as connection:
+        return str(connection.getpeername())
+
+
+def _connection() -> socket.socket:
+    connection = socket.socket(socket.AF_UNIX)
+    connection.connect(_address())
+    return connection
+
+
 def ask(operation: Operation[T]) -> T:
-    return Keeper(need="lasting").ask(operation)
+    with _connection() as connection:
+        return Keeper(connection=connection).hold(operation)
 
 
 def find(name: str) -> tuple[ContainerInfo, Settings]:
@@ -34,8 +49,8 @@ def refuse_paused(container: ContainerInfo) -> None:
 @contextlib.contextmanager
 def as_task() -> Iterator[Keeper]:
     """Gives the keeper for one create, start or exec. We have its mounts, so nothing is forked to copy them."""
-    with connect("lasting") as connection:
-        keeper = Keeper(User(quiet=True), "lasting", connection)
+    with _connection() as connection:
+        keeper = Keeper(User(quiet=True), connection=connection)
         try:
             yield keeper
         finally:
@@ -46,7 +61,7 @@ class Watched(Keeper):
     """For what may take for good. It raises Hangup when the HTTP client has closed its socket both ways."""
 
     def __init__(self, peer: socket.socket) -> None:
-        super().__init__(need="lasting")
+        super().__init__(connection=_connection())
         self._peer = peer
 
     def _next(self) -> protocol.Frame:
@@ -56,13 +71,3 @@ class Watched(Keeper):
         if self._peer.fileno() in dict(poller.poll()):
             raise protocol.Hangup("the client has gone")
         return super()._next()
-
-    def _open(self, request: object) -> protocol.Frame:
-        """The keeper outlasts us, so a second attempt would be in vain."""
-        assert self._unused
-        self.connection, self._unused = self._unused, None
-        try:
-            return self._exchange(request)
-        except BaseException:
-            self.connection.close()
-            raise

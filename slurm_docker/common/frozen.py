@@ -9,11 +9,12 @@ __all__ = ["dataclass", "field", "replace"]
 
 
 def _init(self: Any, *values: object, **named: object) -> None:
-    names = type(self).__annotations__
+    names = self._in_order
     given = dict(zip(names, values, strict=False), **named)
-    if len(given) != len(values) + len(named) or given.keys() | self._defaults.keys() != names.keys():
+    if len(given) != len(values) + len(named) or not self._required <= given.keys() <= names.keys():
         raise TypeError(f"{type(self).__name__} takes {', '.join(names)}, not {', '.join(given)}")
-    vars(self).update({name: given[name] if name in given else self._defaults[name]() for name in names})
+    made = {name: make() for name, make in self._factories.items() if name not in given}
+    vars(self).update(names | made | given)
 
 
 def _refuse(self: object, name: str, *_: object) -> None:
@@ -23,7 +24,9 @@ def _refuse(self: object, name: str, *_: object) -> None:
 def _record(kind: Any) -> Any:
     usual = {name: vars(kind)[name] for name in kind.__annotations__ if name in vars(kind)}
     # A function here is a factory, from `field`.
-    kind._defaults = {name: value if callable(value) else lambda value=value: value for name, value in usual.items()}
+    kind._factories = {name: value for name, value in usual.items() if callable(value)}
+    kind._required = kind.__annotations__.keys() - usual.keys()
+    kind._in_order = dict.fromkeys(kind.__annotations__) | usual
     kind.__init__, kind.__setattr__, kind.__delattr__ = _init, _refuse, _refuse
     kind.__eq__ = lambda self, other: type(other) is kind and vars(self) == vars(other)
     kind.__hash__ = lambda self: hash((*vars(self).values(),))

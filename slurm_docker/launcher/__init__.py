@@ -3,12 +3,14 @@
 May import: nothing.
 """
 
+import functools
 import os
 import signal
 import sys
 
 DATA = os.path.join(os.path.dirname(os.path.dirname(__file__)), "data")
 PROGRAM = os.path.join(DATA, "sdocker-shim")
+_all_signals = functools.cache(signal.valid_signals)
 
 
 def spawn_client(monitor: int, line: int, spec: int, options: str, stdio: tuple[int, int, int]) -> int:
@@ -17,7 +19,7 @@ def spawn_client(monitor: int, line: int, spec: int, options: str, stdio: tuple[
     # Duplicating a descriptor onto itself has it stay open.
     actions += [(os.POSIX_SPAWN_DUP2, fd, fd) for fd in (monitor, line, spec) if fd >= 0]
     argv = ["sdocker", "client", str(monitor), str(line), str(spec), options]
-    return os.posix_spawn(PROGRAM, argv, {}, file_actions=actions, setsigmask=(), setsigdef=signal.valid_signals())
+    return os.posix_spawn(PROGRAM, argv, {}, file_actions=actions, setsigmask=(), setsigdef=_all_signals())
 
 
 def scripts_directory() -> str:

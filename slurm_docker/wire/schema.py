@@ -73,6 +73,11 @@ def _table(value: object, where: str) -> tuple[dict[str, object], str]:
     return value, f"{where}." if where else ""
 
 
+def _is_usual(value: object, default: object) -> bool:
+    """Most fields of a message have their defaults, and those need no check."""
+    return default == () if value == [] else type(value) is type(default) and value == default
+
+
 class _Loader:
     def __init__(self, strict: bool) -> None:
         self.strict = strict
@@ -117,4 +122,6 @@ class _Loader:
             # A default stands in the class under its field's name.
             if name not in table and not hasattr(kind, name):
                 raise SdockerError(f"{prefix}{name} is missing")
-        return kind(**{key: self.any(fields[key], item, prefix + key) for key, item in table.items() if key in fields})
+        usual = vars(kind)
+        wanted = (key for key, item in table.items() if key in fields and not _is_usual(item, usual.get(key, ...)))
+        return kind(**{key: self.any(fields[key], table[key], prefix + key) for key in wanted})
