@@ -42,7 +42,7 @@ def _store() -> dict[str, str]:
 def _describe_mount(mount: Mount, run: ContainerSpec) -> dict[str, Any]:
     is_configured = mount.origin == "user" and mount.target in run.configured
     return {
-        "type": mount.kind,
+        "type": "image" if mount.image_path else mount.kind,
         "source": mount.source or None,
         "target": mount.target,
         "read_only": mount.read_only,

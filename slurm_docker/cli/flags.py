@@ -12,7 +12,9 @@ RUN = [
     Flag("--gpus", "GPUS", "honoured", "take only some of the task's GPUs: all, a count, or device=LIST"),
     Flag("--volume -v", "SRC:DST[:OPTS]", "honoured", "mount a path that you can reach, or a volume"),
     Flag("--volumes-from", "CONTAINER[:ro]", "honoured", "mount the paths and volumes that another container has"),
-    Flag("--mount", "SPEC", "honoured", "mount a path, a volume or a tmpfs, in Docker's key=value form"),
+    Flag(
+        "--mount", "SPEC", "honoured", "mount a path, a volume, a tmpfs or a squashfs file, in Docker's key=value form"
+    ),
     Flag("--tmpfs", "DST[:OPTS]", "honoured", "mount a tmpfs, which counts against the job's memory"),
     Flag("--env -e", "NAME[=VALUE]", "honoured", "set a variable, or pass on the task's"),
     Flag("--env-file", "FILE", "honoured", "read variables from a file"),

@@ -13,9 +13,9 @@ from .values import csv_fields
 
 # These hold already, or mean nothing on Linux. Relabelling for SELinux would be root changing a user's files.
 NO_EFFECT = ("rw", "private", "rprivate", "nosuid", "nodev", "cached", "delegated", "consistent", "z", "Z")
-KEYS = {"src": "source", "dst": "target", "destination": "target", "ro": "readonly"}
+KEYS = {"src": "source", "dst": "target", "destination": "target", "ro": "readonly", "image-subpath": "image-src"}
 MOUNT_KEYS = ["type", "source", "target", "readonly", "bind-propagation", "consistency", "tmpfs-size", "tmpfs-mode"]
-MOUNT_KEYS += ["volume-nocopy"]
+MOUNT_KEYS += ["image-src", "volume-nocopy"]
 SWITCHES = ("readonly", "volume-nocopy")
 MOUNT_HINT = "write type=bind,source=SRC,target=DST"
 
@@ -26,6 +26,11 @@ def bind(source: str, target: str, here: str) -> Mount:
         raise SdockerError(f"can't find {source}: the current directory is gone", "use an absolute path")
     path = os.path.join(here, source)
     return Mount("bind", target, clean_path(path) if ".." not in path.split("/") else os.path.realpath(path))
+
+
+def data_image(source: str, target: str, inside: str, here: str) -> Mount:
+    """Shows a path of a squashfs or SIF file, and is always read-only."""
+    return replace(bind(source, target, here), read_only=True, image_path=clean_path(f"/{inside}"))
 
 
 def names_devices(mount: Mount) -> bool:
@@ -113,6 +118,12 @@ def _fields(text: str, what: str) -> dict[str, str]:
 
 def _without_options(fields: dict[str, str], here: str, what: str) -> Mount:
     kind, source, target = fields.get("type", "volume").lower(), fields.get("source", ""), fields.get("target", "")
+    if kind == "image" or (kind == "bind" and "image-src" in fields):
+        if not source or not target or not boolean(fields.get("readonly", "true"), what):
+            raise SdockerError(f"{what}: not a file to mount read-only", "write type=image,source=data.sqsh,target=DST")
+        return data_image(source, target, fields.get("image-src", ""), here)
+    if "image-src" in fields:
+        raise SdockerError(f"{what}: only an image has a path inside", "add type=image")
     if kind == "volume" and source:
         if "/" in source:
             raise SdockerError(f"{what}: a path needs type=bind", "add type=bind")
@@ -129,7 +140,7 @@ def long_form(text: str, here: str) -> Mount:
     what = f"--mount {text}"
     fields = _fields(text, what)
     mount = _without_options(fields, here, what)
-    mount = replace(mount, read_only=boolean(fields.get("readonly", "false"), what))
+    mount = replace(mount, read_only=mount.read_only or boolean(fields.get("readonly", "false"), what))
     if boolean(fields.get("volume-nocopy", "false"), what):
         mount = with_option(mount, "nocopy", what)
     for key, value in fields.items():

@@ -174,6 +174,8 @@ class Direct:
         self.request = schema.load_strictly(RunRequest, schema.dump(request))
         if request.metadata.health_check.test[1:] or request.metadata.log_size != Metadata().log_size:
             raise unavailable("a health check or --log-opt")
+        if any(mount.image_path for mount in request.mounts):
+            raise unavailable("--mount type=image")
         if request.pids_limit > 0:
             raise unavailable("--pids-limit")
         if request.detach or request.only_creates or request.reuse != "never":

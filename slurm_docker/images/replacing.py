@@ -17,8 +17,8 @@ from ..common.errors import SdockerError, tell
 from ..common.files import discard, refresh
 from ..slurm import conf, controller
 from ..wire import config
-from . import pins, places, staging
-from .index import Store, Stores, is_whole, listed
+from . import pins, places, sif, staging
+from .index import Store, Stores, listed
 
 HIDDEN = re.compile(
     r"\..*\.sdocker-(?:partial-(?P<writer>.+)|replaced-(?P<time>\d+)-[0-9a-f]{8}-(?P<node>.*))", re.DOTALL
@@ -86,10 +86,16 @@ def _follow_note(note: str) -> None:
             os.unlink(note)
 
 
+def _is_mountable(path: str) -> bool:
+    with contextlib.suppress(SdockerError), open(path, "rb") as file:
+        return sif.locate(file, path, as_data=True) is not None
+    return False
+
+
 def _keep_old(path: str) -> str | None:
     """Gives an image at the path a second name, and returns that."""
     refresh(os.path.dirname(path))
-    if os.path.islink(path) or not os.path.isfile(path) or (os.access(path, os.R_OK) and not is_whole(path)):
+    if os.path.islink(path) or not os.path.isfile(path) or (os.access(path, os.R_OK) and not _is_mountable(path)):
         return None
     start = _hidden(path, f"replaced-{int(time.time())}-{os.urandom(4).hex()}-")
     try:

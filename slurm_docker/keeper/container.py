@@ -234,6 +234,11 @@ class Container:
     ) -> None:
         """With its lock held, and that of its files. `mounts` is a copy of the task's mount namespace."""
         assert self.files
+        data = {}
+        if any(each.mount.image_path for each in attachments):
+            from . import data_images
+
+            data = data_images.provide(storage, self.files, attachments, waiting)
         spaces = storage.namespaces
         inner = self._inner = self._user_namespace(spaces)
         lifeline, own_end = os.pipe()
@@ -241,7 +246,7 @@ class Container:
         setup = _driver_setup(self.plan)
         lower = self.files.lower.stack()
         fds = spaces.stage, mounts, inner, lifeline
-        order = builder.Order(self.plan, attachments, setup, lower, self.files.directory, *fds)
+        order = builder.Order(self.plan, attachments, setup, lower, data, self.files.directory, *fds)
         try:
             answer = spaces.worker.call(functools.partial(builder.build, order), *fds, waiting=waiting)
         finally:

@@ -97,7 +97,7 @@ class Job:
 
     def _lose_image(self, lower: Lower) -> None:
         for container in self._containers.copy():
-            if container.files and container.files.lower is lower:
+            if container.files and lower in (container.files.lower, *container.files.data):
                 container.kill(FILES_LOST)
 
     def wait_until(self, holds: Callable[[], object], waiting: Waiting, seconds: float = math.inf) -> bool:

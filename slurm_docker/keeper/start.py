@@ -153,6 +153,8 @@ def _attachments(plan: Plan, binds: dict[str, Source]) -> list[Attachment]:
         elif mount.kind != "bind":
             attachments.append(Attachment(mount))
         elif source := binds.get(mount.target):
+            if mount.image_path and not (os.path.exists(source.path) and os.stat(source.path).st_ino == source.inode):
+                raise SdockerError(f"only this step can see {mount.source}", "put it where all of the job can")
             is_wanted = mount.follows_host or any(is_within(point, source.path) for point in automounts)
             # A mount that arrives later keeps its own flags, so it would be writable below a read-only one.
             follows = is_wanted and not mount.read_only

@@ -42,6 +42,8 @@ class Files:
         self.directory = directory
         self.image = image
         self.lower = below
+        # The data images that its containers have mounted.
+        self.data: frozenset[Lower] = frozenset()
         self.traces: dict[str, Trace] = {}
         # The image's modes at the paths that we have opened to their owner.
         self.modes: dict[str, int] = {}
@@ -144,10 +146,12 @@ class Storage:
             self._maps[key] = maps
         return self._maps[key]
 
-    def lower(self, image: Image, parts: Sequence[int], maps: IdMaps | None) -> Lower:
+    def lower(
+        self, image: Image, parts: Sequence[int], maps: IdMaps | None, found: survey.Survey | None = None
+    ) -> Lower:
         """Returns the image with its own owners if `maps` has a range, and otherwise with every file as the user's."""
         key = image.files, maps if maps and maps.has_range else None
-        found = self._survey(image, parts)
+        found = found or self._survey(image, parts)
         with self._lock:
             if key not in self._lowers:
                 directory = f"{self.directory}/images/{next(self._numbers)}"
@@ -202,7 +206,7 @@ class Storage:
     def unmount_idle_images(self) -> None:
         """Each one's servers count against the job's memory."""
         with self._lock:
-            in_use = {files.lower for files in self._files if files.users}
+            in_use = {each for files in self._files if files.users for each in (files.lower, *files.data)}
             idle = [each for each in self._lowers.values() if each.is_mounted() and each not in in_use]
         idle.sort(key=lambda each: -each.last_use)
         for rank, each in enumerate(idle):
@@ -213,7 +217,7 @@ class Storage:
     def _close_unused_images(self) -> None:
         """While its files are open or unpacked, an image takes space even if it has been removed."""
         with self._lock:
-            needed = {files.lower for files in self._files}
+            needed = {each for files in self._files for each in (files.lower, *files.data)}
             long_ago = time.monotonic() - 5 * LINGER_SECONDS
             unused = [key for key, each in self._lowers.items() if each not in needed and each.last_use < long_ago]
             closed = [self._lowers.pop(key) for key in unused]

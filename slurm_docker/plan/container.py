@@ -11,6 +11,7 @@ from ..wire.config import Config
 from ..wire.run import RunRequest, Sharing
 from ..wire.values import Account, Allocation, Identity, Image, Mount, Selection
 from . import front_ends, mounts, networks, privileges
+from .command import SCRIPTS
 from .model import SLURM_COMMANDS, Driver, Plan
 
 CAPABILITIES = ("compute", "compat32", "graphics", "utility", "video", "display", "ngx")
@@ -156,6 +157,9 @@ def make(
     _check_image(image)
     identity = identity_for(request.user, caller.identity)
     warnings = selection.warnings + privilege_warnings(request, identity, config)
+    if image.env.get(SCRIPTS, "").startswith(":"):
+        left_out = ", ".join(image.env[SCRIPTS].split(":")[1:])[:400]
+        warnings += (f"{image.name} has no shell for {left_out}, so the variables that are set there are missing",)
     memory = caller.allocation.memory or caller.node_memory
     if request.memory > memory:
         warnings += (f"--memory {show_size(request.memory)} is more than the task's {show_size(memory)}, which holds",)

@@ -4,6 +4,7 @@ import contextlib
 import fcntl
 import os
 import socket
+import stat
 import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,7 +16,7 @@ from ..plan.model import Plan
 from ..wire.helpers import Attachment, DriverSetup
 from ..wire.operations import Trace
 from . import fitting, namespaces, system, targets
-from .lower import Stack, mount_overlay
+from .lower import Stack, mount_overlay, tree_in
 from .shims import Shim
 
 KINDS = {
@@ -34,6 +35,8 @@ class Order:
     attachments: Sequence[Attachment]
     driver: DriverSetup
     lower: Stack
+    # The data images, by their targets.
+    data: dict[str, Stack]
     # The directory with the container's changes, at whose `root` the overlay is mounted on the stage.
     changes: str
     # The rest are descriptors.
@@ -91,10 +94,26 @@ def _set_up_namespaces(plan: Plan) -> None:
             kernel.write("/proc/sys/net/ipv4/ip_unprivileged_port_start", b"0")
 
 
+def _data_trees(order: Order) -> dict[str, int]:
+    trees = {}
+    for mount in (each.mount for each in order.attachments if each.mount.image_path):
+        syscalls.enter_namespace(order.stage)
+        with doing(f"mount {mount.image_path} of {mount.source}", "`unsquashfs -l` lists what the file has"):
+            trees[mount.target] = targets.restricted(tree_in(order.data[mount.target], mount.image_path), mount)
+    return trees
+
+
+def _as_found(attachment: Attachment, data: dict[str, int]) -> Attachment:
+    """A data image is a file, and what is mounted of it is mostly a directory."""
+    if not attachment.mount.image_path:
+        return attachment
+    return Attachment(attachment.mount, is_file=not stat.S_ISDIR(os.fstat(data[attachment.mount.target]).st_mode))
+
+
 def _planned_trees(order: Order) -> dict[str, int]:
     trees = {}
     for each in (*order.driver.attachments, *order.attachments):
-        if each.mount.kind in ("bind", "tmpfs"):
+        if each.mount.kind in ("bind", "tmpfs") and not each.mount.image_path:
             with doing(f"mount {each.mount.source or each.mount.target}", "check its path, or its size"):
                 trees[each.mount.target] = targets.tree_of(each)
     return trees
@@ -107,11 +126,12 @@ def _inner_namespaces(plan: Plan, copier: Shim, proc: int) -> list[int]:
         return [copier.answer() for _ in kinds]
 
 
-def _assemble(order: Order, root: int, init: Shim | None, copier: Shim | None) -> Answer:
+def _assemble(order: Order, root: int, data: dict[str, int], init: Shim | None, copier: Shim | None) -> Answer:
     plan = order.plan
     own = os.open("/proc/thread-self/ns", os.O_PATH)
     proc = os.open("/proc", os.O_PATH)
-    trees = _planned_trees(order)
+    trees = _planned_trees(order) | data
+    attachments = [_as_found(each, data) for each in order.attachments]
     system_trees = system.make(order.changes, plan, order.driver.links, init)
     targets.attach(root, order.changes)
     os.fchdir(root)
@@ -122,7 +142,7 @@ def _assemble(order: Order, root: int, init: Shim | None, copier: Shim | None) -
     fitted.system(system_trees)
     fitted.users()
     warnings = fitted.driver(order.driver, plan.image.name)
-    fitted.mounts(order.attachments)
+    fitted.mounts(attachments)
     # A target that was swapped for a link can put a mount on the root, which would pass for the container's own files.
     syscalls.enter_namespace(os.open("mnt", os.O_RDONLY, dir_fd=own))
     if os.stat("/").st_dev != os.fstat(root).st_dev:
@@ -144,6 +164,7 @@ def build(order: Order) -> Answer:
     mounts = namespaces.copy_of_mounts() if order.mounts is None else order.mounts
     syscalls.enter_namespace(order.stage)
     root = _root_tree(order.lower, order.changes)
+    data = _data_trees(order)
     syscalls.enter_namespace(mounts)
     # These are started now, while the shim's path still leads to the node's file. Their root changes with ours.
     init = copier = None
@@ -157,4 +178,4 @@ def build(order: Order) -> Answer:
             if not plan.host_pid:
                 syscalls.unshare(syscalls.PID_NAMESPACE)
                 init = shims.enter_context(Shim(["init"], order.lifeline))
-        return _assemble(order, root, init, copier)
+        return _assemble(order, root, data, init, copier)

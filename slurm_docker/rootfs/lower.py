@@ -13,6 +13,7 @@ from typing import NamedTuple
 from ..common import forks, programs, syscalls
 from ..common.errors import SdockerError
 from ..common.forks import Answer, doing
+from ..common.units import is_within
 from ..images import squashfs
 from ..images.attributes import MOUNTING_USER
 from ..images.survey import Survey
@@ -92,6 +93,17 @@ def _change_root(lower: Stack) -> None:
     mount_overlay(lower.directory, lower)
     forks.forbid_imports()
     os.chroot(lower.directory)
+
+
+def tree_in(lower: Stack, path: str) -> int:
+    """Returns a path of the image as a mount that is attached nowhere. Must be called on the stage, and leaves it."""
+    # Only an overlay lets other ids than the user's read a FUSE mount.
+    syscalls.unshare(syscalls.MOUNT_NAMESPACE)
+    mount_overlay(lower.directory, lower)
+    real = os.path.realpath(f"{lower.directory}/{path}")
+    if not is_within(real, os.path.realpath(lower.directory)):
+        raise OSError(0, "it leads out of the image")
+    return syscalls.clone_tree(os.open(real, os.O_PATH))
 
 
 def _read_facts(lower: Stack, user: str) -> Answer:

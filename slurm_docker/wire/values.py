@@ -27,6 +27,8 @@ class Mount:
     # A volume's name, and whether it gets the image's files while it is empty. Its `source` is filled in later.
     volume: str = ""
     fills: bool = True
+    # If a bind's source is a squashfs or SIF file whose content is to show: the path in that, such as "/".
+    image_path: str = ""
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Apptainer's files: SIF files, directories and data images. Real Apptainer builds and runs them too."""
 
+import shlex
 import shutil
 import subprocess
 
@@ -101,7 +102,7 @@ def test_what_apptainer_builds_runs_here_as_it_does_there(alone, apptainer, imag
 
 @pytest.mark.slow
 def test_dockers_settings_stay_text_on_the_way_to_apptainer_and_back(alone, apptainer):
-    alone.write("changes", "ENV ODD=" + '"' + "".join(f"\\{c}" if c in '"$\\' else c for c in ODD) + '"')
+    alone.write("changes", f"ENV ODD={shlex.quote(ODD)}")
     alone.write("show", 'printf "%s|" "$ODD" "$@"; echo')
     script = rf"""
         sdocker run --name work -u 0 lab/busybox cp show /show
@@ -143,3 +144,46 @@ def test_a_sif_file_is_the_base_of_a_build(user):
     user.write(".dockerignore", "*\n")
     script = f"sdocker tag bio.sif bio; sdocker build -q -t built . > id; sdocker run --entrypoint '' built {SHOW}"
     assert user.job(script) == [SHOWN.replace("plain", "changed")]
+
+
+def make_data(user):
+    user.out("mkdir -p data/sub; echo a > data/a; echo b > data/sub/b; ln -s /etc data/out")
+    user.out("mksquashfs data data.sqsh -quiet -no-progress")
+
+
+def test_a_squashfs_file_is_a_mount(either):
+    make_data(either)
+    script = """
+        data='--mount type=image,source=data.sqsh,target'
+        srun -n2 sdocker run $data=/data lab/busybox cat /data/a
+        sdocker run -u 65534 $data=/data,image-src=/sub $data=/b,image-subpath=sub/b lab/busybox cat /data/b /b
+        sdocker run $data=/data lab/busybox touch /data/new 2>&1 || true
+        sdocker run $data=/data,image-src=/out lab/busybox true 2>&1 | head -1 || true
+        sdocker run $data=/data,image-src=/none lab/busybox true 2>&1 | head -1 || true
+        sdocker run --mount type=image,source=job,target=/data lab/busybox true 2>&1 | head -1 || true
+        pgrep -c -u $UID -x squashfuse_ll
+    """
+    *read, written, outside, missing, other, servers = either.job(script, "-n2")
+    assert read == ["a", "a", "b", "b"] and "Read-only" in written
+    assert "leads out of the image" in outside and "/none" in missing and "no squashfs" in other
+    # One for the data, and one for each view of the image.
+    assert int(servers) == (3 if either.mode == "site" else 2)
+
+
+@pytest.mark.slow
+def test_a_sif_files_data_partition_is_a_mount(alone, apptainer):
+    make_data(alone)
+    add = f"{apptainer} sif add --datatype 4 --partfs 1 --parttype 3 --partarch 2"
+    alone.out(f"{apptainer} sif new data.sif; {add} data.sif data.sqsh")
+    assert alone.out("srun sdocker run --mount type=image,src=data.sif,dst=/data lab/busybox cat /data/a") == "a"
+
+
+@pytest.mark.slow
+def test_the_task_ends_if_the_server_of_its_data_dies(user):
+    make_data(user)
+    run = "sdocker run --mount type=image,src=data.sqsh,dst=/data lab/busybox"
+    job = user.batch(f"""for end in 600 0; do {run} sh -c "cat /data/a; sleep $end"; echo status $?; done""")
+    user.wait_for("a\n")
+    server = nodes.admin("node1", "pgrep", "--newest", "--exact", "--uid", user.name, "squashfuse_ll")
+    nodes.admin("node1", "kill", "-KILL", server.strip())
+    assert "status 137\na\nstatus 0" in user.wait_job(job)
