@@ -2,6 +2,8 @@
 
 import base64
 import contextlib
+import gzip
+import itertools
 import json
 import os
 import re
@@ -27,6 +29,7 @@ UNSERVED = (
     *("memory", "memswap", "cpushares", "cpusetcpus", "cpusetmems", "cpuperiod", "cpuquota"),
 )
 EMPTY = ("", "0", "null", "[]", "default")
+COMPRESSED = (b"\x1f\x8b", b"BZh", b"\xfd7zXZ\0", b"\x28\xb5\x2f\xfd")
 
 route = Routes()
 
@@ -107,6 +110,20 @@ def _build(request: Request, words: list[str], context: IO[bytes]) -> answers.Ch
         image_id = id_file.read()
     yield http.json_line({"aux": {"ID": image_id}})
     yield http.json_line({"stream": f"{image_id}\n" if request.flag("q") else f"Successfully built {image_id[7:19]}\n"})
+    for name in () if request.flag("q") else filter(None, request.query.get("t", ())):
+        yield http.json_line({"stream": f"Successfully tagged {name}\n"})
+
+
+def _spool(body: Iterator[bytes], file: IO[bytes]) -> None:
+    """buildx takes a plain archive for a Dockerfile if it starts with a PAX header, as docker-py's does."""
+    start = b""
+    while len(start) < 6 and (chunk := next(body, b"")):
+        start += chunk
+    if start.startswith(COMPRESSED):
+        file.writelines(itertools.chain([start], body))
+        return
+    with gzip.GzipFile("", "wb", compresslevel=0, fileobj=file) as wrapped:
+        wrapped.writelines(itertools.chain([start], body))
 
 
 @route("POST", "/build")
@@ -118,7 +135,7 @@ def build(request: Request) -> Answer:
         hint = f"build it elsewhere and pull it, or: {error.hint}"
         raise SdockerError(f"an image can't be built in this job: {error.message}", hint) from None
     context = tempfile.TemporaryFile(dir=places.data)  # noqa: SIM115
-    context.writelines(request.body)
+    _spool(request.body, context)
     context.seek(0)
     return answers.progress(_build(request, words, context))
 

@@ -245,6 +245,7 @@ def inspection(container: ContainerInfo) -> dict[str, Any]:
             "IpcMode": "host" if plan.host_ipc else "private",
             "PidMode": "host" if plan.host_pid else "",
             "Privileged": False,
+            "Runtime": "runc",
             "ReadonlyRootfs": plan.read_only,
             "ShmSize": plan.shm_size,
             "Memory": plan.memory_limit or plan.allocation.memory,
