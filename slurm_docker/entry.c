@@ -53,10 +53,27 @@ static char ignored(int number)
     return !sigaction(number, NULL, &action) && action.sa_handler == SIG_IGN ? '1' : '0';
 }
 
-static bool can_delegate(int argc, char **argv)
+static bool is_apptainer(const char *called)
+{
+    return !strcmp(basename(called), "apptainer") || !strcmp(basename(called), "singularity");
+}
+
+static bool starts_container(const char *called, char **argv)
+{
+    char **verb = argv + 1;
+    if (strcmp(PROGRAM, "sdocker"))
+        return true;
+    if (!is_apptainer(called))
+        return *verb && (!strcmp(*verb, "run") || !strcmp(*verb, "exec"));
+    while (*verb && **verb == '-')
+        verb++;
+    return *verb && (!strcmp(*verb, "exec") || !strcmp(*verb, "run") || !strcmp(*verb, "shell"));
+}
+
+static bool can_delegate(const char *called, int argc, char **argv)
 {
     const char *mode = getenv("SDOCKER_MODE");
-    bool starts = strcmp(PROGRAM, "sdocker") || (argc > 1 && (!strcmp(argv[1], "run") || !strcmp(argv[1], "exec")));
+    bool starts = argc && starts_container(called, argv);
     /* A closed one's number would go to a descriptor of ours. */
     for (int fd = 0; fd < 3; fd++)
         starts = starts && fcntl(fd, F_GETFD) >= 0;
@@ -109,11 +126,25 @@ static bool request(int fd, const char *kind)
     return fd >= 0 && send(fd, &frame, sizeof frame.size + size, MSG_NOSIGNAL) > 0;
 }
 
+/* For a task that `env -` has left without Slurm's variables. The batch script has no step's number. */
+static void read_cgroups(const char **job, const char **step)
+{
+    static char text[8192], job_text[16], step_text[16];
+    int fd = open("/proc/self/cgroup", O_RDONLY | O_CLOEXEC);
+    char *name = read(fd, text, sizeof text - 1) > 0 ? strstr(text, "/job_") : NULL;
+    int count = name ? sscanf(name, "/job_%15[0-9]/step_%15[0-9]", job_text, step_text) : 0;
+    *job = count > 0 ? job_text : NULL;
+    *step = count > 1 ? step_text : NULL;
+    close(fd);
+}
+
 /* The variables only lead the way. A keeper asks the kernel which job we are in. */
 static int find_keeper(void)
 {
     const char *job = getenv("SLURM_JOB_ID"), *step = getenv("SLURM_STEP_ID");
     int keeper = -1;
+    if (!job)
+        read_cgroups(&job, &step);
     if (!job)
         return -1;
     if (step)
@@ -212,7 +243,7 @@ static void delegate(const char *directory, const char *called, int argc, char *
             tell_terminal(keeper);
     } while (*answer == 'P' || *answer == 'T');
     if (*answer == 'F')
-        exit(125);
+        exit(is_apptainer(called) ? 255 : 125);
     if (*answer == 'S' || *answer == 'N')
         become_client(answer, &rights.header);
 }
@@ -225,7 +256,7 @@ int main(int argc, char **argv)
         fail("find", called);
     *strrchr(directory, '/') = '\0';
 
-    if (can_delegate(argc, argv))
+    if (can_delegate(called, argc, argv))
         delegate(directory, called, argc, argv);
 
     char *words[argc + 7], **next = words;

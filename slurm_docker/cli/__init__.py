@@ -12,14 +12,31 @@ from collections.abc import Callable
 from ..common import delegation
 from ..common.errors import EXIT_FAILED, SdockerError, report
 
+APPTAINERS_NAMES = ("apptainer", "singularity")
+
+
+def _called() -> str:
+    task = delegation.task.get()
+    return os.path.basename(task.called if task else sys.argv[0])
+
 
 def is_docker() -> bool:
     """Whether we were called by that name."""
-    task = delegation.task.get()
-    return os.path.basename(task.called if task else sys.argv[0]) == "docker"
+    return _called() == "docker"
+
+
+def is_apptainer() -> bool:
+    return _called() in APPTAINERS_NAMES
+
+
+def _failure_status() -> int:
+    return 255 if is_apptainer() else EXIT_FAILED
 
 
 def dispatch(words: list[str]) -> None:
+    if is_apptainer():
+        importlib.import_module(".apptainer", __name__).main(words)
+        return
     if words[:1] == ["help"]:
         # Only the command's name, as `run IMAGE --help` would start a container.
         topic = [word for word in words if word != "help"]
@@ -49,13 +66,13 @@ def guarded(work: Callable[[], None]) -> None:
         work()
     except SdockerError as error:
         report(error)
-        sys.exit(EXIT_FAILED)
+        sys.exit(_failure_status())
     except BrokenPipeError:
         signal.signal(signal.SIGPIPE, signal.SIG_DFL)
         signal.raise_signal(signal.SIGPIPE)
     except OSError as error:
         report(SdockerError(str(error), "`sdocker doctor` checks this node"))
-        sys.exit(EXIT_FAILED)
+        sys.exit(_failure_status())
 
 
 def main() -> None:

@@ -95,7 +95,7 @@ for command in (
     Group("network", networks.COMMANDS, help="The networks of this job's containers on this node."),
     Group("system", [images.df], help="The space that your images take."),
     *(container, image, images.ls, containers.save_container, logins.login, logins.logout),
-    *(general.inspect, general.version, general.info, shell.as_docker, shell.api, shell.completion),
+    *(general.inspect, general.version, general.info, shell.as_docker, shell.as_apptainer, shell.api, shell.completion),
     _like_docker_run(
         "launch",
         flags.LAUNCH + flags.RUN,

@@ -29,7 +29,7 @@ from ..rootfs import sources
 from ..task import run as client
 from ..wire import protocol, shim_protocol
 from . import exec as exec_command
-from . import flags, parts, run, spank
+from . import flags, is_apptainer, parts, run, spank
 from .options import parse
 
 # A file may be a pipe or one of the task's descriptors, and a limit is read from the process itself.
@@ -116,6 +116,14 @@ def _wanted(words: Sequence[str], host: Mapping[str, str]) -> tuple[client.Conta
         if parts.PARTS in host or spank.Settings(host).text("SAVE"):
             raise Declined
         return spank.build(spank.own_command(arguments, host), host), STARTED
+    if is_apptainer():
+        # Only a job that uses these names pays for loading this.
+        from .apptainer import actions, split
+
+        verb, rest, is_quiet = split(arguments, host)
+        if verb not in ("exec", "run", "shell"):
+            raise Declined
+        return actions.from_words(verb, rest, host, is_quiet), STARTED
     options, rest = parse(flags.EXEC if arguments[0] == "exec" else flags.RUN, arguments[1:], arguments[0])
     if any(name in options for name in FOR_THE_TASK) or "".join(rest[:1]).startswith(("/dev/", "/proc/")):
         raise Declined

@@ -1,4 +1,4 @@
-"""What a shell can be told of sdocker: the name `docker`, Docker's socket, and completion."""
+"""What a shell can be told of sdocker: the names `docker` and `apptainer`, Docker's socket, and completion."""
 
 import os
 import shlex
@@ -17,6 +17,7 @@ from ..devices import observe
 from ..keeper.client import Keeper
 from ..slurm import cgroups
 from ..task.run import backend
+from . import APPTAINERS_NAMES
 from .managing.requests import real_docker
 
 # Not click's own, which takes bash's words. Those break at : and =, which images and flags are full of.
@@ -35,11 +36,11 @@ BASH = r"""_sdocker_completion() {
 complete -o default -F _sdocker_completion sdocker"""
 
 
-def _link_docker(directory: str | None) -> str:
-    """Returns the directory, which now has a link named docker."""
+def _link(name: str, directory: str | None) -> str:
+    """Returns the directory, which now has a link of this name. Each tool has its own, so as to hide no other."""
     data = os.environ.get("XDG_DATA_HOME") or os.path.expanduser("~/.local/share")
-    directory = os.path.abspath(directory or f"{data}/sdocker/bin")
-    link, own = f"{directory}/docker", os.path.realpath(sys.argv[0])
+    directory = os.path.abspath(directory or f"{data}/sdocker/{'bin' if name == 'docker' else 'apptainer'}")
+    link, own = f"{directory}/{name}", os.path.realpath(sys.argv[0])
     if os.path.basename(own) != "sdocker":
         own = os.path.join(os.path.dirname(sys.executable), "sdocker")
     if os.path.lexists(link) and os.path.basename(os.path.realpath(link)) != "sdocker":
@@ -88,13 +89,29 @@ def as_docker(words: tuple[str, ...]) -> None:
     The link named docker goes into DIRECTORY, by default ~/.local/share/sdocker/bin.
     """
     if words and not _is_directory(words):
-        path = os.pathsep.join([_link_docker(None), *os.get_exec_path()])
+        path = os.pathsep.join([_link("docker", None), *os.get_exec_path()])
         _execute(words, _api_variables() | {"PATH": path})
-    click.echo(f'export PATH={shlex.quote(_link_docker(words[0] if words else None))}:"$PATH"')
+    click.echo(f'export PATH={shlex.quote(_link("docker", words[0] if words else None))}:"$PATH"')
     if cgroups.own_place() and (variables := _api_variables()):
         click.echo(f"unset {' '.join(access.OVERRIDING)}")
         for name, value in variables.items():
             click.echo(f"export {name}={shlex.quote(value)}")
+
+
+@click.command("as-apptainer", context_settings={"allow_interspersed_args": False})
+@click.argument("words", nargs=-1, metavar="[COMMAND... | DIRECTORY]")
+def as_apptainer(words: tuple[str, ...]) -> None:
+    """Make `apptainer` and `singularity` mean sdocker.
+
+    It runs COMMAND so. With none, it prints the line for a shell:  eval "$(sdocker as-apptainer)"
+    The links go into DIRECTORY, by default ~/.local/share/sdocker/apptainer.
+    """
+    named = words[0] if _is_directory(words) and words[0] not in APPTAINERS_NAMES else None
+    for name in APPTAINERS_NAMES:
+        directory = _link(name, named)
+    if words and not named:
+        _execute(words, {"PATH": os.pathsep.join([directory, *os.get_exec_path()])})
+    click.echo(f'export PATH={shlex.quote(directory)}:"$PATH"')
 
 
 def compose_as_docker(words: Sequence[str]) -> NoReturn:
@@ -122,7 +139,10 @@ def api(listener: int) -> None:
 @click.argument("shell", type=click.Choice(["bash", "zsh", "fish"]))
 @click.pass_context
 def completion(context: click.Context, shell: str) -> None:
-    """Print a shell's completion:  eval "$(sdocker completion bash)" """
+    """Print a shell's completion.
+
+    Use it as in:  eval "$(sdocker completion bash)"
+    """
     if shell == "bash":
         click.echo(BASH)
         return

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+from collections.abc import Callable, Iterator
 
 from ..plan import singularity
 from ..wire.values import Image
@@ -21,10 +22,18 @@ def _text_in(directory: str, path: str) -> str:
     return ""
 
 
-def settings(path: str) -> Image:
+@contextlib.contextmanager
+def opened(path: str) -> Iterator[tuple[Callable[[str], str], list[str]]]:
+    """Yields a function that gives a file's text, and the names of the environment scripts."""
     if os.path.isdir(path):
         names = os.listdir(path + singularity.ENV) if os.path.isdir(path + singularity.ENV) else []
-        return singularity.or_enroots(functools.partial(_text_in, path), names)
+        yield functools.partial(_text_in, path), names
+        return
     with squashfs.readable(path) as file:
         names = squashfs.names_in(file, singularity.ENV[1:])
-        return singularity.or_enroots(lambda name: squashfs.text_of(file, name[1:]), names)
+        yield lambda name: squashfs.text_of(file, name[1:]), names
+
+
+def settings(path: str) -> Image:
+    with opened(path) as (read, names):
+        return singularity.or_enroots(read, names)

@@ -5,7 +5,7 @@ import contextlib
 import threading
 
 from ..common.errors import SdockerError
-from ..wire import sdockerd
+from ..wire import addresses, sdockerd
 from ..wire.site import AppendAudit
 from .container import KILLED, Container
 
@@ -16,7 +16,7 @@ class Audit:
         self._lock = threading.Lock()
 
     def note(self, container: Container) -> None:
-        if sdockerd.is_installed():
+        if sdockerd.is_installed() and container.plan.allocation.job != addresses.NO_JOB:
             plan = container.plan
             usual = "killed" if container.status == KILLED else f"exit {container.status}"
             result = f"failed: {container.failure.message}" if container.failure else usual

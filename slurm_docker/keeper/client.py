@@ -66,8 +66,21 @@ def _start(place: cgroups.Place, need: Need) -> None:
         own.start_here(place.job, place.step)
 
 
-def connect(need: Need) -> socket.socket:
+def _connect_outside() -> socket.socket:
+    """A user's processes that are in no job share a keeper. It is no job's, and ends with its last client."""
+    for _ in range(ATTEMPTS):
+        if connection := _call(addresses.of_own_keeper(addresses.NO_JOB, addresses.LOGIN)):
+            return connection
+        from . import own
+
+        own.start_here(addresses.NO_JOB, addresses.LOGIN)
+    raise SdockerError("your keeper ends as soon as it has started", "`sdocker doctor` checks this node")
+
+
+def connect(need: Need, is_anywhere: bool = False) -> socket.socket:
     place = cgroups.own_place()
+    if place is None and is_anywhere:
+        return _connect_outside()
     if place is None:
         raise OutsideJob(os.environ.get("SLURM_JOB_ID", ""))
     lasting = [
@@ -94,15 +107,22 @@ def _show(data: bytes, stream: int) -> None:
 
 
 class Keeper:
-    def __init__(self, user: User | None = None, need: Need = "any", connection: socket.socket | None = None) -> None:
-        """With a `connection`, this is a thread of that keeper's, and has its mounts."""
+    def __init__(
+        self,
+        user: User | None = None,
+        need: Need = "any",
+        connection: socket.socket | None = None,
+        is_anywhere: bool = False,
+    ) -> None:
+        """With a `connection`, this is a thread of that keeper's, and has its mounts. `is_anywhere` needs no job."""
         self.user = user or User()
         self.mode = "site" if sdockerd.is_installed() else "user"
         # The descriptors that came with the answers.
         self.handles: list[int] = []
         self._need: Need = need
+        self._is_anywhere = is_anywhere
         self._has_keepers_mounts = connection is not None
-        self._unused: socket.socket | None = connection or connect(need)
+        self._unused: socket.socket | None = connection or connect(need, is_anywhere)
         self._request = RunRequest("")
 
     def _serve(self, frame: protocol.Frame) -> bool:
@@ -153,7 +173,7 @@ class Keeper:
     def _open(self, request: object) -> protocol.Frame:
         """A step's keeper ends with its last client, and so may end just as we come."""
         for attempt in range(ATTEMPTS):
-            self.connection, self._unused = self._unused or connect(self._need), None
+            self.connection, self._unused = self._unused or connect(self._need, self._is_anywhere), None
             try:
                 return self._exchange(request)
             except protocol.Hangup:

@@ -7,10 +7,10 @@ import struct
 from collections.abc import Sequence
 from typing import TypeVar
 
-from ..common.errors import OutsideJob
+from ..common.errors import OutsideJob, SdockerError
 from ..plan.container import Caller
 from ..slurm import cgroups
-from ..wire import protocol, schema
+from ..wire import addresses, protocol, schema
 from ..wire.store import MAX_FILES
 from . import callers
 
@@ -29,6 +29,11 @@ class Connection:
     @functools.cached_property
     def place(self) -> cgroups.Place:
         """The client's step. A process of the user's that is not in the job must not get its GPUs."""
+        if self._own_place.job == addresses.NO_JOB:
+            # What such a keeper starts for a job would be outside the job's limits.
+            if cgroups.locate(cgroups.of_process(self.pid)):
+                raise SdockerError("this keeper serves only processes that are in no job")
+            return self._own_place
         if not self._own_place.step_cgroup:
             # Slurm uses no cgroups here, so a process can have all that the job has in any case.
             return self._own_place._replace(step=cgroups.step_by_variables(self.pid))

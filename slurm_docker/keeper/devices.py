@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from ..devices import cdi, driver, drm
 from ..plan.model import Device
 from ..slurm import conf, controller, gres
+from ..wire.addresses import NO_JOB
 from ..wire.config import Devices
 from ..wire.values import Allocation
 
@@ -60,6 +61,8 @@ def of_task(
     can_open: Callable[[Sequence[str]], Sequence[str]],
 ) -> list[Device]:
     """`can_open` returns those of some paths that the task may open."""
+    if allocation.job == NO_JOB:
+        return []
     found, managed = _of_gres(allocation, conf.is_on("cgroup.conf", "ConstrainDevices"))
     found += [*_by_pattern(policy.files, managed), *_of_cdi(policy.cdi_kinds, specs, allocation, named)]
     paths = sorted({path for each in found for path in each.files if driver.is_reachable(path)})

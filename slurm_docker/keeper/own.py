@@ -127,7 +127,9 @@ def start_here(job: int, scope: str, is_whole_step: bool = False) -> None:
     with _alone():
         if answers(address):
             return
-        namespace, ids = make_namespace()
+        # sdockerd serves only jobs.
+        is_outside = job == addresses.NO_JOB
+        namespace, ids = namespaces.make_own(callers.own_identity()) if is_outside else make_namespace()
         listener, directory, lock = _prepare(job, address)
     script = os.pidfd_open(_first_of_step()) if scope == addresses.BATCH else None
     if is_whole_step:

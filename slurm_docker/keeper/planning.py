@@ -14,7 +14,7 @@ from ..plan import devices as choosing
 from ..plan.container import Caller
 from ..plan.model import Driver, Plan
 from ..slurm import conf, controller, gres
-from ..wire import files
+from ..wire import addresses, files
 from ..wire.config import Config
 from ..wire.helpers import Inventory
 from ..wire.run import RunRequest, TaskView
@@ -64,6 +64,8 @@ class Facts(Protocol):
 
 def task_gpus(node: Facts, caller: Caller, task: TaskView) -> Selection:
     job, step = caller.allocation.job, caller.allocation.step
+    if job == addresses.NO_JOB:
+        return Selection()
     recorded = _recorded_indices(job)
 
     def node_gpus() -> tuple[Gpu, ...]:

@@ -141,6 +141,7 @@ static _Noreturn void refuse(const char *path)
 void exec_command(const struct spec *spec)
 {
     const char *name = spec->argv[0], *search = "/usr/local/bin:/usr/bin:/bin";
+    failure_status = spec->status ? atoi(spec->status) : 0;
     for (char **file = spec->files; *file; file += 2) {
         int fd = open(file[0], O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0755);
         if (fd < 0 || !write_all(fd, file[1], strlen(file[1])) || close(fd))

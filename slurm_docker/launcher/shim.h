@@ -100,7 +100,11 @@ struct spec {
     /* `files` alternates paths and contents, which are written before the command starts. */
     char **argv, **envp, **files;
     const char *directory;
+    /* If it is given, the exit status for a command that can't be started. */
+    const char *status;
 };
+/* Unless it is 0, `fail` ends with this in place of its own status. */
+extern int failure_status;
 
 /* How a command comes to appear as another user. */
 struct disguise {

@@ -22,6 +22,8 @@ bool parse_spec(char *data, size_t size, struct spec *spec)
             counts[strchr(tags, *entry) - tags]++;
         else if (*entry == 'D' && !spec->directory)
             spec->directory = entry + 1;
+        else if (*entry == 'S' && !spec->status)
+            spec->status = entry + 1;
         else
             return false;
     }

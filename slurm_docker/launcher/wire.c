@@ -92,6 +92,8 @@ bool write_all(int fd, const char *data, size_t size)
     return true;
 }
 
+int failure_status;
+
 void fail(int status, const char *hint, const char *format, ...)
 {
     char text[1024];
@@ -103,5 +105,5 @@ void fail(int status, const char *hint, const char *format, ...)
         dprintf(complaints, "sdocker: error: %s\nsdocker: hint: %s\n", text, hint);
     else
         dprintf(complaints, "sdocker: error: %s\n", text);
-    _exit(status);
+    _exit(failure_status ? failure_status : status);
 }

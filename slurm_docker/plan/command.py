@@ -134,14 +134,14 @@ def _defaults(command: Command, plan: Description) -> dict[str, str]:
     return env
 
 
-def _as_text(env: Mapping[str, str]) -> dict[str, str]:
+def as_text(env: Mapping[str, str]) -> dict[str, str]:
     return {as_os_text(name): as_os_text(value) for name, value in env.items()}
 
 
 def _like_the_tasks(command: Command, plan: Description, host: Mapping[str, str]) -> dict[str, str]:
     """Returns the variables that lie between the defaults and the user's, each layer over the one before."""
     env = {**_usable(command.base_env, plan), "PATH": DEFAULT_PATH}
-    env |= _as_text(plan.image.env | plan.site_env)
+    env |= as_text(plan.image.env | plan.site_env)
     env |= _usable(_inherited(command, host), plan)
     login = "root" if plan.root else (plan.account or plan.identity).name
     return env | {"HOME": plan.identity.home, "USER": login, "LOGNAME": login, "PWD": plan.workdir}
@@ -157,7 +157,7 @@ def _like_dockers(command: Command, plan: Description, host: Mapping[str, str]) 
     if command.tty:
         env["TERM"] = "xterm"
     # The launcher passes on the descriptor that PMI_FD names, so an image must not choose it.
-    env |= {name: value for name, value in _as_text(plan.image.env).items() if name != "PMI_FD"}
+    env |= {name: value for name, value in as_text(plan.image.env).items() if name != "PMI_FD"}
     inherited = _inherited(command, host)
     return env | {name: inherited[name] for name in inherited if name.startswith(JOBS_STARTS) or name in JOBS_NAMES}
 
@@ -167,6 +167,10 @@ def environment(command: Command, plan: Description, host: Mapping[str, str]) ->
     if front_ends.is_sandbox(plan.front_end):
         env |= _like_dockers(command, plan, host)
         env |= {name: value for name, value in command.env.items() if name not in command.unasked}
+    elif plan.front_end == "apptainer":
+        from . import apptainer
+
+        env |= apptainer.variables(command, plan) | command.env
     else:
         env |= _like_the_tasks(command, plan, host) | command.env
     env = {name: value for name, value in env.items() if value or name not in command.defaults}

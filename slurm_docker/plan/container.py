@@ -103,6 +103,8 @@ def check(request: RunRequest, caller: Caller, config: Config) -> None:
     if front_ends.is_sandbox(request.front_end):
         privileges.capabilities(request)
     privilege_warnings(request, caller.identity, config)
+    if re.search("[:\n]", request.home):
+        raise SdockerError(f"the home {request.home[:80]!r} can't go into /etc/passwd", "mount it at a plainer path")
     _check_hosts(request)
     if request.name:
         check_name(request.name)
@@ -170,13 +172,14 @@ def make(
         request = replace(request, mounts=(*request.mounts, Mount("bind", "/dev/shm", "/dev/shm", origin="launcher")))
     if account:
         identity = replace(identity, home=mounts.home_inside(account.name, account.home))
+    identity = replace(identity, home=request.home or identity.home)
     is_sandbox = front_ends.is_sandbox(request.front_end)
     # With munge, a command could submit jobs as its caller.
     if account and "PMIX_NAMESPACE" in request.task.variables and not is_sandbox:
         # A PMIx server outside knows a rank by its uid, and only munge can tell it the real one.
         # An mpirun inside would prefer munge too, and hang, as it expects the uid that shows inside.
         request = replace(request, mounts=(*request.mounts, Mount("bind", MUNGE, MUNGE, True, origin="launcher")))
-    home = "" if is_sandbox and account else identity.home
+    home = "" if request.home or (is_sandbox and account) else identity.home
     arranged, workdir, unmounted = mounts.arrange(request, image, home, config)
     return Plan(
         image=image,

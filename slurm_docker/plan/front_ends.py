@@ -11,6 +11,8 @@ class Defaults:
     network: str = "host"
     # A sandbox gets what Docker gives a container, and of its caller's only what was asked for. docs/docker.md has it.
     is_sandbox: bool = False
+    # The exit status whenever a command can't be started. With 0 it is 125, 126 or 127, as in Docker.
+    status: int = 0
     # Docker has none, but here one that forks without end would take the processes that the job's user may have.
     pids_limit: int = 0
 
@@ -19,7 +21,7 @@ DEFAULTS: dict[FrontEnd, Defaults] = {
     "sdocker": Defaults(),
     "spank": Defaults(),
     "docker": Defaults(network="bridge", is_sandbox=True, pids_limit=4096),
-    "apptainer": Defaults(),
+    "apptainer": Defaults(status=255),
 }
 
 

@@ -262,7 +262,8 @@ def needs_the_task(run: ContainerSpec) -> bool:
 def _spec(run: ContainerSpec, started: Started, plan: Description, host: Mapping[str, str]) -> bytes:
     command = replace(run.command, env=started.variables | run.command.env)
     argv, env = commands.argv(command, plan), commands.environment(command, plan, host)
-    return shim_protocol.spec(*commands.with_scripts(command, plan, argv, env), plan.workdir)
+    argv, env = commands.with_scripts(command, plan, argv, env)
+    return shim_protocol.spec(argv, env, plan.workdir, status=front_ends.DEFAULTS[run.request.front_end].status)
 
 
 def start_for(
@@ -297,13 +298,13 @@ def create(run: ContainerSpec, node: Backend | None = None) -> str:
     return started.id
 
 
-def start(run: ContainerSpec, host: Mapping[str, str]) -> str:
+def start(run: ContainerSpec, host: Mapping[str, str], node: Backend | None = None) -> str:
     """This process becomes the command's stand-in. Only for a detached command does it return, with the ID."""
     run = with_rank_zero(run, host)
     if run.process.cpuset:
         os.sched_setaffinity(0, run.process.cpuset)
     with _cidfile(run.cidfile) as write_id:
-        fds, started, plan = _ask_node(run)
+        fds, started, plan = _ask_node(run, node)
         write_id(started.id)
     command = replace(run.command, env=started.variables | run.command.env)
     env = commands.environment(command, plan, host)
@@ -317,7 +318,7 @@ def start(run: ContainerSpec, host: Mapping[str, str]) -> str:
     if started.cpus:
         os.sched_setaffinity(0, started.cpus)
     argv, env = commands.with_scripts(command, plan, commands.argv(command, plan), env)
-    spec = shim_protocol.spec(argv, env, plan.workdir, run.files)
+    spec = shim_protocol.spec(argv, env, plan.workdir, run.files, front_ends.DEFAULTS[run.request.front_end].status)
     if run.request.detach:
         _detach(fds, spec, _options(run, plan))
         return started.id

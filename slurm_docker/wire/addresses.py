@@ -9,6 +9,8 @@ of_sites_keeper = site.keeper_socket
 # The scope of a keeper that lasts as long as its job. Any other has its step's name.
 JOB = "job"
 BATCH = "batch"
+# The job's number and the scope of the keeper that serves Apptainer's commands outside any job.
+NO_JOB, LOGIN = 0, "login"
 
 
 def own_directory() -> str:

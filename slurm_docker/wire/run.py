@@ -102,6 +102,8 @@ class RunRequest:
     requirements: Annotated[dict[str, str], MAX_REPEATS] = field(default_factory=dict)
     # The site's mounts at and below these paths are left out.
     unmounts: Annotated[tuple[str, ...], MAX_REPEATS] = ()
+    # HOME inside, in place of the account's. Only the request's own mounts put anything there.
+    home: str = ""
     # The user asked not to see their home, which a running container may have mounted.
     without_home: bool = False
     # Containers whose binds and volumes it gets too, each as NAME or NAME:MODE.

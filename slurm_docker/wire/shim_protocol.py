@@ -24,9 +24,14 @@ def say(peer: socket.socket, kind: int, value: int = 0, fd: int | None = None, i
     socket.send_fds(peer, [message], [] if fd is None else [fd], socket.MSG_NOSIGNAL)
 
 
-def spec(argv: Sequence[str], env: Mapping[str, str], directory: str, files: Mapping[str, str] | None = None) -> bytes:
+def spec(
+    argv: Sequence[str], env: Mapping[str, str], directory: str, files: Mapping[str, str] | None = None, status: int = 0
+) -> bytes:
+    """With a `status`, that is the one for a command that can't be started."""
     entries = [f"D{directory}", *(f"A{word}" for word in argv), *(f"E{name}={value}" for name, value in env.items())]
     entries += [f"F{text}" for file in (files or {}).items() for text in file]
+    if status:
+        entries.append(f"S{status}")
     return b"".join(os.fsencode(entry) + b"\0" for entry in entries)
 
 

@@ -29,7 +29,7 @@ def _noting(command: Callable[..., Any]) -> Callable[..., Any]:
 @click.option("--input", "-i", "path", default="", metavar="FILE", help="The archive; by default stdin.")
 @click.option("--quiet", "-q", is_flag=True, expose_value=False, help="It shows no progress anyway.")
 def load(path: str) -> None:
-    """Load a `docker save` or OCI archive, a .sqsh, a SIF file or a directory."""
+    """Load an archive, a .sqsh, a SIF file or a directory."""
     from ...images import transfers
 
     known = library()
@@ -46,7 +46,7 @@ def load(path: str) -> None:
 )
 @several
 def save(images: tuple[str, ...], path: str | None, form: str | None) -> None:
-    """Write images to an archive, or one image to a .sqsh or a .sif."""
+    """Write images to an archive, or one to a .sqsh or a .sif."""
     from ...images import apptainer_files, exporting, transfers
 
     known = library()
