@@ -181,3 +181,15 @@ def clients():
     if not (STATE / "share/clients").exists():
         shutil.copytree(build.docker_clients(), STATE / "share/clients")
     return "/lab/clients"
+
+
+@pytest.fixture(scope="module")
+def apptainer():
+    """Its command. It is only ever given local files."""
+    if not shutil.which("micromamba"):
+        pytest.skip("there is no micromamba to fetch Apptainer from conda-forge")
+    program = build.apptainer() / "env/bin/apptainer"
+    if not nodes.path("node1", program).exists():
+        nodes.path("node1", program.parents[2]).mkdir(parents=True, exist_ok=True)
+        subprocess.run(["cp", "-a", program.parents[1], nodes.path("node1", program.parents[2])], check=True)
+    return f"env PATH={program.parent}:/usr/bin APPTAINER_DISABLE_CACHE=1 apptainer --silent"

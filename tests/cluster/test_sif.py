@@ -2,7 +2,6 @@
 
 import shlex
 import shutil
-import subprocess
 
 import pytest
 from lab import build, nodes
@@ -19,18 +18,6 @@ RUNSCRIPT = '#!/bin/sh\nprintf "%s|" "$GREETING" "$MORE" "$@"; echo\n'
 SHOW = """sh -c 'echo "$GREETING|$MORE|$PLAIN|$PATH"'"""
 SHOWN = "hello there|more|plain|/tools:/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 ODD = "a 'b' \"c\" $HOME `id` \\n ; #"
-
-
-@pytest.fixture(scope="module")
-def apptainer():
-    """Its command. It is only ever given local files."""
-    if not shutil.which("micromamba"):
-        pytest.skip("there is no micromamba to fetch Apptainer from conda-forge")
-    program = build.apptainer() / "env/bin/apptainer"
-    if not nodes.path("node1", program).exists():
-        nodes.path("node1", program.parents[2]).mkdir(parents=True, exist_ok=True)
-        subprocess.run(["cp", "-a", program.parents[1], nodes.path("node1", program.parents[2])], check=True)
-    return f"env PATH={program.parent}:/usr/bin APPTAINER_DISABLE_CACHE=1 apptainer --silent"
 
 
 def make_tree(user, image="lab/busybox"):

@@ -201,6 +201,13 @@ def docker_clients():
     return cached("clients", (version, wanted), make)
 
 
+def cwltool():
+    """Another such directory."""
+    version = (node_root() / "usr/bin/python3").readlink().name.removeprefix("python")
+    install = ["-m", "pip", "install", "--only-binary=:all:", f"--python-version={version}"]
+    return cached("cwltool", version, lambda path: run(tools(), *install, "--target", path, "cwltool"))
+
+
 def _conda(name, *packages):
     """A directory whose `env` is an environment with these packages of conda-forge's."""
 
@@ -212,7 +219,7 @@ def _conda(name, *packages):
 
 
 def apptainer():
-    """For the benchmark."""
+    """For the benchmark, and as the oracle of the tests of its files and commands."""
     return _conda("apptainer", "apptainer")
 
 
