@@ -85,6 +85,9 @@ def serve(client: socket.socket, policy: Policy, delay: float, parent: int) -> N
             if caller.user_namespace is not None:
                 os.close(caller.user_namespace)
             frame = _next_request(client)
+            # A keeper's user can read its memory, and ours may now have Docker's list of other users' images.
+            if not any(map(frame.holds, site.RECURRING)):
+                raise SdockerError(f"the request {frame.kind[:40]!r} needs a connection of its own")
             _await_turn(parent)
     except (protocol.Hangup, ProcessLookupError):
         refuse(client, SdockerError("the process that asked sdockerd has ended"))

@@ -2,17 +2,19 @@
 
 import json
 import os
+import socket
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
 from slurm_docker.common.errors import SdockerError
-from slurm_docker.helper import audit, directories, docker, images, namespaces, ranges, users
+from slurm_docker.helper import audit, directories, docker, images, namespaces, ranges, requests, users
 from slurm_docker.helper.server import Rates
 from slurm_docker.plan.ids import IdRange
+from slurm_docker.wire import protocol
 from slurm_docker.wire.config import Audit, Config, Docker, Images, Limits, Ranges
-from slurm_docker.wire.site import AppendAudit
+from slurm_docker.wire.site import AppendAudit, FindNodeImages, StartKeeper
 
 V1 = Path(__file__).parent / "fixtures/v1"
 DIGEST = f"sha256:{'d' * 64}"
@@ -34,6 +36,21 @@ def test_after_a_burst_one_users_requests_wait_and_anothers_do_not():
     assert [rates.delay(1, limits, now=0) for _ in range(4)] == [0, 0, 0.5, 1]
     assert rates.delay(2, limits, now=0) == 0
     assert rates.delay(1, limits, now=1.5) == 0
+
+
+@pytest.mark.parametrize(
+    ("sent", "answered"), [([StartKeeper()], 1), ([FindNodeImages(""), FindNodeImages(""), StartKeeper()], 2)]
+)
+def test_only_a_fork_that_has_answered_nothing_else_becomes_a_keeper(monkeypatch, sent, answered):
+    kinds = []
+    monkeypatch.setattr(requests, "_answer", lambda _client, _caller, frame, _policy: kinds.append(frame.kind))
+    monkeypatch.setattr(requests, "_await_turn", lambda _: None)
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        for request in sent:
+            protocol.send(ours, request)
+        requests.serve(theirs, SimpleNamespace(refresh=lambda: None), 0, -1)
+    assert kinds == [type(request).__name__ for request in sent[:answered]]
 
 
 def test_each_id_is_mapped_to_itself_and_only_once():
