@@ -35,12 +35,19 @@ SAVE_SECONDS = 60
 ATTEMPTS = 3
 
 
+def _is_alive(pid: str) -> bool:
+    with contextlib.suppress(OSError, IndexError):
+        return processes.fields(f"/proc/{pid}")[0] != b"Z"
+    return False
+
+
 def _is_left_over(other: lasting.Pin, own_text: str) -> bool:
     """Whether it is this job's, from before the job was requeued or from a keeper that has died."""
     if not os.path.basename(other.path).startswith(f"{pins.own_job()}."):
         return False
-    (node, run, keeper), (own_node, own_run, own_keeper) = other.text.split(), own_text.split()
-    return run != own_run or (node == own_node and keeper != own_keeper)
+    (node, run, keeper), (own_node, own_run, _) = other.text.split(), own_text.split()
+    # A job has several keepers on a node if its tasks have different groups.
+    return run != own_run or (node == own_node and not _is_alive(keeper))
 
 
 def _pin_alone(directory: str, run: int) -> str:
@@ -227,6 +234,10 @@ class Keeping:
 
     def _save_last(self, container: Container) -> str:
         """For its end. Returns what the user has to be told."""
+        # Slurm's SIGTERM may end a process of the first attempt, and the keeper would not stay for a later one.
+        with contextlib.suppress(SdockerError, OSError):
+            self._save_all(container)
+            return ""
         try:
             self._save_all(container)
         except (SdockerError, OSError) as error:

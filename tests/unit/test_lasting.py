@@ -2,7 +2,9 @@
 
 import mmap
 import os
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 from hypothesis import given
@@ -74,6 +76,24 @@ def test_only_what_its_own_job_has_left_over_lets_a_kept_container_start(store):
     lasting.pin(directory, "on-another-node", "elsewhere 2 7")
     with pytest.raises(lasting.InUse, match="on elsewhere"):
         kept._pin_alone(directory, run=2)
+
+
+def test_another_keeper_of_the_job_keeps_its_container_while_it_lives(store):
+    directory = f"{store.path}/kept/dev"
+    lasting.create(directory, {}, [])
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as keeper:
+        lasting.pin(directory, "of-another-group", f"{os.uname().nodename} 2 {keeper.pid}")
+        with pytest.raises(lasting.InUse):
+            kept._pin_alone(directory, run=2)
+    own = kept._pin_alone(directory, run=2)
+    assert [each.path for each in lasting.users(directory)] == [own]
+
+
+def test_a_last_save_that_a_signal_has_cut_off_is_made_before_the_container_ends():
+    keeping = mock.Mock(**{"_save_all.side_effect": [SdockerError("python was killed"), None]})
+    container = mock.Mock(has_unsaved_output=False)
+    assert kept.Keeping._save_last(keeping, container) == ""
+    assert keeping._save_all.call_count == 2 and not container.has_unsaved_output
 
 
 def directory(version, kind=CHANGED):
