@@ -12,7 +12,8 @@ NOTHING = re.compile(r"(?:\s|#.*)*")
 ASSIGNMENT = re.compile(rf"(export[ \t]+)?({NAME})=")
 EXPORT = re.compile(rf"export((?:[ \t]+{NAME})+)")
 END = re.compile(r"[ \t]*(?:[;\n]|\Z|(?<=[ \t])#.*)")
-MAX_VALUE, MAX_DEPTH = 128 * 1024, 20
+# A few lines that double a value could fill the memory.
+MAX_CHARACTERS, MAX_DEPTH = 4 * 2**20, 20
 
 
 class NeedsShell(Exception):
@@ -24,6 +25,7 @@ class _Reader:
         self.text = text
         self.variables = {**variables}
         self.position = 0
+        self.characters = 0
         # The variable that is being set.
         self.target = ""
 
@@ -79,9 +81,11 @@ class _Reader:
         """Returns the value of the text up to one of these characters."""
         value = ""
         while self.position < len(self.text) and self.text[self.position] not in ends:
-            value += self._piece(is_quoted, depth)
-            if len(value) > MAX_VALUE:
+            piece = self._piece(is_quoted, depth)
+            self.characters += len(piece)
+            if self.characters > MAX_CHARACTERS:
                 raise NeedsShell
+            value += piece
         return value
 
 

@@ -43,10 +43,17 @@ def _is_weak(name: str, value: str, command: Command, plan: Description) -> bool
     return value in (plan.image.env.get(name), command.base_env.get(name), command.defaults.get(name))
 
 
+def _appending(name: str, directory: str) -> str:
+    appended = f'export {name}="${{{name}:+${name}:}}{directory}"'
+    return f'case ":${{{name}-}}:" in *:{directory}:*) ;; *) {appended} ;; esac'
+
+
 def _script(command: Command, plan: Description, env: Mapping[str, str], start: dict[str, str]) -> list[str]:
     """Returns the lines that follow the scripts. Values go by way of `start`, as anyone can read a command line."""
     evaluated = _evaluated(command, plan)
-    lines = [f"unset {' '.join(HOST_GPU_NUMBERS)}"]
+    appending = [_appending(name, directory) for name, directory in search_paths(plan)]
+    # First too, as an empty $LD_LIBRARY_PATH in an evaluated value would stand for the current directory.
+    lines = [f"unset {' '.join(HOST_GPU_NUMBERS)}", *appending]
     for index, (name, text) in enumerate(evaluated.items()):
         start[carrier := f"SDOCKER_E{index}"] = f"export {name}={_in_quotes(text)}"
         lines.append(f'eval "${carrier}"; unset {carrier}')
@@ -59,10 +66,7 @@ def _script(command: Command, plan: Description, env: Mapping[str, str], start: 
             start[carrier := f"SDOCKER_V{index}"] = value
             source = f"{{{name}-${carrier}}}" if is_weak else carrier
             lines.append(f'export {name}="${source}"; unset {carrier}')
-    for name, directory in search_paths(plan):
-        appended = f'export {name}="${{{name}:+${name}:}}{directory}"'
-        lines.append(f'case ":${{{name}-}}:" in *:{directory}:*) ;; *) {appended} ;; esac')
-    return lines
+    return lines + appending
 
 
 def applied(
@@ -79,8 +83,8 @@ def applied(
     words = [f'"{word}"' for word in argv[own:]]
     if not paths:
         try:
-            evaluated = _evaluated(command, plan)
-            given = {name: assignments.value(_in_quotes(text), start) for name, text in evaluated.items()}
+            evaluated, seen = _evaluated(command, plan), with_search_paths(start, plan)
+            given = {name: assignments.value(_in_quotes(text), seen) for name, text in evaluated.items()}
             final = with_search_paths({**env, **given}, plan)
             return [*argv[:own], *(assignments.value(word, final) for word in words)], final
         except assignments.NeedsShell:

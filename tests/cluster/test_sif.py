@@ -96,16 +96,21 @@ def test_dockers_settings_stay_text_on_the_way_to_apptainer_and_back(alone, appt
         entrypoint='ENTRYPOINT ["sh", "/show", "$1 \"x\""]'
         sdocker commit -c "$(cat changes)" -c "$entrypoint" -c 'CMD ["it'\''s", ""]' work odd > id
         sdocker save -o ours.sif odd
-        sdocker save -o odd.tar odd
+        sdocker commit -c "ENV ODD=\"it's a:b\"" -c "$entrypoint" work plainer > id
+        sdocker save -o odd.tar plainer
         {apptainer} build theirs.sif docker-archive:odd.tar > log
-        for way in 'sdocker run odd' 'sdocker run ours.sif' 'sdocker run theirs.sif' '{apptainer} run ours.sif'; do
+        for way in 'sdocker run odd' 'sdocker run ours.sif' '{apptainer} run ours.sif'; do
             $way
             $way '$(id)' 'b c'
         done
+        sdocker run theirs.sif 'b c'
+        {apptainer} run theirs.sif 'b c'
         {apptainer} sif list ours.sif | grep -c 'Squashfs/\*System'
     """
-    lines = alone.job(script)
-    assert lines == [f'{ODD}|$1 "x"|it\'s||', f'{ODD}|$1 "x"|$(id)|b c|'] * 4 + ["1"]
+    *lines, here, there, partitions = alone.job(script)
+    assert lines == [f'{ODD}|$1 "x"|it\'s||', f'{ODD}|$1 "x"|$(id)|b c|'] * 3
+    # Apptainer 1.4 garbles the other value when it builds.
+    assert here == there == """it's a:b|$1 "x"|b c|""" and partitions == "1"
 
 
 @pytest.mark.slow
