@@ -6,11 +6,25 @@ import secrets
 import shutil
 import statistics
 
-from . import bench_api, bench_images, build, cgroups, chart, driving, host, nodes, overrides
+from . import bench_api, bench_images, bench_sif, build, cgroups, chart, driving, host, nodes, overrides
 from .bench_images import DOCKER, PAUSE
 from .settings import say
 
-PARTS = ("start", "ranks", "rate", "output", "cost", "growth", "mpi", "files", "store", "engine", "api", "sandboxes")
+PARTS = (
+    "start",
+    "ranks",
+    "rate",
+    "output",
+    "cost",
+    "growth",
+    "mpi",
+    "files",
+    "sif",
+    "store",
+    "engine",
+    "api",
+    "sandboxes",
+)
 
 
 class Bench:
@@ -192,6 +206,9 @@ class Bench:
 
     def sandboxes(self):
         bench_api.sandboxes(self)
+
+    def sif(self):
+        bench_sif.sif(self)
 
     def mpi(self):
         self.user.program("world.c", "mpicc.openmpi", "app")
