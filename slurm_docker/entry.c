@@ -7,6 +7,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <limits.h>
+#include <poll.h>
 #include <signal.h>
 #include <stdarg.h>
 #include <stdbool.h>
@@ -25,8 +26,10 @@
 #define SDOCKERD "/run/sdocker/socket"
 #define SITES_KEEPER "/run/sdocker/keepers/%s.%u.%u"
 #define OWN_KEEPER "/tmp/sdocker-%u/%s.%u.%s"
+/* An abstract socket, for a user, a job and a step. */
+#define TURN "@sdocker-turn.%u.%s.%s"
 
-enum { SENT_FDS = 4, MAX_RECEIVED_FDS = 3, MAX_ANSWER = 32768 };
+enum { SENT_FDS = 4, MAX_RECEIVED_FDS = 3, MAX_ANSWER = 32768, TURN_MILLISECONDS = 10000 };
 union rights {
     struct cmsghdr header;
     char space[CMSG_SPACE(SENT_FDS * sizeof(int))];
@@ -98,18 +101,29 @@ static int describe_task(const char *directory, const char *called, int argc, ch
     return fflush(file) || ferror(file) ? -1 : fd;
 }
 
-/* Returns -1 if nobody listens there, or if someone else than root or we do. */
-static int call(const char *format, ...)
+static struct sockaddr_un address_of(const char *format, ...)
 {
     struct sockaddr_un address = {.sun_family = AF_UNIX};
     va_list parts;
     va_start(parts, format);
     vsnprintf(address.sun_path, sizeof address.sun_path, format, parts);
     va_end(parts);
-    int fd = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0);
+    if (*address.sun_path == '@')
+        *address.sun_path = '\0';
+    return address;
+}
+
+static bool is_ours_or_roots(int fd)
+{
     struct ucred peer;
-    if (!connect(fd, (struct sockaddr *)&address, sizeof address) &&
-        !getsockopt(fd, SOL_SOCKET, SO_PEERCRED, &peer, &(socklen_t){sizeof peer}) && (!peer.uid || peer.uid == getuid()))
+    return !getsockopt(fd, SOL_SOCKET, SO_PEERCRED, &peer, &(socklen_t){sizeof peer}) && (!peer.uid || peer.uid == getuid());
+}
+
+/* Returns -1 if nobody listens there, or if someone else than root or we do. */
+static int call(struct sockaddr_un address)
+{
+    int fd = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0);
+    if (!connect(fd, (struct sockaddr *)&address, sizeof address) && is_ours_or_roots(fd))
         return fd;
     close(fd);
     return -1;
@@ -148,20 +162,40 @@ static int find_keeper(void)
     if (!job)
         return -1;
     if (step)
-        keeper = call(OWN_KEEPER, getuid(), job, getgid(), step);
+        keeper = call(address_of(OWN_KEEPER, getuid(), job, getgid(), step));
     if (keeper < 0)
-        keeper = call(SITES_KEEPER, job, getuid(), getgid());
+        keeper = call(address_of(SITES_KEEPER, job, getuid(), getgid()));
     if (keeper < 0)
-        keeper = call(OWN_KEEPER, getuid(), job, getgid(), "job");
+        keeper = call(address_of(OWN_KEEPER, getuid(), job, getgid(), "job"));
     if (keeper < 0 && !step)
-        keeper = call(OWN_KEEPER, getuid(), job, getgid(), "batch");
+        keeper = call(address_of(OWN_KEEPER, getuid(), job, getgid(), "batch"));
     if (keeper >= 0)
         return keeper;
-    int daemon = call(SDOCKERD);
+    int daemon = call(address_of(SDOCKERD));
     char answer;
     if (!request(daemon, "StartKeeper") || TEMP_FAILURE_RETRY(read(daemon, &answer, 1)) != 1)
         return -1;
-    return call(SITES_KEEPER, job, getuid(), getgid());
+    return call(address_of(SITES_KEEPER, job, getuid(), getgid()));
+}
+
+/*
+ * Without sdockerd, it takes Python to start a keeper. Of a step's ranks, one gets the turn to do so, and the others
+ * wait until it closes that socket. Returns the socket, or -1 after the wait. Whoever then finds no keeper goes on alone.
+ */
+static int take_turn(void)
+{
+    const char *job = getenv("SLURM_JOB_ID"), *step = getenv("SLURM_STEP_ID");
+    if (!job || !step)
+        return -1;
+    struct sockaddr_un address = address_of(TURN, getuid(), job, step);
+    int fd = socket(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0);
+    if (!bind(fd, (struct sockaddr *)&address, sizeof address) && !listen(fd, SOMAXCONN))
+        return fd;
+    /* Anyone could have taken the name, and must not be able to keep us waiting. */
+    if (!connect(fd, (struct sockaddr *)&address, sizeof address) && is_ours_or_roots(fd))
+        poll(&(struct pollfd){fd, POLLIN, 0}, 1, TURN_MILLISECONDS);
+    close(fd);
+    return -1;
 }
 
 static bool send_task(int keeper, int description)
@@ -223,10 +257,9 @@ static void become_client(char *answer, const struct cmsghdr *rights)
 }
 
 /* Returns only if the task has to do the work itself. All that it has opened closes when Python is executed. */
-static void delegate(const char *directory, const char *called, int argc, char **argv)
+static void delegate(int keeper, const char *directory, const char *called, int argc, char **argv)
 {
     static char answer[MAX_ANSWER + 3];
-    int keeper = find_keeper();
     if (keeper < 0 || !send_task(keeper, describe_task(directory, called, argc, argv)))
         return;
     union rights rights = {0};
@@ -256,10 +289,17 @@ int main(int argc, char **argv)
         fail("find", called);
     *strrchr(directory, '/') = '\0';
 
-    if (can_delegate(called, argc, argv))
-        delegate(directory, called, argc, argv);
+    int turn = -1;
+    if (can_delegate(called, argc, argv)) {
+        int keeper = find_keeper();
+        if (keeper < 0 && (turn = take_turn()) < 0)
+            keeper = find_keeper();
+        delegate(keeper, directory, called, argc, argv);
+    }
+    char turns_number[16];
+    snprintf(turns_number, sizeof turns_number, "%d", turn);
 
-    char *words[argc + 7], **next = words;
+    char *words[argc + 8], **next = words;
     /* A job's PYTHONHOME and PYTHONPATH are meant for another Python. Ours needs neither in a venv or in conda's. */
     int is_environment = !access(beside(directory, "../pyvenv.cfg"), F_OK) ||
                          !access(beside(directory, "../conda-meta"), F_OK);
@@ -271,6 +311,7 @@ int main(int argc, char **argv)
     *next++ = PROGRAM;
     /* Python ignores both signals from its start on, and forgets how it found them. */
     *next++ = (char[]){ignored(SIGPIPE), ignored(SIGXFSZ), '\0'};
+    *next++ = turns_number;
     *next++ = called;
     for (int i = 1; i < argc; i++)
         *next++ = argv[i];

@@ -1,5 +1,6 @@
-"""`_sdocker PROGRAM IGNORED PATH ARGUMENT...`, which entry.c becomes."""
+"""`_sdocker PROGRAM IGNORED TURN PATH ARGUMENT...`, which entry.c becomes."""
 
+import os
 import sys
 
 from ..common import signals
@@ -8,10 +9,15 @@ from . import dispatch, guarded
 
 
 def _start() -> None:
-    if len(sys.argv) < 4 or sys.argv[1] not in ("sdocker", "sdocker-spank"):
+    if len(sys.argv) < 5 or sys.argv[1] not in ("sdocker", "sdocker-spank"):
         raise SdockerError("_sdocker is a part of sdocker, and no command of its own", "use `sdocker`")
-    _, program, ignored, *sys.argv = sys.argv
+    _, program, ignored, turn, *sys.argv = sys.argv
     signals.remember(ignored)
+    if int(turn) >= 0:
+        from ..keeper import client
+
+        os.set_inheritable(int(turn), False)
+        client.turn.append(int(turn))
     if program == "sdocker":
         dispatch(sys.argv[1:])
     else:

@@ -25,6 +25,8 @@ T = TypeVar("T")
 # `run` prefers its step's keeper, so that all ranks get the same. What must outlive the step needs the job's.
 Need = Literal["step", "any", "lasting"]
 ATTEMPTS = 5
+# The socket from entry.c on which the step's other ranks wait until we have started a keeper, or have failed to.
+turn: list[int] = []
 
 
 def needs_keeper(what: str) -> SdockerError:
@@ -91,10 +93,13 @@ def connect(need: Need, is_anywhere: bool = False) -> socket.socket:
     if need == "step" and place.step == addresses.BATCH:
         need = "any"
     candidates = {"step": [own, *lasting], "any": [*lasting, own], "lasting": lasting}[need]
-    for _ in range(ATTEMPTS):
-        if connection := next(filter(None, map(_call, candidates)), None):
-            return connection
-        _start(place, need)
+    try:
+        for _ in range(ATTEMPTS):
+            if connection := next(filter(None, map(_call, candidates)), None):
+                return connection
+            _start(place, need)
+    finally:
+        protocol.close_all(turn)
     raise SdockerError("the job's keeper ends as soon as it has started", "`sdocker doctor` checks this node")
 
 
