@@ -149,6 +149,18 @@ void enter_show(int file)
     close(file);
 }
 
+/* A process that ends gives up its program, then closes its descriptors, and only later leaves its cgroup. */
+static void await_ending_keeper(int line)
+{
+    struct ucred keeper = {0};
+    char program[32];
+    getsockopt(line, SOL_SOCKET, SO_PEERCRED, &keeper, &(socklen_t){sizeof keeper});
+    snprintf(program, sizeof program, "/proc/%d/exe", keeper.pid);
+    int process = access(program, F_OK) && errno == ENOENT ? syscall(SYS_pidfd_open, keeper.pid, 0) : -1;
+    if (process >= 0)
+        poll(&(struct pollfd){process, POLLIN, 0}, 1, 500);
+}
+
 /* Waits for the keeper, so that the next command finds the container ended. A keeper that lives in this step closes
  * the line only by ending, and must have gone before we do: Slurm sleeps for a second if it finds a process left.
  * Returns false if the keeper could not save the command's output. */
@@ -163,6 +175,7 @@ bool enter_release(int line, bool has_failed)
         is_released |= message.kind == MSG_RELEASED;
         has_lost_output |= message.kind == MSG_RELEASED && message.value;
     }
+    await_ending_keeper(line);
     if (has_failed && !is_released)
         dprintf(STDERR_FILENO, KEEPER_LOST);
     return !has_lost_output;
