@@ -122,7 +122,7 @@ def remove(request: Request, name: str) -> None:
 def prune(request: Request) -> Answer:
     filters, removed = request.filters(("label", "label!", "until")), []
     for container in node.ask(op.ListContainers(ended_too=True)):
-        if not container.running and views.matches(container, filters):
+        if not (container.running or container.has_unsaved_files) and views.matches(container, filters):
             with contextlib.suppress(NotFound, Conflict):
                 node.ask(op.RemoveContainer(container.id, force=False))
                 removed.append(container.id)

@@ -209,6 +209,7 @@ class Container:
             ports=() if self.is_idle else self.ports,
             is_oom_killed=self.is_oom_killed,
             health=self.health,
+            has_unsaved_files=self.has_unsaved_output,
         )
 
     def root(self) -> int | None:
@@ -270,6 +271,7 @@ class Container:
         spaces = storage.namespaces
         if self.plan.is_sandbox:
             shim.say(line, shim.EXPENDABLE)
+            shim.say(line, shim.PROGRAM, fd=spaces.read_only_shim)
         shim.say(line, shim.NAMESPACE, syscalls.USER_NAMESPACE, spaces.users)
         for kind, fd in zip(self.built.kinds, self._handles[1:], strict=False):
             shim.say(line, shim.NAMESPACE, builder.KINDS[kind], fd)

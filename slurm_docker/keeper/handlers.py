@@ -182,7 +182,7 @@ def _root_with_mounts(context: Context, container: Container, files: Files, stac
     binds = [each for each in container.attachments if each.mount.kind == "bind" and each.mount.origin != "launcher"]
     if not (present := [each for each in binds if os.path.exists(each.mount.source)]):
         return None
-    bare = replace(container.plan, network="none", host_pid=True, gpus=(), devices=(), driver=Driver())
+    bare = replace(container.plan, network="none", gpus=(), devices=(), driver=Driver())
     stand_in = Container(replace(bare, read_only=False), container.first, files, Sources({}, {}))
     stack.callback(stand_in.close, shares_files=True)
     with files.lock:

@@ -435,8 +435,12 @@ class Job:
         own = container.first.request.metadata.stop_seconds
         self.stop(container, None, min(own, seconds) if own >= 0 else seconds, lambda: None)
 
+    def _is_starting_again(self, container: Container) -> bool:
+        return any(each.record is container.record and each.state == "starting" for each in self._containers)
+
     def remove(self, container: Container, force: bool, waiting: Waiting) -> None:
         """Removes it with the containers of its other ranks, which have its name too."""
+        self.wait_until(lambda: not self._is_starting_again(container), waiting)
         same = [each for each in self.containers() if each.name == container.name]
         if not force and any(each.state == "running" for each in same):
             hint = "stop the container before removing it, or add --force"

@@ -32,6 +32,17 @@ static void close_the_rest(int line)
     syscall(SYS_close_range, LINE + 1, ~0u, 0);
 }
 
+/*
+ * A sandbox can have its command be a link to /proc/self/exe, and so get a handle on the file that we were executed
+ * from. That file may be the user's own to change. So we start again from a read-only mount of it.
+ */
+static _Noreturn void go_on_from(int program)
+{
+    fcntl(LINE, F_SETFD, 0);
+    fexecve(program, (char *[]){"sdocker", "enter", "3", NULL}, (char *[]){NULL});
+    fail(EXIT_SDOCKER, "`sdocker doctor` checks this node", "can't execute sdocker from a read-only mount: %m");
+}
+
 /* Enters the container's namespaces. Returns whether it has pids of its own, which only a child can get. */
 static bool follow_orders(struct orders *orders, int logs[3])
 {
@@ -57,6 +68,8 @@ static bool follow_orders(struct orders *orders, int logs[3])
         } else if (order.kind == MSG_EXPENDABLE) {
             /* This order comes first, while /proc is the node's. */
             set_oom_score(1000);
+        } else if (order.kind == MSG_PROGRAM) {
+            go_on_from(fd);
         } else if (order.kind == MSG_FILTER) {
             orders->confinement.is_filtered = true;
             orders->confinement.may_mount = order.value;

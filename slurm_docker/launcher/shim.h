@@ -54,6 +54,7 @@ enum kind {
     MSG_BECOME,     /* with the command's `ids`; `value` holds BECOME_ flags */
     MSG_PROCESSES,  /* `value` is the command's limit on processes, or 0 */
     MSG_EXPENDABLE, /* if the job's memory runs out, the kernel is to end this command first */
+    MSG_PROGRAM,    /* with this program on a read-only mount, which is to take the further orders */
     MSG_FILTER,     /* the command gets the filter of system calls; `value` is `may_mount` */
     MSG_CLIENT,     /* the last order, with the monitor's end of the client's socket; `value` is `is_guest` */
     /* keeper to client */

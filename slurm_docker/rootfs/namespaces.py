@@ -90,6 +90,14 @@ def _make_stage() -> Answer:
     return Answer(fds=[copy_of_mounts()])
 
 
+def _read_only_shim() -> Answer:
+    copy_of_mounts()
+    tree = syscalls.clone_tree(os.open(launcher.PROGRAM, os.O_PATH))
+    syscalls.set_flags(tree, add=syscalls.READ_ONLY)
+    # Once `tree` has closed, the mount is in no namespace, and nobody can change its flags.
+    return Answer(fds=[os.open(f"/proc/thread-self/fd/{tree}", os.O_PATH)])
+
+
 def _map_inner(pid: int, maps: IdMaps) -> Answer:
     with forks.doing("map the ids of a user namespace", "your range in /etc/subuid may include your own id"):
         _write_maps(pid, maps)
@@ -123,6 +131,10 @@ class Namespaces:
             with self._lock:
                 self._stage = self._stage or self.worker.call(_make_stage).fds[0]
         return self._stage
+
+    @functools.cached_property
+    def read_only_shim(self) -> int:
+        return self.worker.call(_read_only_shim).fds[0]
 
     def maps(self, uid: int, gid: int) -> IdMaps:
         """For a namespace in which the user appears with these ids, and has their range for the others."""

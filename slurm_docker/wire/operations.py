@@ -59,6 +59,8 @@ class ContainerInfo:
     ports: tuple[Port, ...] = ()
     is_oom_killed: bool = False
     health: Health | None = None
+    # Whether files that were to outlive it are still only here.
+    has_unsaved_files: bool = False
     # Only InspectContainer gives these.
     settings: Settings | None = None
 

@@ -1,7 +1,9 @@
 """A sandbox that forks without end, eats memory or fills the disk ends alone, and its job goes on."""
 
+import os
+
 import pytest
-from lab import cleanup, overrides
+from lab import cleanup, driving, nodes, overrides
 
 START = """
 eval "$(sdocker as-docker ./bin)"
@@ -54,3 +56,15 @@ def test_a_sandbox_that_fills_the_disk_is_ended(other, root):
     finally:
         root.out("umount --lazy /small; rmdir /small")
     assert lines == ["137", "is nearly full", "there", "started", "No space"]
+
+
+def test_a_sandbox_cannot_reach_the_shims_file_for_writing(other):
+    """Its command can be a link to /proc/self/exe, which is then the file of the monitor."""
+    script = """
+    sdocker run -d --name control lab/busybox sleep 600 > /dev/null
+    docker inspect --format '{{.State.Pid}}' bystander control; sleep 600
+    """
+    other.batch(START + script)
+    driving.until(lambda: len(other.read("out").split()) == 2, "both monitors")
+    sandbox, control = (nodes.path("node1", f"/proc/{pid}/exe") for pid in other.read("out").split())
+    assert os.statvfs(sandbox).f_flag & os.ST_RDONLY and not os.statvfs(control).f_flag & os.ST_RDONLY

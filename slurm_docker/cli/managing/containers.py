@@ -188,7 +188,7 @@ def rm(containers: tuple[str, ...], force: bool) -> None:
 def prune() -> None:
     """Remove this job's ended containers."""
     found = container_keeper().ask(op.ListContainers(ended_too=True))
-    ended = tuple(each.id for each in found if not each.running and not kept.meant_by(each.id))
+    ended = tuple(each.id for each in found if not (each.running or each.has_unsaved_files or kept.meant_by(each.id)))
     all_at_once(ended, lambda name: op.RemoveContainer(name, force=False), missing_is_fine=True)
 
 
