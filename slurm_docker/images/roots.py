@@ -22,6 +22,13 @@ def _text_in(directory: str, path: str) -> str:
     return ""
 
 
+def _text_in_file(file: str, path: str) -> str:
+    text = squashfs.text_of(file, path[1:])
+    # The programs don't follow every link, and of a shell it only matters that it is there.
+    directory, name = os.path.split(path[1:])
+    return name if not text and path in singularity.SHELLS and name in squashfs.names_in(file, directory) else text
+
+
 @contextlib.contextmanager
 def opened(path: str) -> Iterator[tuple[Callable[[str], str], list[str]]]:
     """Yields a function that gives a file's text, and the names of the environment scripts."""
@@ -31,7 +38,7 @@ def opened(path: str) -> Iterator[tuple[Callable[[str], str], list[str]]]:
         return
     with squashfs.readable(path) as file:
         names = squashfs.names_in(file, singularity.ENV[1:])
-        yield lambda name: squashfs.text_of(file, name[1:]), names
+        yield functools.partial(_text_in_file, file), names
 
 
 def settings(path: str) -> Image:

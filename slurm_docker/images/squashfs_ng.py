@@ -6,7 +6,6 @@ import tarfile
 from collections.abc import Iterable, Iterator, Sequence
 
 from ..common import programs, streams
-from ..plan import singularity
 from . import layering
 from .layering import Member
 from .tree import Metadata
@@ -17,7 +16,6 @@ DESCRIBED = re.compile(
     r" (?P<mode>0[0-7]*) (?P<uid>\d+) (?P<gid>\d+)(?P<rest>.*)$",
     re.MULTILINE,
 )
-SHELLS = [path.lstrip("/") for path in singularity.SHELLS]
 
 
 def pack(fd: int, archive: Iterable[bytes], level: int, hint: str, compressor: str = "zstd") -> None:
@@ -27,14 +25,7 @@ def pack(fd: int, archive: Iterable[bytes], level: int, hint: str, compressor: s
 
 
 def content_of(path: str, name: str, hint: str) -> Iterator[bytes]:
-    """rdsquashfs follows no link. Of a shell it only matters that it is there, so its name stands for its content."""
-    try:
-        yield from programs.output(["rdsquashfs", "--cat", name, path], hint)
-    except programs.Failed:
-        directory, last = os.path.split(name)
-        if name not in SHELLS or last not in names_in(path, directory, hint):
-            raise
-        yield os.fsencode(last)
+    return programs.output(["rdsquashfs", "--cat", name, path], hint)
 
 
 def names_in(path: str, directory: str, hint: str) -> list[str]:

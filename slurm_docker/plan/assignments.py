@@ -3,15 +3,16 @@
 import re
 from collections.abc import Mapping
 
+# The patterns are compiled at their first use, as every keeper loads this module.
 NAME = r"[A-Za-z_][A-Za-z0-9_]*"
 # A shell, or the container, has its own value for these.
-LIVE = re.compile(r"HOME|PWD|UID|EUID|GID|PPID|RANDOM|HOSTNAME|BASH\w*|(APPTAINER|SINGULARITY)_\w+")
-ORDINARY = re.compile(r"[\w/.,:=@%+-]+")
-REFERENCE = re.compile(rf"\$(?:({NAME})|\{{({NAME})(\}}|:[-+]))")
-NOTHING = re.compile(r"(?:\s|#.*)*")
-ASSIGNMENT = re.compile(rf"(export[ \t]+)?({NAME})=")
-EXPORT = re.compile(rf"export((?:[ \t]+{NAME})+)")
-END = re.compile(r"[ \t]*(?:[;\n]|\Z|(?<=[ \t])#.*)")
+LIVE = r"HOME|PWD|UID|EUID|GID|PPID|RANDOM|HOSTNAME|BASH\w*|(APPTAINER|SINGULARITY)_\w+"
+ORDINARY = r"[\w/.,:=@%+-]+"
+REFERENCE = rf"\$(?:({NAME})|\{{({NAME})(\}}|:[-+]))"
+NOTHING = r"(?:\s|#.*)*"
+ASSIGNMENT = rf"(export[ \t]+)?({NAME})="
+EXPORT = rf"export((?:[ \t]+{NAME})+)"
+END = r"[ \t]*(?:[;\n]|\Z|(?<=[ \t])#.*)"
 # A few lines that double a value could fill the memory.
 MAX_CHARACTERS, MAX_DEPTH = 4 * 2**20, 20
 
@@ -29,8 +30,8 @@ class _Reader:
         # The variable that is being set.
         self.target = ""
 
-    def take(self, pattern: re.Pattern[str]) -> re.Match[str] | None:
-        if found := pattern.match(self.text, self.position):
+    def take(self, pattern: str) -> re.Match[str] | None:
+        if found := re.compile(pattern).match(self.text, self.position):
             self.position = found.end()
         return found
 
@@ -48,7 +49,7 @@ class _Reader:
     def _referred_to(self, reference: re.Match[str], is_quoted: bool, depth: int) -> str:
         name, operator = reference[1] or reference[2], reference[3]
         is_own_default = (name, operator) == (self.target, ":-")
-        if self.target and LIVE.fullmatch(name) and not is_own_default:
+        if self.target and re.fullmatch(LIVE, name) and not is_own_default:
             raise NeedsShell
         value = self.variables.get(name, "")
         if operator not in (":-", ":+"):

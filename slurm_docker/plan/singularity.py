@@ -18,9 +18,9 @@ DOCKERS = (f"{ENV}/10-docker2singularity.sh", f"{ENV}/10-docker.sh")
 APPTAINERS = (f"{ENV}/95-apps.sh", f"{ENV}/99-base.sh", f"{ENV}/99-runtimevars.sh")
 SHELLS = ("/bin/bash", "/usr/bin/bash", "/bin/sh", "/usr/bin/sh")
 # The start of a runscript that was made of Docker's settings.
-FROM_DOCKER = re.compile(r"#!/bin/sh\nOCI_ENTRYPOINT=('.*?')\nOCI_CMD=('.*?')\n(?=\n|CMDLINE_ARGS=|# )", re.DOTALL)
+FROM_DOCKER = r"(?s)#!/bin/sh\nOCI_ENTRYPOINT=('.*?')\nOCI_CMD=('.*?')\n(?=\n|CMDLINE_ARGS=|# )"
 DOCKERS_END = 'eval "set ${SINGULARITY_OCI_RUN}"\nexec "$@"\n'
-DOCKERS_WORD = re.compile(r'"(?:[^"\\]|\\.)*"', re.DOTALL)
+DOCKERS_WORD = r'(?s)"(?:[^"\\]|\\.)*"'
 # Apptainer puts the libraries of --nv there, and the variables of --env after the script of this name.
 BASE_SCRIPT = 'export LD_LIBRARY_PATH="${LD_LIBRARY_PATH:+$LD_LIBRARY_PATH:}/.singularity.d/libs"\n'
 
@@ -50,13 +50,13 @@ def _variables(read: Callable[[str], str], names: Sequence[str]) -> dict[str, st
 
 
 def _words(text: str) -> tuple[str, ...]:
-    return tuple(assignments.value(word, {}) for word in DOCKERS_WORD.findall(assignments.value(text, {})))
+    return tuple(assignments.value(word, {}) for word in re.findall(DOCKERS_WORD, assignments.value(text, {})))
 
 
 def settings(read: Callable[[str], str], names: Sequence[str]) -> Image:
     """`read` gives a file's text, or "" if there is none. `names` are those in the directory ENV."""
     env, runscript = _variables(read, names), read(RUNSCRIPT)
-    if runscript.endswith(DOCKERS_END) and (dockers := FROM_DOCKER.match(runscript)):
+    if runscript.endswith(DOCKERS_END) and (dockers := re.match(FROM_DOCKER, runscript)):
         with contextlib.suppress(assignments.NeedsShell):
             return Image("", "", env, entrypoint=_words(dockers[1]), command=_words(dockers[2]))
     lines = [line.strip() for line in runscript.splitlines()]

@@ -179,3 +179,16 @@ def test_the_task_ends_if_the_server_of_its_data_dies(user):
     server = nodes.admin("node1", "pgrep", "--newest", "--exact", "--uid", user.name, "squashfuse_ll")
     nodes.admin("node1", "kill", "-KILL", server.strip())
     assert "status 137\na\nstatus 0" in user.wait_job(job)
+
+
+@pytest.mark.slow
+def test_a_directory_that_is_written_in_place_gets_only_the_commands_changes(either):
+    make_tree(either)
+    passwd = either.read("tree/etc/passwd")
+    script = """
+        eval "$(sdocker as-apptainer)"
+        apptainer exec --writable tree sh -c 'id -un; echo export LATE=set > /.singularity.d/env/91-late.sh'
+        apptainer exec tree sh -c 'echo $LATE'
+    """
+    assert either.job(script) == [either.name, "set"]
+    assert either.read("tree/etc/passwd") == passwd
