@@ -42,5 +42,7 @@ def main(words: Sequence[str]) -> None:
     try:
         client.start(wanted, host)
     except NotFound as error:
-        report(error)
+        from .managing import kept
+
+        report(kept.explain(error, arguments[0]))
         sys.exit(1)

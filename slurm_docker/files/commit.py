@@ -90,3 +90,14 @@ def commit(library: Library, container: op.ContainerInfo, name: str, note: Note,
             stored = writer.add_layer(base, config, files.changes if base else files.members)
         library.name(writer, stored, names)
     return stored.entry.id
+
+
+def commit_saved(library: Library, container: op.ContainerInfo, name: str, note: Note) -> str:
+    """Commits a kept container that is not running, whose image has all its files already. Returns the new ID."""
+    names = _new_names(library, name)
+    with library.writing() as writer:
+        base = library.own_copy(writer, container.plan.image.id)
+        config = with_layer(base.config(), note, " ".join(container.metadata.arguments))
+        stored = writer.add_layer(base, config, lambda: iter(()))
+        library.name(writer, stored, names)
+    return stored.entry.id

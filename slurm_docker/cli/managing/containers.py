@@ -72,7 +72,7 @@ def _row(container: op.ContainerInfo, whole: bool) -> dict[str, Any]:
 
 
 def find(name: str) -> op.ContainerInfo:
-    return container_keeper().ask(op.InspectContainer(name))
+    return kept.ask_about(name, op.InspectContainer(name))
 
 
 @click.command(cls=Command)
@@ -120,14 +120,22 @@ def logs(container: str, follow: bool, tail: str, timestamps: bool, since: str |
     if not re.fullmatch(r"all|-?[0-9]{1,9}", tail):
         raise SdockerError(f"--tail {tail}: not a number of lines", "write 20, or all")
     times = _moment(since, "--since"), _moment(until, "--until")
-    container_keeper().ask(op.ReadLogs(container, follow, timestamps, int(tail.replace("all", "-1")), *times))
+    kept.ask_about(container, op.ReadLogs(container, follow, timestamps, int(tail.replace("all", "-1")), *times))
 
 
 @click.command(cls=Command)
 @several
 def wait(containers: tuple[str, ...]) -> None:
     """Wait for containers to end, and print their exit statuses."""
-    sys.exit(not output.for_each(containers, lambda name: click.echo(container_keeper().ask(op.WaitContainer(name)))))
+
+    def print_status(name: str) -> None:
+        ended = kept.stopped(name)
+        if ended and ended.state == "exited":
+            click.echo(ended.status)
+        else:
+            click.echo(kept.ask_about(name, op.WaitContainer(name)))
+
+    sys.exit(not output.for_each(containers, print_status))
 
 
 def all_at_once(
@@ -135,7 +143,7 @@ def all_at_once(
 ) -> None:
     def one_of_them(name: str) -> str:
         try:
-            kept.ask(request(name))
+            kept.ask(name, request(name))
         except NotFound:
             if missing_is_fine:
                 return ""

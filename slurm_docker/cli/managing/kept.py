@@ -2,13 +2,16 @@
 
 import contextlib
 import os
+from typing import TypeVar
 
-from ...common.errors import NotFound, OutsideJob, SdockerError, tell
+from ...common.errors import NotFound, OutsideJob, SdockerError, suggest, tell
 from ...images import kept, lasting, volumes
 from ...wire import operations as op
 from ...wire.files import Unreadable
 from .. import is_docker
 from .requests import container_keeper
+
+Answer = TypeVar("Answer")
 
 
 def _is_visible(directory: str) -> bool:
@@ -40,6 +43,35 @@ def described(name: str) -> op.ContainerInfo | None:
     return (in_this_job(name) or kept.info(directory)) if directory else None
 
 
+def stopped(name: str) -> op.ContainerInfo | None:
+    """Returns the kept container of this name if this job does not have it. Raises if it runs elsewhere."""
+    directory = meant_by(name)
+    if not directory or in_this_job(name):
+        return None
+    if lasting.users(directory):
+        raise kept.in_use(directory)
+    return kept.info(directory)
+
+
+def explain(error: NotFound | OutsideJob, name: str) -> SdockerError:
+    """Returns a better error for a name that no keeper knows, if that is a kept container's or is close to one."""
+    if found := stopped(name):
+        hint = f"`sdocker start {found.name}` starts it in a job; `sdocker commit {found.name} IMAGE` gets its files"
+        return NotFound(f"the kept container {found.name} is not running", hint)
+    directories = filter(_is_visible, lasting.directories(f"{volumes.own_store().path}/kept"))
+    names = [os.path.basename(directory) for directory in directories]
+    if name not in names and (near := suggest(name, names, "")):
+        error.hint = f"{near} Otherwise, {error.hint}"
+    return error
+
+
+def ask_about(name: str, request: op.Operation[Answer]) -> Answer:
+    try:
+        return container_keeper().ask(request)
+    except (NotFound, OutsideJob) as error:
+        raise explain(error, name) from None
+
+
 def with_kept(ended_too: bool) -> list[op.ContainerInfo]:
     """Returns the job's containers, and with `ended_too` the other kept ones. Outside a job there are only those."""
     directories = lasting.directories(f"{volumes.own_store().path}/kept") if ended_too else []
@@ -58,12 +90,12 @@ def with_kept(ended_too: bool) -> list[op.ContainerInfo]:
     return found
 
 
-def ask(request: op.Operation[None]) -> None:
+def ask(name: str, request: op.Operation[None]) -> None:
     """Asks the job's keeper. A kept container that this job is not running can be stopped and removed too."""
-    if not isinstance(request, op.StopContainer | op.RemoveContainer) or not (directory := meant_by(request.name)):
-        container_keeper().ask(request)
+    if not isinstance(request, op.StopContainer | op.RemoveContainer) or not (directory := meant_by(name)):
+        ask_about(name, request)
         return
-    if in_this_job(request.name):
+    if in_this_job(name):
         container_keeper().ask(request)
     elif lasting.users(directory):
         raise kept.in_use(directory)

@@ -98,7 +98,7 @@ def restart(containers: tuple[str, ...], seconds: int | None, signal: str | None
         # One that can't be started again is not stopped.
         if not kept.meant_by(name):
             _next_start(name, detach=True)
-        kept.ask(op.StopContainer(name, number, seconds, restarts=True))
+        kept.ask(name, op.StopContainer(name, number, seconds, restarts=True))
         _start_detached(name)
 
     sys.exit(not output.for_each(containers, stop_and_start))
@@ -144,7 +144,7 @@ def rename(container: str, name: str) -> None:
 @click.argument("words", nargs=-1, metavar="[OPTIONS OF PS...]")
 def top(container: str, words: tuple[str, ...]) -> None:
     """List a container's processes, as the node's ps shows them."""
-    pids = container_keeper().ask(op.ListProcesses(container))
+    pids = kept.ask_about(container, op.ListProcesses(container))
     titles, rows = processes.table(pids, words)
     click.echo(output.aligned([titles, *rows], 20), nl=False)
 

@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from ...common.errors import SdockerError
-from . import containers
+from . import containers, kept
 from .destination import replacing, write_archive
 from .images import platform_option, several
 from .requests import Command, container_names, library
@@ -103,8 +103,12 @@ def commit(container: str, name: str | None, changes: tuple[str, ...], message: 
     """Make an image in your store of a container's changes."""
     from ...files import commit as committing
 
-    known, found = library(), containers.find(container)
-    click.echo(committing.commit(known, found, name or "", committing.Note(changes, message, author), pause))
+    known = library()
+    note = committing.Note(changes, message, author)
+    if saved := kept.stopped(container):
+        click.echo(committing.commit_saved(known, saved, name or "", note))
+    else:
+        click.echo(committing.commit(known, containers.find(container), name or "", note, pause))
 
 
 def _container_path(text: str) -> tuple[str, str]:
