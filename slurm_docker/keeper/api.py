@@ -3,6 +3,7 @@
 import contextlib
 import os
 import select
+import signal
 import socket
 import subprocess
 import threading
@@ -34,11 +35,12 @@ class Server:
         self._waiting.register(self._listener, select.POLLIN)
         threading.Thread(target=self._supervise, daemon=True).start()
 
-    def _run(self) -> None:
+    def _run(self) -> bool:
+        """Returns whether the process was killed, as it may be when the job is short of memory."""
         fd = self._listener.fileno()
         with _lock:
             if self not in _servers.values():
-                return
+                return False
             argv = [*self._request.argv, str(fd)]
             self._process = process = subprocess.Popen(
                 argv, env=self._request.env, stdin=subprocess.PIPE, pass_fds=[fd]
@@ -46,12 +48,13 @@ class Server:
         # The keeper may have been bound to the CPUs of the task that started it.
         with contextlib.suppress(OSError):
             os.sched_setaffinity(process.pid, range(os.cpu_count() or 1))
-        process.wait()
+        return process.wait() == -signal.SIGKILL
 
     def _supervise(self) -> None:
         while self._waiting.poll():
             try:
-                self._run()
+                if self._run():
+                    continue
             except OSError:
                 traceback.print_exc()
             # If it can't start, these clients would wait for good.

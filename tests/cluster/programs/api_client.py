@@ -4,6 +4,7 @@ import concurrent.futures
 import contextlib
 import io
 import json
+import logging
 import os
 import signal
 import socket
@@ -172,7 +173,8 @@ def swe_bench():
 def mini_swe_agent():
     from minisweagent.environments.docker import DockerEnvironment
 
-    environment = DockerEnvironment(image="lab/debian", cwd="/testbed", env={"PAGER": "cat"})
+    quiet = logging.getLogger("quiet")
+    environment = DockerEnvironment(image="lab/debian", cwd="/testbed", env={"PAGER": "cat"}, logger=quiet)
     assert environment.execute({"command": "echo $PAGER > note"})["returncode"] == 0
     result = environment.execute({"command": "pwd; cat note; exit 3"})
     assert (result["output"], result["returncode"]) == ("/testbed\ncat\n", 3)
