@@ -140,6 +140,13 @@ def either(request):
 
 
 @pytest.fixture
+def without_docker():
+    driving.service("stop", "dockerd")
+    yield
+    driving.service("start", "dockerd")
+
+
+@pytest.fixture
 def own_images():
     """For a test whose users leave images."""
     yield

@@ -40,13 +40,6 @@ docker container prune -f | grep -c '^[0-9a-f]\{64\}$'; docker ps -aq
 """
 
 
-@pytest.fixture
-def without_docker():
-    driving.service("stop", "dockerd")
-    yield
-    driving.service("start", "dockerd")
-
-
 def test_dockers_command_gives_dockers_results(alone, docker):
     ours = alone.job(WITH_OUR_SOCKET + COMMANDS)
     assert len(ours) > 30 and ours == docker.job(COMMANDS)

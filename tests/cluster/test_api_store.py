@@ -1,7 +1,6 @@
 """Archives, images, volumes, networks and builds in Docker's API, and the clients that need them."""
 
 import pytest
-from lab import driving
 
 # It has docker-py.
 PYTHON = "/opt/sdocker/bin/python"
@@ -82,13 +81,6 @@ with Network() as network:
         print(other.exec("/busybox wget -qO- web").output.decode())
         print(other.exec(["docker", "exec", web.get_container_id(), "cat", "/www/index.html"]).output.decode())
 """
-
-
-@pytest.fixture
-def without_docker():
-    driving.service("stop", "dockerd")
-    yield
-    driving.service("start", "dockerd")
 
 
 def test_dockers_command_gives_dockers_results(alone, docker):
