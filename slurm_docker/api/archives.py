@@ -2,11 +2,11 @@
 
 import base64
 import contextlib
-import dataclasses
 import json
 from typing import Any
 
 from ..common import streams, workers
+from ..common.frozen import replace
 from ..files import copying
 from ..files.container import ContainerFiles
 from ..files.trees import Description
@@ -53,7 +53,7 @@ def read(request: Request, container: str) -> Answer:
             headers.update(_stat_header(described))
             yield from archive
 
-    return dataclasses.replace(answers.archive(chunks()), headers=headers)
+    return replace(answers.archive(chunks()), headers=headers)
 
 
 @route("PUT", "/containers/{id}/archive")

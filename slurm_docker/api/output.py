@@ -1,7 +1,6 @@
 """What a client follows of containers: logs, attach, stats and events."""
 
 import contextlib
-import dataclasses
 import datetime
 import json
 import os
@@ -13,6 +12,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from ..common.errors import NotFound
+from ..common.frozen import replace
 from ..keeper.logs import SECOND, Line
 from ..wire import operations as op
 from ..wire import schema
@@ -34,7 +34,7 @@ def _nanoseconds(request: Request, name: str) -> int:
 def _log(request: Request, wanted: op.ReadLogs, since: int, until: int) -> Iterator[tuple[bytes, int]]:
     """The keeper takes only whole seconds, so the rest is done here by the lines' stamps, which sort as text."""
     first, last = (Line(moment, 0, b"").stamped() for moment in (since, until))
-    exact = dataclasses.replace(wanted, timestamps=True, since=since // SECOND, until=-(-until // SECOND))
+    exact = replace(wanted, timestamps=True, since=since // SECOND, until=-(-until // SECOND))
     for data, stream in node.Watched(request.peer).follow(exact):
         stamp = data[: len(first)]
         if first <= stamp and not (until and last < stamp):

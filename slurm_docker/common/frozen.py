@@ -1,6 +1,7 @@
-"""The little of `dataclasses` that the classes on a task's start path need. All other code uses the real one.
+"""The little of `dataclasses` that the frozen classes on the start path of a task or a keeper need.
 
-That one imports `inspect` and compiles code for each class: see docs/performance.md. Type checkers see the real one.
+Its `replace` takes the real one's classes too, but not the other way round. The real one imports `inspect` and
+compiles code for each class: see docs/performance.md. Type checkers see the real one.
 """
 
 from typing import TYPE_CHECKING, Any

@@ -1,7 +1,6 @@
 """Adds a kept container's latest changes to its image. The keeper runs this, and gives it their list."""
 
 import contextlib
-import dataclasses
 import itertools
 import os
 import sys
@@ -9,6 +8,7 @@ import time
 from collections.abc import Iterator, Sequence
 
 from ..common.errors import SdockerError
+from ..common.frozen import replace
 from ..images import cuts, kept, lasting, places, writing
 from ..images.index import Stored
 from ..images.layering import Member
@@ -62,9 +62,9 @@ def save(directory: str, pin: str, is_last: bool) -> None:
         with contextlib.closing(ContainerFiles(record.id, "read")) as files:
             files.skips_missing = not is_last
             image = writer.add_layer(below, with_layer(below.config(), NOTE, ""), lambda: _layer(files, listed))
-        record = dataclasses.replace(record, image=image.entry.id, saved=began, job=0 if is_last else record.job)
+        record = replace(record, image=image.entry.id, saved=began, job=0 if is_last else record.job)
         kept.update(directory, pin, record)
         wanted = {entry[1:] for entry in listed if entry[:1] != DELETED and not is_last}
         _report_saved(wanted - {*map(os.fsencode, files.read_names)})
-        kept.update(directory, pin, dataclasses.replace(record, image=_merged(writer, image, record).entry.id))
+        kept.update(directory, pin, replace(record, image=_merged(writer, image, record).entry.id))
     kept.free_earlier(directory)

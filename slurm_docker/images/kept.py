@@ -1,7 +1,6 @@
 """Kept containers in a store. Each has a record, and an image that has its files as they were at its last save."""
 
 import contextlib
-import dataclasses
 import os
 import re
 
@@ -100,8 +99,8 @@ def info(directory: str) -> ContainerInfo:
     except SdockerError:
         raise NotFound(f"{record.name} was last run by another release", "start it once to describe it") from None
     plan = replace(shown.plan, image=replace(shown.plan.image, id=record.image))
-    shown = dataclasses.replace(shown, plan=plan, pid=0)
+    shown = replace(shown, plan=plan, pid=0)
     if record.job and not lasting.users(directory):
         ended = configs.stamp(record.saved).replace("Z", "+00:00")
-        return dataclasses.replace(shown, state="exited", status=KILLED, ended=ended)
+        return replace(shown, state="exited", status=KILLED, ended=ended)
     return shown

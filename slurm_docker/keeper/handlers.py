@@ -1,7 +1,6 @@
 """One handler for each of wire/operations.py's requests. Each returns the type that its request names."""
 
 import contextlib
-import dataclasses
 import math
 import os
 import queue
@@ -54,7 +53,7 @@ def list_containers(context: Context, request: op.ListContainers) -> tuple[op.Co
 
 def inspect_container(context: Context, request: op.InspectContainer) -> op.ContainerInfo:
     container = context.job.find(request.name)
-    return dataclasses.replace(container.info(), settings=container.record.settings)
+    return replace(container.info(), settings=container.record.settings)
 
 
 def wait_container(context: Context, request: op.WaitContainer) -> int:

@@ -5,7 +5,6 @@ files/saving.py does the writing, in a process of its own.
 """
 
 import contextlib
-import dataclasses
 import os
 import random
 import signal
@@ -95,12 +94,12 @@ class Keeping:
             lasting.unpin(self._pin)
 
     def _note(self, **changes: object) -> None:
-        record = dataclasses.replace(kept.read(self._directory), **changes)  # type: ignore[arg-type]
+        record = replace(kept.read(self._directory), **changes)  # type: ignore[arg-type]
         kept.update(self._directory, self._pin, record)
 
     def _shown(self, container: Container) -> ContainerInfo:
         created = schema.dump(self.record.shown).get("created") or container.record.created
-        return dataclasses.replace(container.info(), created=created, settings=container.record.settings)
+        return replace(container.info(), created=created, settings=container.record.settings)
 
     def _warn(self, text: str) -> None:
         self._context.connection.send(protocol.Progress(f"warning: {text}", is_warning=True))
@@ -213,7 +212,7 @@ class Keeping:
             if self._saver and self._is_merging():
                 os.killpg(self._saver.pid, signal.SIGKILL)
                 self._saver.wait()
-            self._note(shown=dataclasses.replace(self._shown(container), state="exited", ended=now()))
+            self._note(shown=replace(self._shown(container), state="exited", ended=now()))
             size, changes = self._unsaved(container)
             with changes:
                 if size < 0:

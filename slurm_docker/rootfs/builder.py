@@ -7,11 +7,11 @@ import socket
 import stat
 import struct
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from ..common import kernel, syscalls
 from ..common.errors import SdockerError
 from ..common.forks import Answer, doing
+from ..common.frozen import dataclass
 from ..plan.model import Plan
 from ..wire.helpers import Attachment, DriverSetup
 from ..wire.operations import Trace

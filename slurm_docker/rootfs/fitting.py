@@ -9,11 +9,11 @@ import glob
 import os
 import stat
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import IO
 
 from ..common.errors import SdockerError
 from ..common.forks import doing
+from ..common.frozen import dataclass
 from ..common.units import is_within
 from ..plan import accounts, libraries, singularity
 from ..plan.command import DEFAULT_PATH

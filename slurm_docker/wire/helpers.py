@@ -1,7 +1,6 @@
 """What is known of the driver: the node's GPUs, and what goes into a container for them."""
 
-from dataclasses import dataclass, field
-
+from ..common.frozen import dataclass, field
 from .values import Gpu, Mount
 
 

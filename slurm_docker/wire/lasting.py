@@ -7,7 +7,7 @@ kept/NAME/images/     An empty directory for each image that it needs, named by 
 */NAME/pins/          A link for each container that is using it, named JOB.CLUSTER.ID. Its text starts with the node.
 """
 
-from dataclasses import dataclass
+from ..common.frozen import dataclass
 
 # The process of a save prints the paths that it has missed, each with a NUL, and then this.
 SAVED = b"saved"

@@ -1,9 +1,9 @@
 """The requests other than `run`. Each class names the type of its result, and has a handler in keeper/handlers.py."""
 
 import typing
-from dataclasses import dataclass, field
 from typing import Annotated, Any, Generic, Literal, TypeVar
 
+from ..common.frozen import dataclass, field
 from .helpers import DriverSetup
 from .run import Description, Settings, TaskView
 from .values import Gpu, IdMaps, Link, Metadata, Port, Selection

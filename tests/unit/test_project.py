@@ -98,3 +98,9 @@ def test_a_package_imports_what_its_docstring_says(package):
     # admin's GPU test calls the driver, as the user.
     only_in = {"docker": ["direct", "images"], "pynvml": ["devices"], "ctypes": ["common", "admin", "helper"]}
     assert [name for name in names if package not in only_in.get(name, [package])] == []
+
+
+def test_nothing_uses_the_standard_replace():
+    """It refuses the classes of common/frozen.py, and a type checker can't tell."""
+    uses = re.compile(r"dataclasses\.replace|^from dataclasses import .*replace", re.MULTILINE)
+    assert [path.name for path in (TOP / "slurm_docker").rglob("*.py") if uses.search(path.read_text())] == []
