@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping, Sequence
 
 from ...common import delegation
-from ...common.errors import SdockerError
+from ...common.errors import SdockerError, tell
 from ...common.frozen import replace
 from ...common.units import clean_path
 from ...devices import observe
@@ -14,7 +14,7 @@ from ...keeper import client
 from ...mpi import wiring
 from ...plan.command import Command
 from ...rootfs import sources
-from ...task import run
+from ...task import run, surroundings
 from ...wire.run import GpuChoice, Process, RunRequest
 from ...wire.values import Metadata, Mount, Networking
 from .. import mount_syntax, narrowing, values
@@ -34,6 +34,11 @@ if [ -x "$wanted" ]; then exec "$wanted" "$@"; fi
 if [ -x /bin/bash ]; then export SHELL=/bin/bash; exec /bin/bash --norc "$@"; fi
 export SHELL=/bin/sh; exec /bin/sh "$@"
 """
+# These shape a container, so they can't hold for a command that joins one.
+SETTLED = (
+    *("--home", "--no-home", "--no-mount", "--scratch", "--workdir", "--contain", "--fakeroot", "--writable"),
+    *("--writable-tmpfs", "--nv", "--rocm", "--ipc", "--dns", "--hostname", "--cpus", "--memory", "--pids-limit"),
+)
 NO_UMASK = 0o022
 
 
@@ -104,9 +109,9 @@ def _with_mounts(request: RunRequest, options: Options, asked: Sequence[Mount]) 
     taken = [clean_path(mount.target) for mount in asked]
     usual = [mount for mount in mounts.usual(options, home, without, here) if clean_path(mount.target) not in taken]
     usual = [mount for mount in usual if mount is home or mount.target != home.target or home not in usual]
-    chosen = [*filter(mount_syntax.has_effect, asked), *usual]
+    chosen = [*filter(mount_syntax.has_effect, asked), *filter(mounts.is_allowed, usual)]
     if "cwd" not in without:
-        chosen += mounts.of_directory(here, chosen)
+        chosen += filter(mounts.is_allowed, mounts.of_directory(here, chosen))
     request = replace(
         request,
         mounts=tuple(chosen),
@@ -144,6 +149,8 @@ def _new(request: RunRequest, options: Options, text: str) -> RunRequest:
 
 def _joining(request: RunRequest, options: Options, asked: Sequence[Mount], name: str) -> RunRequest:
     """The keeper refuses a mount that the instance lacks. A command gets the GPUs that both it and the task have."""
+    if settled := [name for name in SETTLED if options.last(name) not in ("", "false")]:
+        tell(f"warning: going on without {', '.join(settled)}: an instance gets those when it starts")
     here = request.task.directory
     workdir = request.workdir
     if not workdir:
@@ -187,6 +194,10 @@ def build(
     if not options.on("--cleanenv"):
         defaults = wiring.variables(host, command.arguments)
         command = replace(command, defaults={name: defaults[name] for name in defaults if name.startswith("PMIX_")})
+    if request.image:
+        # Where Apptainer mounts /etc/localtime, the node's zone becomes a default.
+        request, zoned = surroundings.provided(request, Command(), {})
+        command = replace(command, defaults=zoned.defaults | command.defaults)
     cpuset = narrowing.cpuset(options.last("--cpuset-cpus"))
     process = Process(command.arguments, command.entrypoint, command.env, cpuset=cpuset, creatable=creatable)
     return run.ContainerSpec(request, command, process)

@@ -106,7 +106,7 @@ ACTION = [
     ),
 ]
 INSTANCE = [
-    *ACTION,
+    *(flag for flag in ACTION if flag.name != "--no-pid"),
     Flag("--pid-file", "FILE", "honoured", "write the instance's pid to this file"),
     *_flags("refused", "an instance runs only its script", "--boot", "--dmtcp-launch=", "--dmtcp-restart="),
 ]
@@ -224,8 +224,8 @@ def _add_variables(options: Options, verb: str, host: Mapping[str, str]) -> None
     for flag in TABLES[verb]:
         given = [name for name in _variables_of(flag, verb) if host.get(name, "").strip()]
         if flag.name in ADDING:
-            # APPTAINER_X hides SINGULARITY_X.
-            used = [name for name in given if name.replace(*reversed(PREFIXES)) not in {*given} - {name}]
+            hidden = [f"SINGULARITY_{name.partition('_')[2]}" for name in given if name.startswith("APPTAINER_")]
+            used = [name for name in given if name not in hidden]
             options[flag.name] = [*options.all(flag.name), *(host[name] for name in used)]
         elif given and flag.name not in options:
             text = host[given[0]]

@@ -3,7 +3,7 @@
 import contextlib
 import json
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from ...common.errors import SdockerError
@@ -45,18 +45,12 @@ def _check_free(path: str, options: Options) -> None:
         raise SdockerError(f"{path} is a directory, and no sandbox that --force could replace", "name another")
 
 
-@contextlib.contextmanager
-def _moved_aside(path: str) -> Iterator[None]:
-    """What is at the path goes only once the new image is there."""
-    if not os.path.lexists(path):
-        yield
-        return
-    os.rename(path, old := f"{os.path.dirname(path)}/.sdocker-{os.urandom(6).hex()}")
-    try:
-        yield
-    except BaseException:
-        os.rename(old, path)
-        raise
+def _replace(path: str, write: Callable[[str], None]) -> None:
+    """For where a directory is the old image or the new one. The old one goes only once the new one is whole."""
+    fresh = f"{os.path.dirname(path)}/.sdocker-{os.urandom(6).hex()}"
+    write(fresh)
+    os.rename(path, old := f"{fresh}.old")
+    os.rename(fresh, path)
     if os.path.isdir(old) and not os.path.islink(old):
         apptainer_files.remove_directory(old)
     else:
@@ -75,11 +69,10 @@ def _write(verb: str, options: Options, path: str, source: str, is_quiet: bool) 
     if source.startswith(actions.REGISTRY):
         known.pull(name)
     image = known.readable(name)
-    if not options.on("--sandbox") and not os.path.isdir(path):
-        apptainer_files.write_sif(image, path)
-        return
     write = apptainer_files.write_sandbox if options.on("--sandbox") else apptainer_files.write_sif
-    with _moved_aside(path):
+    if options.on("--force") and (os.path.isdir(path) or (options.on("--sandbox") and os.path.lexists(path))):
+        _replace(path, lambda fresh: write(image, fresh))
+    else:
         write(image, path)
 
 

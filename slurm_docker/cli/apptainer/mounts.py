@@ -8,6 +8,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from ...common.errors import SdockerError, tell
 from ...common.frozen import replace
 from ...common.units import clean_path, is_within
+from ...plan.mounts import source_refusal
+from ...wire import config
 from ...wire.values import Mount
 from .. import mount_syntax, values
 from ..options import Options, boolean
@@ -143,6 +145,16 @@ def of_directory(here: str, mounts: Sequence[Mount]) -> list[Mount]:
         if not any(mount.source == mount.target and is_within(path, mount.target) for mount in mounts):
             break
     return []
+
+
+def is_allowed(mount: Mount) -> bool:
+    """A default mount that the site's policy refuses is left out, and the command must not start in its place."""
+    if mount.kind != "bind" or mount.origin != "default":
+        return True
+    refusal = source_refusal(os.path.realpath(mount.source), mount.origin, config.read())
+    if refusal and mount.source not in ("/tmp", "/var/tmp"):
+        tell(f"warning: {mount.source} is not mounted: this site's policy does not allow it")
+    return not refusal
 
 
 def start(options: Options, here: str, own_home: str, mounts: Sequence[Mount]) -> str:
