@@ -61,7 +61,7 @@ def _of_file(path: str, host: Mapping[str, str]) -> dict[str, str]:
         raise SdockerError(f"can't read --env-file {path}: {error.strerror}", "check its path") from None
     env: dict[str, str] = {}
     position = 0
-    while (gap := assignments.NOTHING.match(text, position)) and (position := gap.end()) < len(text):
+    while (gap := re.compile(assignments.NOTHING).match(text, position)) and (position := gap.end()) < len(text):
         try:
             if not (found := ASSIGNMENT.match(text, position)) or "\0" in found[2]:
                 raise assignments.NeedsShell
