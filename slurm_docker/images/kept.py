@@ -78,7 +78,8 @@ def free_earlier(directory: str) -> None:
 def in_use(directory: str) -> SdockerError:
     by = ", ".join(map(str, lasting.users(directory))) or "a job"
     name = os.path.basename(directory)
-    return lasting.InUse(f"the kept container {name} is in use by {by}", "stop it there, or end that job")
+    hint = "end that job, or give the command there: srun --jobid=JOB --overlap sdocker ..."
+    return lasting.InUse(f"the kept container {name} is in use by {by}", hint)
 
 
 def remove(directory: str) -> None:

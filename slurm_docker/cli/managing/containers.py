@@ -129,11 +129,13 @@ def wait(containers: tuple[str, ...]) -> None:
     """Wait for containers to end, and print their exit statuses."""
 
     def print_status(name: str) -> None:
-        ended = kept.stopped(name)
-        if ended and ended.state == "exited":
-            click.echo(ended.status)
-        else:
+        try:
             click.echo(kept.ask_about(name, op.WaitContainer(name)))
+        except NotFound:
+            ended = kept.stopped(name)
+            if not ended or ended.state != "exited":
+                raise
+            click.echo(ended.status)
 
     sys.exit(not output.for_each(containers, print_status))
 

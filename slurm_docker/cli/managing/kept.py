@@ -4,7 +4,7 @@ import contextlib
 import os
 from typing import TypeVar
 
-from ...common.errors import NotFound, OutsideJob, SdockerError, suggest, tell
+from ...common.errors import NotFound, NotRunning, OutsideJob, SdockerError, suggest, tell
 from ...images import kept, lasting, volumes
 from ...wire import operations as op
 from ...wire.files import Unreadable
@@ -55,6 +55,8 @@ def stopped(name: str) -> op.ContainerInfo | None:
 
 def explain(error: NotFound | OutsideJob, name: str) -> SdockerError:
     """Returns a better error for a name that no keeper knows, if that is a kept container's or is close to one."""
+    if isinstance(error, NotRunning):
+        return error
     if found := stopped(name):
         hint = f"`sdocker start {found.name}` starts it in a job; `sdocker commit {found.name} IMAGE` gets its files"
         return NotFound(f"the kept container {found.name} is not running", hint)
