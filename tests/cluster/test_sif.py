@@ -4,7 +4,7 @@ import shlex
 import shutil
 
 import pytest
-from lab import build, nodes
+from lab import build, nodes, overrides
 
 from slurm_docker.images import sif
 
@@ -192,3 +192,12 @@ def test_a_directory_that_is_written_in_place_gets_only_the_commands_changes(eit
     """
     assert either.job(script) == [either.name, "set"]
     assert either.read("tree/etc/passwd") == passwd
+
+
+@pytest.mark.slow
+def test_without_fuse_a_sif_file_and_a_data_image_are_unpacked(user):
+    make_sif(user)
+    make_data(user)
+    run = "sdocker run --mount type=image,src=data.sqsh,dst=/data --entrypoint '' bio.sif"
+    with overrides.replaced("/dev/fuse", None):
+        assert user.job(f"{run} {SHOW}; {run} cat /data/a") == [SHOWN, "a"]
