@@ -12,6 +12,10 @@ TAR = "application/x-tar"
 Chunks = Generator[bytes, None, None]
 
 
+def error_line(error: SdockerError) -> bytes:
+    return http.json_line({"errorDetail": {"message": http.words(error)}, "error": http.words(error)})
+
+
 def _after(first: bytes, rest: Chunks, reports: bool) -> Chunks:
     with contextlib.closing(rest):
         try:
@@ -19,7 +23,7 @@ def _after(first: bytes, rest: Chunks, reports: bool) -> Chunks:
         except SdockerError as error:
             if not reports:
                 raise
-            yield http.json_line({"errorDetail": {"message": http.words(error)}, "error": http.words(error)})
+            yield error_line(error)
 
 
 def archive(chunks: Chunks) -> Stream:

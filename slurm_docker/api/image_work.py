@@ -96,9 +96,7 @@ def prune_build_cache() -> Iterator[bytes]:
 
 
 def load() -> Iterator[bytes]:
-    # The client sends the whole archive before it reads.
-    lines = [*transfers.load(Library(), "")]
-    return (line({"stream": f"{text}\n"}) for text in lines)
+    return (line({"stream": f"{text}\n"}) for text in transfers.load(Library(), ""))
 
 
 def save(images: Sequence[str]) -> Iterator[bytes]:

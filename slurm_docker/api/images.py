@@ -17,12 +17,16 @@ from ..wire import sdockerd
 from ..wire.values import Login
 from . import answers, http, image_work, node, views
 from .body import Fields
-from .http import Answer, BadRequest, Forbidden, Request, Response, Routes, Unserved
+from .http import Answer, BadRequest, Forbidden, Request, Response, Routes, Stream, Unserved
 from .system import STORAGE_DRIVER
 
 Filters = Mapping[str, Sequence[str]]
 FILTERS = ("reference", "dangling", "label", "label!", "before", "since", "until")
 PRUNE_FILTERS = ("dangling", "label", "label!", "until")
+# Docker's `inspect` has these even if the image's config lacks them.
+EMPTY_CONFIG = {"User": "", "WorkingDir": ""} | dict.fromkeys(
+    ("Env", "Cmd", "Entrypoint", "Volumes", "Labels", "OnBuild")
+)
 MISSING_IN_REGISTRY = re.compile(r"manifest unknown|not found|name unknown|denied", re.IGNORECASE)
 
 route = Routes()
@@ -163,6 +167,7 @@ def inspect(_: Request, name: str) -> Answer:
     described, _steps = _describe(name)
     rows = [row for row in Library(quiet=True).listing() if row.id == described["Id"]]
     usual = {"Parent": "", "DockerVersion": "", "VirtualSize": described["Size"], "Metadata": {}}
+    described["Config"] = EMPTY_CONFIG | described["Config"]
     return described | _names(rows) | usual | {"GraphDriver": {"Name": STORAGE_DRIVER, "Data": None}}
 
 
@@ -267,7 +272,11 @@ def save(_: Request, name: str) -> Answer:
 
 @route("POST", "/images/load")
 def load(request: Request) -> Answer:
-    return answers.progress(workers.output(image_work.load, given=request.body))
+    """As in Docker, a failure is a line of the answer, and not its status."""
+    try:
+        return Stream([*workers.output(image_work.load, given=request.body)])
+    except SdockerError as error:
+        return Stream([answers.error_line(error)])
 
 
 @route("POST", "/auth")

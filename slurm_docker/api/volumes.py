@@ -8,7 +8,7 @@ from ..plan.mounts import check_volume_name
 from ..wire import operations as op
 from . import answers, images, node, views
 from .body import Fields
-from .http import Answer, BadRequest, Request, Response, Routes, Unserved
+from .http import Answer, BadRequest, Request, Response, Routes
 
 route = Routes()
 
@@ -25,7 +25,7 @@ def create(request: Request) -> Answer:
     name, driver, labels = body.text("Name"), body.text("Driver"), body.text_table("Labels")
     body.finish()
     if driver not in ("", "local"):
-        raise Unserved(f"the volume driver {driver[:80]}")
+        raise NotFound(f"the volume driver {driver[:80]} is not found", "there is only local")
     if name:
         with answers.refusing(BadRequest):
             check_volume_name(name)

@@ -66,7 +66,7 @@ def refusals():
     assert "from a URL" in refusal(client.api.import_image_from_url, "http://node1:5000/any.tar")
     assert "store for all jobs" in refusal(client.images.prune, {"dangling": False})
     assert refusal(client.images.get, "UPPER").startswith("400 invalid reference format")
-    assert refusal(client.images.load, b"nonsense").startswith("500 the input is not an image")
+    assert "is not an image" in next(client.api.load_image(b"nonsense"))["error"]
     build = {"fileobj": io.BytesIO(b"FROM lab/busybox")}
     assert "squash" in refusal(client.images.build, squash=True, **build)
     assert "can't be built in this job" in refusal(client.images.build, **build)
@@ -100,6 +100,8 @@ def builds():
     image, _ = client.images.build(fileobj=io.BytesIO(text.encode()), **options)
     assert (image.tags, image.labels) == (["built:latest"], {"by": "py"})
     assert client.containers.run("built", "cat /version", network_mode="none").decode() == f"{name}\na word\n"
+    lines = [*client.api.build(fileobj=io.BytesIO(b"FROM built"), tag="again", decode=True)]
+    assert lines[-1] == {"stream": "Successfully tagged again:latest\n"}
     lines = [*client.api.build(fileobj=io.BytesIO(b"FROM built\nRUN exit 3"), decode=True)]
     assert "exit code: 3" in lines[-1]["error"], lines
 

@@ -1,0 +1,32 @@
+"""A function that runs in a new Python gives its output and its errors to the caller, and ends when they stop."""
+
+import os
+
+import pytest
+
+from slurm_docker.api import image_work
+from slurm_docker.common import workers
+from slurm_docker.common.errors import NotFound, SdockerError
+from slurm_docker.common.streams import file_entry
+
+
+def test_an_error_keeps_its_kind_and_its_hint(tmp_path, monkeypatch):
+    monkeypatch.setenv("SDOCKER_STORE", str(tmp_path))
+    with pytest.raises(NotFound, match="No such image: absent") as caught:
+        workers.result(image_work.remove, "absent", False)
+    assert "sdocker images" in caught.value.hint
+
+
+def test_a_fault_is_an_error_with_no_traceback():
+    with pytest.raises(SdockerError, match=r"^file_entry failed: TypeError"):
+        workers.result(file_entry)
+
+
+def test_closing_the_output_ends_the_worker(tmp_path, monkeypatch):
+    source = "import os, time\ndef idle():\n    yield str(os.getpid()).encode()\n    time.sleep(600)"
+    (tmp_path / "idling.py").write_text(source)
+    monkeypatch.syspath_prepend(tmp_path)
+    chunks = workers.output(__import__("idling").idle)
+    pid = int(next(chunks))
+    chunks.close()
+    assert not os.path.exists(f"/proc/{pid}")
