@@ -118,6 +118,18 @@ def _build(request: Request, words: list[str], context: IO[bytes]) -> answers.Ch
         yield http.json_line({"stream": f"{TAGGED} {references.parse(name).short}\n"})
 
 
+def _spool(body: Iterator[bytes], file: IO[bytes]) -> None:
+    """buildx takes a plain archive for a Dockerfile if it starts with a PAX header, as docker-py's does."""
+    start = b""
+    while len(start) < 6 and (chunk := next(body, b"")):
+        start += chunk
+    if start.startswith(COMPRESSED):
+        file.writelines(itertools.chain([start], body))
+        return
+    with gzip.GzipFile("", "wb", compresslevel=0, fileobj=file) as wrapped:
+        wrapped.writelines(itertools.chain([start], body))
+
+
 @route("POST", "/build")
 def build(request: Request) -> Answer:
     words = _words(request)

@@ -63,7 +63,7 @@ def usage(request: Request) -> Answer:
     if "image" in kinds:
         found |= {"LayersSize": cleaning.usage(store).size, "Images": images.summaries({})}
     if "container" in kinds:
-        found["Containers"] = [*map(views.summary, node.ask(op.ListContainers(ended_too=True)))]
+        found["Containers"] = [views.summary(each) for each in node.ask(op.ListContainers(ended_too=True))]
     if "volume" in kinds:
         found["Volumes"] = [each | {"UsageData": {"Size": -1, "RefCount": -1}} for each in volumes.listing(store, {})]
     return found

@@ -1,11 +1,9 @@
 """The outside programs that unpack and pack images."""
 
 import contextlib
-import functools
 import os
 import re
 import shutil
-import signal
 import subprocess
 import sys
 import threading
@@ -51,9 +49,9 @@ def require(name: str) -> str:
     return program
 
 
-def _feed(pipe: IO[bytes], chunks: Iterable[bytes], failures: list[BaseException]) -> None:
+def feed(pipe: IO[bytes], chunks: Iterable[bytes], failures: list[BaseException]) -> None:
     try:
-        with contextlib.suppress(BrokenPipeError), pipe:
+        with contextlib.suppress(BrokenPipeError, ConnectionResetError), pipe:
             for chunk in chunks:
                 pipe.write(chunk)
     except BaseException as error:
@@ -67,14 +65,9 @@ def run(argv: Sequence[str], hint: str, given: Iterable[bytes] = (), **options: 
 
 
 def output(
-    argv: Sequence[str],
-    hint: str,
-    given: Iterable[bytes] = (),
-    fatal: str = "",
-    ending: int = signal.SIGKILL,
-    **options: Any,
+    argv: Sequence[str], hint: str, given: Iterable[bytes] = (), fatal: str = "", **options: Any
 ) -> Generator[bytes, None, None]:
-    """Yields what the program prints when it is fed `given`. Closing the generator sends it `ending`.
+    """Yields what the program prints when it is fed `given`. Closing the generator ends the program.
 
     A complaint that matches the pattern `fatal` counts as a failure, whatever the program's status is.
     """
@@ -82,14 +75,14 @@ def output(
     with open(os.memfd_create("errors"), "w+b") as errors:
         pipe = subprocess.PIPE
         process = subprocess.Popen([require(argv[0]), *argv[1:]], stdin=pipe, stdout=pipe, stderr=errors, **options)
-        feeder = threading.Thread(target=_feed, args=(process.stdin, given, failures), daemon=True)
+        feeder = threading.Thread(target=feed, args=(process.stdin, given, failures), daemon=True)
         feeder.start()
         assert process.stdout
         try:
             with process.stdout:
-                yield from iter(functools.partial(os.read, process.stdout.fileno(), streams.CHUNK), b"")
+                yield from streams.chunks_of(process.stdout)
         except BaseException:
-            process.send_signal(ending)
+            process.kill()
             process.wait()
             raise
         feeder.join()

@@ -1,18 +1,67 @@
-"""Calls a function in a new Python, for work that changes its process, or that a threaded server must not do itself."""
+"""Calls a function in a process of its own, for work that changes its process, which a threaded server must not do.
 
+Starting Python takes longer than most of that work. So each module of such functions gets one lasting process with
+no threads, which has imported it and forks a worker for each call. It ends with the caller's process.
+"""
+
+import atexit
+import contextlib
 import importlib
 import json
 import os
 import signal
+import socket
+import subprocess
 import sys
+import threading
 from collections.abc import Callable, Generator, Iterable, Sequence
+from types import ModuleType
 from typing import Any
 
-from . import errors
+from . import errors, programs, streams
 from .errors import SdockerError
 
-CHILD = f"import sys; sys.path[:] = sys.argv[2:]; from {__name__} import serve; serve(int(sys.argv[1]))"
+MAIN = f"import sys; sys.path[:] = sys.argv[2:]; from {__name__} import serve; serve(sys.argv[1])"
+MAX_FDS = 8
 Work = Callable[..., Iterable[bytes]]
+
+
+class _Forker:
+    def __init__(self, module: str) -> None:
+        self.requests, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        argv = [sys.executable, "-I", "-S", "-Xutf8", "-c", MAIN, module, *filter(None, sys.path)]
+        with theirs:
+            self.process = subprocess.Popen(argv, stdin=theirs, stdout=subprocess.DEVNULL)
+        atexit.register(self.end)
+
+    def end(self) -> None:
+        self.requests.close()
+        self.process.wait()
+
+
+_lock = threading.Lock()
+_forkers: dict[str, _Forker] = {}
+
+
+def _fork(module: str, fds: Sequence[int]) -> None:
+    with _lock:
+        if module not in _forkers or _forkers[module].process.poll() is not None:
+            _forkers[module] = _Forker(module)
+        socket.send_fds(_forkers[module].requests, [b" "], fds)
+
+
+def _lost() -> SdockerError:
+    return SdockerError("a worker of sdocker's was killed", "check the job's memory, and try again")
+
+
+def _start(work: Work, arguments: Sequence[Any], channel: socket.socket) -> int:
+    """Returns the worker's pidfd."""
+    with contextlib.suppress(ConnectionError):
+        channel.sendall(line([work.__name__, arguments]))
+        for pidfd in socket.recv_fds(channel, 1, 1)[1]:
+            os.set_inheritable(pidfd, False)
+            return pidfd
+    raise _lost()
 
 
 def output(
@@ -20,23 +69,36 @@ def output(
 ) -> Generator[bytes, None, None]:
     """Yields what `work` yields, and raises its errors. Closing the generator ends the worker.
 
-    The arguments travel as JSON, and not on a command line, which others can read. `given` is the worker's stdin.
+    `work` gets the descriptors and then the arguments, which travel as JSON. `given` is its stdin.
     """
-    from . import programs
-
-    with open(os.memfd_create("order"), "w+b", 0) as note:
-        note.write(json.dumps([work.__module__, work.__name__, arguments]).encode())
-        note.seek(0)
-        argv = [sys.executable, "-I", "-S", "-Xutf8", "-c", CHILD, str(note.fileno()), *filter(None, sys.path)]
+    failures: list[BaseException] = []
+    with contextlib.ExitStack() as stack:
+        with contextlib.ExitStack() as theirs:
+            pairs = [socket.socketpair() for _ in range(3)]
+            channel, stdin, stdout = (stack.enter_context(ours) for ours, _ in pairs)
+            _fork(work.__module__, [*(theirs.enter_context(end).fileno() for _, end in pairs), *fds])
+        pidfd = _start(work, arguments, channel)
+        stack.callback(os.close, pidfd)
+        pipe = open(stdin.detach(), "wb")  # noqa: SIM115
+        feeder = threading.Thread(target=programs.feed, args=(pipe, given, failures), daemon=True)
+        feeder.start()
         try:
-            yield from programs.output(argv, "try again", given, ending=signal.SIGTERM, pass_fds=[note.fileno(), *fds])
-        except programs.Failed:
-            note.seek(0)
-            failure = note.read().partition(b"\n")[2]
-            if not failure:
-                raise
-            kind, message, hint = json.loads(failure)
-            raise getattr(errors, kind)(message, hint) from None
+            while chunk := stdout.recv(streams.CHUNK):
+                yield chunk
+        except BaseException:
+            with contextlib.suppress(ProcessLookupError):
+                signal.pidfd_send_signal(pidfd, signal.SIGTERM)
+            raise
+        feeder.join()
+        with channel.makefile("rb") as answer:
+            outcome = answer.readline()
+    if failures:
+        raise failures[0]
+    if not outcome:
+        raise _lost()
+    if failure := json.loads(outcome):
+        kind, message, hint = failure
+        raise getattr(errors, kind)(message, hint)
 
 
 def result(work: Work, *arguments: Any, given: Iterable[bytes] = (), fds: Sequence[int] = ()) -> Any:
@@ -48,18 +110,43 @@ def line(value: object) -> bytes:
     return json.dumps(value).encode() + b"\n"
 
 
-def serve(fd: int) -> None:
-    """This is the worker's main function. It notes a failure below its order."""
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+def _work(module: ModuleType, channel: socket.socket, stdin: int, stdout: int, *fds: int) -> None:
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    for number, fd in enumerate((stdin, stdout)):
+        os.dup2(fd, number)
+        os.close(fd)
+    # The old one takes its descriptor for a file in which it can seek.
+    sys.stdout = open(1, "w")  # noqa: SIM115
+    name, arguments = json.loads(channel.makefile("rb").readline())
+    pidfd = os.pidfd_open(os.getpid())
+    socket.send_fds(channel, [b" "], [pidfd])
+    os.close(pidfd)
+    try:
+        for chunk in getattr(module, name)(*fds, *arguments):
+            sys.stdout.buffer.write(chunk)
+            sys.stdout.buffer.flush()
+    except Exception as error:
+        known = error if isinstance(error, SdockerError) else SdockerError(f"{name} failed: {error!r}")
+        kind = next(each for each in type(known).__mro__ if each.__module__ == errors.__name__)
+        channel.sendall(line([kind.__name__, known.message, known.hint]))
+    else:
+        channel.sendall(line(None))
+
+
+def serve(name: str) -> None:
+    """This is the main function of the process that forks the workers. Its stdin brings their descriptors."""
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
-    with open(fd, "r+b", 0) as note:
-        module, name, arguments = json.loads(note.read())
-        try:
-            for chunk in getattr(importlib.import_module(module), name)(*arguments):
-                sys.stdout.buffer.write(chunk)
-                sys.stdout.buffer.flush()
-        except Exception as error:
-            known = error if isinstance(error, SdockerError) else SdockerError(f"{name} failed: {error!r}")
-            kind = next(each for each in type(known).__mro__ if each.__module__ == errors.__name__)
-            note.write(b"\n" + line([kind.__name__, known.message, known.hint]))
-            sys.exit(1)
+    module = importlib.import_module(name)
+    requests = socket.socket(fileno=0)
+    while fds := socket.recv_fds(requests, 1, MAX_FDS)[1]:
+        if os.fork() == 0:
+            try:
+                _work(module, socket.socket(fileno=fds[0]), *fds[1:])
+            finally:
+                os._exit(0)
+        for fd in fds:
+            os.close(fd)
+    os._exit(0)

@@ -1,6 +1,8 @@
-"""A function that runs in a new Python gives its output and its errors to the caller, and ends when they stop."""
+"""A function that runs in a worker gives its output and its errors to the caller, and ends when they stop."""
 
 import os
+import select
+import signal
 
 import pytest
 
@@ -22,11 +24,18 @@ def test_a_fault_is_an_error_with_no_traceback():
         workers.result(file_entry)
 
 
-def test_closing_the_output_ends_the_worker(tmp_path, monkeypatch):
+def test_closing_the_output_ends_the_worker_and_a_kill_is_an_error(tmp_path, monkeypatch):
     source = "import os, time\ndef idle():\n    yield str(os.getpid()).encode()\n    time.sleep(600)"
     (tmp_path / "idling.py").write_text(source)
     monkeypatch.syspath_prepend(tmp_path)
     chunks = workers.output(__import__("idling").idle)
     pid = int(next(chunks))
+    pidfd = os.pidfd_open(pid)
     chunks.close()
-    assert not os.path.exists(f"/proc/{pid}")
+    assert select.select([pidfd], [], [], 60)[0]
+    os.close(pidfd)
+
+    chunks = workers.output(__import__("idling").idle)
+    os.kill(int(next(chunks)), signal.SIGKILL)
+    with pytest.raises(SdockerError, match="was killed"):
+        next(chunks)
