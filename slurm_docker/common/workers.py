@@ -14,7 +14,7 @@ import socket
 import subprocess
 import sys
 import threading
-from collections.abc import Callable, Generator, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from types import ModuleType
 from typing import Any
 
@@ -64,6 +64,22 @@ def _start(work: Work, arguments: Sequence[Any], channel: socket.socket) -> int:
     raise _lost()
 
 
+def _end(pidfd: int) -> None:
+    with contextlib.suppress(ProcessLookupError):
+        signal.pidfd_send_signal(pidfd, signal.SIGTERM)
+
+
+def _whole_or_fatal(given: Iterable[bytes], pidfd: int) -> Iterator[bytes]:
+    """A worker must not take input that broke off for all of it. This closes the pidfd."""
+    try:
+        yield from given
+    except Exception:
+        _end(pidfd)
+        raise
+    finally:
+        os.close(pidfd)
+
+
 def output(
     work: Work, *arguments: Any, given: Iterable[bytes] = (), fds: Sequence[int] = ()
 ) -> Generator[bytes, None, None]:
@@ -80,14 +96,14 @@ def output(
         pidfd = _start(work, arguments, channel)
         stack.callback(os.close, pidfd)
         pipe = open(stdin.detach(), "wb")  # noqa: SIM115
+        given = _whole_or_fatal(given, os.dup(pidfd))
         feeder = threading.Thread(target=programs.feed, args=(pipe, given, failures), daemon=True)
         feeder.start()
         try:
             while chunk := stdout.recv(streams.CHUNK):
                 yield chunk
         except BaseException:
-            with contextlib.suppress(ProcessLookupError):
-                signal.pidfd_send_signal(pidfd, signal.SIGTERM)
+            _end(pidfd)
             raise
         feeder.join()
         with channel.makefile("rb") as answer:
