@@ -16,6 +16,7 @@ from ..common import workers
 from ..common.errors import SdockerError
 from ..images import logins
 from ..mpi.launcher import SELF
+from ..plan import references
 from ..wire import operations as op
 from . import answers, http, image_work, images, node
 from .body import Fields
@@ -30,6 +31,8 @@ UNSERVED = (
 )
 EMPTY = ("", "0", "null", "[]", "default")
 COMPRESSED = (b"\x1f\x8b", b"BZh", b"\xfd7zXZ\0", b"\x28\xb5\x2f\xfd")
+# Clients expect these lines last, after the ID.
+TAGGED = "Successfully tagged"
 
 route = Routes()
 
@@ -91,7 +94,7 @@ def _lines(process: "subprocess.Popen[bytes]", is_quiet: bool) -> Iterator[bytes
             said[found[1]] = found[2]
         elif found := re.match(r"ERROR: (.*)", text):
             said["cause"] = found[1]
-        if not is_quiet:
+        if not (is_quiet or text.startswith(TAGGED)):
             yield http.json_line({"stream": text})
     if process.wait():
         raise SdockerError(said["cause"]) if "cause" in said else SdockerError(said["error"], said["hint"])
@@ -111,7 +114,7 @@ def _build(request: Request, words: list[str], context: IO[bytes]) -> answers.Ch
     yield http.json_line({"aux": {"ID": image_id}})
     yield http.json_line({"stream": f"{image_id}\n" if request.flag("q") else f"Successfully built {image_id[7:19]}\n"})
     for name in () if request.flag("q") else filter(None, request.query.get("t", ())):
-        yield http.json_line({"stream": f"Successfully tagged {name}\n"})
+        yield http.json_line({"stream": f"{TAGGED} {references.parse(name).short}\n"})
 
 
 def _spool(body: Iterator[bytes], file: IO[bytes]) -> None:
