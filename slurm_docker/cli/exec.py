@@ -28,7 +28,7 @@ def build(options: Options, arguments: Sequence[str], host: Mapping[str, str]) -
         privileges=run.privileges(options),
         front_end=run.front_end(),
     )
-    defaults = wiring.variables(host | env, arguments)
+    defaults = wiring.variables({**host, **env}, arguments)
     command = Command(tuple(arguments[1:]), "", env, defaults=defaults, tty=options.on("--tty"))
     return client.ContainerSpec(request, command, Process(tty=options.on("--tty")))
 

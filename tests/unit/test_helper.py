@@ -10,7 +10,7 @@ import pytest
 
 from slurm_docker.common.errors import SdockerError
 from slurm_docker.helper import audit, directories, docker, images, namespaces, ranges, requests, users
-from slurm_docker.helper.server import Rates
+from slurm_docker.helper.server import Rates, Server
 from slurm_docker.plan.ids import IdRange
 from slurm_docker.wire import protocol
 from slurm_docker.wire.config import Audit, Config, Docker, Images, Limits, Ranges
@@ -36,6 +36,21 @@ def test_after_a_burst_one_users_requests_wait_and_anothers_do_not():
     assert [rates.delay(1, limits, now=0) for _ in range(4)] == [0, 0, 0.5, 1]
     assert rates.delay(2, limits, now=0) == 0
     assert rates.delay(1, limits, now=1.5) == 0
+
+
+def test_each_further_request_on_a_connection_counts_against_the_rate(monkeypatch):
+    monkeypatch.setattr("time.monotonic", lambda: 0)
+    ours, forks = socket.socketpair()
+    with ours, forks:
+        server = Server(ours)
+        server._policy.last_valid = Config(limits=Limits(connections_per_user=1, requests_per_second=2))
+        server._forks[ours.fileno()] = 1
+        delays = []
+        for _ in range(4):
+            forks.send(b"?")
+            server._hear(ours.fileno())
+            delays.append(float(forks.recv(64)))
+    assert delays == [0, 0, 0.5, 1]
 
 
 @pytest.mark.parametrize(
