@@ -208,6 +208,21 @@ def test_outside_a_job_it_runs_with_no_gpu_and_leaves_nothing(either):
     assert either.out(f"ls /tmp/sdocker-{either.uid}/ | grep '^0[.-]' || true") == ""
 
 
+def test_a_typed_command_has_a_terminal_and_a_scripts_leaves_it_alone(user):
+    make_image(user)
+    terminal = user.terminal("PATH=$PWD/bin:$PATH PS1='outside> ' bash --norc -i")
+    for line in ("apptainer shell a.sif", "apptainer exec a.sif sh"):
+        terminal.expect("outside> ")
+        terminal.type(f"{line}\n")
+        terminal.expect("Apptainer> ")
+        terminal.type("tty; exit\n")
+        terminal.expect("/dev/pts/0")
+    terminal.expect("outside> ")
+    terminal.type("sh -c 'apptainer exec a.sif tty; true'; exit\n")
+    terminal.expect("not a tty")
+    terminal.finish()
+
+
 def test_neither_keeper_serves_the_others_processes(user):
     make_image(user)
     user.setup += f"\nPATH=$PWD/bin:$PATH; own=/tmp/sdocker-{user.uid}; login=$own/0.$(id -g).login"

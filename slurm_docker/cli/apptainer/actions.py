@@ -81,6 +81,18 @@ def _command(verb: str, options: Options, arguments: Sequence[str]) -> Command:
     return Command(tuple(arguments), "")
 
 
+def _is_typed() -> bool:
+    """Whether a user's shell has started us as a job, with one file for input and output, as a terminal is.
+
+    An engine's commands must leave the terminal alone, since several of them share it.
+    """
+    pid = delegation.pid() or os.getpid()
+    try:
+        return os.getpgid(pid) == pid and os.path.samefile(f"/proc/{pid}/fd/0", f"/proc/{pid}/fd/1")
+    except OSError:
+        return False
+
+
 def _network(options: Options) -> str:
     name = options.last("--network")
     if name and name not in NETWORKS:
@@ -199,7 +211,8 @@ def build(
         request, zoned = surroundings.provided(request, Command(), {})
         command = replace(command, defaults=zoned.defaults | command.defaults)
     cpuset = narrowing.cpuset(options.last("--cpuset-cpus"))
-    process = Process(command.arguments, command.entrypoint, command.env, cpuset=cpuset, creatable=creatable)
+    tty = verb == "shell" or (verb != "start" and _is_typed())
+    process = Process(command.arguments, command.entrypoint, command.env, tty, cpuset=cpuset, creatable=creatable)
     return run.ContainerSpec(request, command, process)
 
 
