@@ -31,7 +31,7 @@ class _Forker:
         self.requests, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         argv = [sys.executable, "-I", "-S", "-Xutf8", "-c", MAIN, module, *filter(None, sys.path)]
         with theirs:
-            self.process = subprocess.Popen(argv, stdin=theirs, stdout=subprocess.DEVNULL)
+            self.process = subprocess.Popen(argv, stdin=theirs.fileno(), stdout=subprocess.DEVNULL)
         atexit.register(self.end)
 
     def end(self) -> None:
