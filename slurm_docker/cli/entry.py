@@ -1,5 +1,6 @@
 """`_sdocker PROGRAM IGNORED TURN PATH ARGUMENT...`, which entry.c becomes."""
 
+import gc
 import os
 import sys
 
@@ -27,4 +28,6 @@ def _start() -> None:
 
 
 def main() -> None:
+    # Loading modules makes no garbage, and looking for some would take a tenth of that time.
+    gc.set_threshold(50_000)
     guarded(_start)

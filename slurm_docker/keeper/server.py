@@ -237,6 +237,7 @@ def serve(
     # What the process that we were forked from has made must never be collected: its descriptors are gone.
     gc.freeze()
     gc.enable()
+    gc.set_threshold(700)
     os.umask(0o022)
     os.chdir("/")
     is_sites = listener.getsockname().startswith(addresses.SITES_KEEPERS)
