@@ -23,12 +23,15 @@ void sandbox_limit_capabilities(const struct confinement *confinement)
             fail(EXIT_SDOCKER, NULL, "can't give up capabilities: %m");
 }
 
-/* The task's session keyring may hold Kerberos tickets. Where a filter refuses this call, it refuses the command's too. */
+/*
+ * The task's session keyring may hold Kerberos tickets. Our filter refuses every call on keys, and then the command gets
+ * no new keyring: a user may have only 200 keys on a node. A filter that refuses this call refuses the command's too.
+ */
 void sandbox_leave_keyring(const struct confinement *confinement)
 {
-    if (syscall(SYS_keyctl, KEYCTL_JOIN_SESSION_KEYRING, NULL) >= 0 || errno == ENOSYS || errno == EPERM)
+    if (confinement->is_filtered)
         return;
-    if (!confinement->is_filtered)
+    if (syscall(SYS_keyctl, KEYCTL_JOIN_SESSION_KEYRING, NULL) < 0 && errno != ENOSYS && errno != EPERM)
         fail(EXIT_SDOCKER, "leave out seccomp=unconfined, or wait for some containers to end",
              "can't give the command a keyring of its own: %m");
 }
