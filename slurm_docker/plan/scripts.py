@@ -10,8 +10,8 @@ from collections.abc import Mapping, Sequence
 
 from ..wire.run import Description
 from . import assignments
-from .command import HOST_GPU_NUMBERS, SCRIPTS, Command, search_paths, with_search_paths
-from .singularity import RUNSCRIPT
+from .command import DEFAULT_PATH, HOST_GPU_NUMBERS, SCRIPTS, Command, search_paths, with_search_paths
+from .singularity import DOCKERS, RUNSCRIPT
 
 # Of the variables that are not the image's, the scripts see only these.
 SEEN = re.compile(r"PATH|HOME|PWD|(APPTAINER|SINGULARITY)_(NAME|CONTAINER|INSTANCE|APPNAME)")
@@ -91,7 +91,10 @@ def applied(
             pass
     is_bash = shell.endswith("/bash")
     lines = [BASH_START if is_bash else SH_START]
-    lines += [f"if test -f {path}; then . {path}; fi" for path in map(shlex.quote, paths)]
+    for path in paths:
+        lines.append(f"if test -f {shlex.quote(path)}; then . {shlex.quote(path)}; fi")
+        if path in DOCKERS:
+            lines += [_appending("PATH", directory) for directory in DEFAULT_PATH.split(":")]
     lines += _script(command, plan, env, start)
     lines.append(" ".join(['exec "$@"', *words]))
     options = BASH_OPTIONS if is_bash else ()
