@@ -20,7 +20,7 @@ from ..common.errors import SdockerError
 from ..common.units import architecture
 from .packed import Layer, Packed
 
-HINT = "it must be a whole .sqsh file, `docker save` archive or OCI archive"
+HINT = "it must be a whole SIF file, .sqsh file, `docker save` archive or OCI archive"
 DAMAGE = (tarfile.TarError, EOFError, zlib.error, lzma.LZMAError, gzip.BadGzipFile, KeyError, IndexError, TypeError,
           ValueError, AttributeError, RecursionError)  # fmt: skip
 UNPACKERS: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open, b"\xfd7zXZ": lzma.open}
@@ -128,8 +128,7 @@ def seekable(path: str, chunks: Iterable[bytes] | None = None) -> Iterator[IO[by
         try:
             yield stack.enter_context(_seekable(given))
         except DAMAGE as error:
-            hint = "convert it with `apptainer sif dump` to a .sqsh" if path.endswith(".sif") else HINT
-            raise SdockerError(f"{path or 'the input'} is not an image: {error}", hint) from None
+            raise SdockerError(f"{path or 'the input'} is not an image: {error}", HINT) from None
 
 
 @contextlib.contextmanager

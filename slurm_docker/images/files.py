@@ -107,7 +107,8 @@ def _of_directory(text: str, path: str, in_place: bool) -> ImageSource:
 def resolve(text: str, in_place: bool = False) -> ImageSource:
     """With `in_place` it must be a directory, and a container then writes into that."""
     if in_place and not (is_file(text) and os.path.isdir(path_of(text))):
-        raise SdockerError(f"{text} can't be changed in place, as it is no directory", "to keep changes, use --keep")
+        hint = "make one: apptainer build --sandbox DIRECTORY IMAGE; or to discard the changes, use --writable-tmpfs"
+        raise SdockerError(f"{text} can't be changed in place, as it is no directory", hint)
     if not is_file(text):
         return ImageSource(text.removeprefix(REGISTRY_PREFIX))
     from . import sif
