@@ -9,7 +9,7 @@ from ..common.frozen import dataclass, field
 from ..common.units import as_os_text, clean_path, is_within
 from ..wire.run import Description
 from . import front_ends, gpus
-from .model import DRIVER_LIBRARIES, OUTSIDE_COMMANDS
+from .model import APPTAINER_LIBRARIES, DRIVER_LIBRARIES, IN_PLACE_PROGRAMS, OUTSIDE_COMMANDS, is_in_place
 
 DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 # An image's variable, with a shell and the scripts that it is to source before each command. See plan/scripts.py.
@@ -98,7 +98,9 @@ def search_paths(plan: Description) -> list[tuple[str, str]]:
     if plan.outside_commands:
         wanted.append(("PATH", OUTSIDE_COMMANDS))
     if plan.front_end == "apptainer":
-        wanted.append(("LD_LIBRARY_PATH", "/.singularity.d/libs"))
+        wanted.append(("LD_LIBRARY_PATH", APPTAINER_LIBRARIES))
+    if is_in_place(plan.image) and (plan.gpus or plan.outside_commands):
+        wanted.append(("PATH", IN_PLACE_PROGRAMS))
     return wanted
 
 

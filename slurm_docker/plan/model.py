@@ -23,6 +23,9 @@ OUTSIDE_COMMANDS = "/usr/local/bin"
 ZONES, ZONES_INSIDE = "/usr/share/zoneinfo", "/etc/zoneinfo"
 # Where the binds route puts them. NVIDIA's images have this on their search path already.
 DRIVER_LIBRARIES = "/usr/local/nvidia/lib64"
+# Where they go in a directory that is changed in place, and the driver's programs with them.
+APPTAINER_LIBRARIES = "/.singularity.d/libs"
+IN_PLACE_PROGRAMS = f"{APPTAINER_LIBRARIES}/bin"
 
 
 def is_in_place(image: Image) -> bool:

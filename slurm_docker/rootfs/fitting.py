@@ -7,6 +7,7 @@ it do only what the container's command could.
 import contextlib
 import glob
 import os
+import re
 import stat
 from collections.abc import Iterator, Sequence
 from typing import IO
@@ -17,12 +18,12 @@ from ..common.frozen import dataclass
 from ..common.units import is_within
 from ..plan import accounts, libraries, singularity
 from ..plan.command import DEFAULT_PATH
-from ..plan.model import GENERATED, INSIDE, NETWORK_FILES, Plan, is_in_place
+from ..plan.model import APPTAINER_LIBRARIES, GENERATED, IN_PLACE_PROGRAMS, INSIDE, NETWORK_FILES, Plan, is_in_place
 from ..plan.mounts import home_inside
 from ..wire.helpers import Attachment, DriverSetup
 from ..wire.operations import Trace
-from ..wire.values import Account, Image
-from .targets import Targets, attach, digest, is_reserved
+from ..wire.values import Account, Image, Mount
+from .targets import Targets, attach, digest, is_reserved, tree_of
 
 MAX_FILE = 1024 * 1024
 # launcher/users.c stands in for these.
@@ -64,6 +65,14 @@ def read_facts(user: str) -> ImageFacts:
         os.listdir("/")
     image = singularity.or_enroots(_text, os.listdir(singularity.ENV) if os.path.isdir(singularity.ENV) else [])
     return ImageFacts(image, accounts.find(user, _text("/etc/passwd"), _text("/etc/group")) if user else None)
+
+
+def _aside(path: str) -> str:
+    """Returns where a library or a program goes in a directory that is changed in place, and "" for another file."""
+    directory, name = os.path.split(path)
+    if re.search(r"\.so(\.[0-9.]+)?$", name):
+        return f"{APPTAINER_LIBRARIES}/{name}"
+    return f"{IN_PLACE_PROGRAMS}/{name}" if directory.endswith("/bin") else ""
 
 
 class Files:
@@ -159,7 +168,39 @@ class Fitting(Files):
                     self.targets.note(path, Trace())
                 attach(tree, path)
         for path in NETWORK_FILES:
-            self.cover(path)
+            # Programs ask the kernel for the host's name, so a user's directory need not gain a file for it.
+            if path != "/etc/hostname" or os.path.isfile(path) or not is_in_place(self.plan.image):
+                self.cover(path)
+
+    def _driver_aside(self, driver: DriverSetup) -> tuple[str, ...]:
+        """Mounts libraries and programs in a tmpfs, and other files only where the directory has a place for them."""
+        attach(
+            tree_of(Attachment(Mount("tmpfs", APPTAINER_LIBRARIES, mode=0o755))),
+            self.targets.create(APPTAINER_LIBRARIES),
+        )
+        left_out = []
+        for each in driver.attachments:
+            target = each.mount.target
+            if each.is_file and (path := _aside(target)):
+                self.targets.attach(target, self.targets.create(path, as_file=True))
+            elif os.path.exists(target):
+                self.targets.attach(target, self.targets.create(target))
+            elif each.mount.kind == "bind":
+                left_out.append(target)
+        for target, text in driver.links:
+            if (path := _aside(target)) and not os.path.lexists(path):
+                os.symlink(os.path.basename(text), self.targets.beside(path))
+        for path in filter(os.path.isfile, driver.files):
+            self.cover(path, driver.files[path])
+        warning = f"with --writable, these are not mounted unless you create them in the image: {', '.join(left_out)}"
+        return (warning,) if left_out else ()
+
+    def driver(self, driver: DriverSetup, image: str) -> tuple[str, ...]:
+        if not is_in_place(self.plan.image) or not driver.attachments:
+            return super().driver(driver, image)
+        # At their usual paths, links would replace the user's files, and mount points would stay as empty libraries.
+        with doing(f"mount the driver in {APPTAINER_LIBRARIES}", "make that a directory of the image"):
+            return self._driver_aside(driver)
 
     def _add_caller(self, path: str, before: str, after: str) -> None:
         with doing(f"provide {path} in the container", "rebuild the image with a plain file there"):

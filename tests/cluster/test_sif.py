@@ -201,3 +201,32 @@ def test_without_fuse_a_sif_file_and_a_data_image_are_unpacked(user):
     run = "sdocker run --mount type=image,src=data.sqsh,dst=/data --entrypoint '' bio.sif"
     with overrides.replaced("/dev/fuse", None):
         assert user.job(f"{run} {SHOW}; {run} cat /data/a") == [SHOWN, "a"]
+
+
+@pytest.mark.slow
+def test_dockers_path_is_completed_after_a_script_that_needs_a_shell(alone, apptainer):
+    make_tree(alone)
+    alone.write("tree/.singularity.d/env/10-docker2singularity.sh", 'export PATH="/bin:$(echo /own)"\n')
+    show = "tree sh -c 'echo $PATH'"
+    there, here = alone.job(f"{apptainer} exec {show}; sdocker run --entrypoint '' ./{show}")
+    assert here == there == "/tools:/bin:/own:/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin"
+
+
+@pytest.mark.slow
+def test_the_driver_leaves_nothing_in_a_directory_that_is_written_in_place(either):
+    make_tree(either, "lab/debian")
+    either.write(library := "tree/usr/lib/x86_64-linux-gnu/libcuda.so.1", "the user's own")
+    script = """
+        eval "$(sdocker as-apptainer)"
+        rm -f tree/etc/hostname tree/.singularity.d/env/90-environment.sh
+        mkdir -p tree/dev tree/.singularity.d/libs tree$HOME
+        touch tree/etc/hosts tree/etc/resolv.conf
+        files() { find tree -printf '%p %y %l\\n' -type f -printf '%p %s\\n' | sort; }
+        files > before
+        nvidia-smi -L | grep -o 'GPU-[0-9a-f-]*'
+        apptainer exec --writable --nv tree sh -c 'nvidia-smi -L; touch /made' | grep -o 'GPU-[0-9a-f-]*'
+        files | diff before - | grep '^[<>]' || true
+    """
+    outside, inside, *changes = either.job(script, "--gres=gpu:1")
+    assert inside == outside and changes == ["> tree/made 0", "> tree/made f "]
+    assert either.read(library) == "the user's own"
