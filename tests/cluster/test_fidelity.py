@@ -126,7 +126,7 @@ def test_a_commit_of_a_busy_container_has_only_bytes_that_were_written(owner):
     """)
     assert lines == ["0"] * 4 + ["goes on"]
     # The control: without the pause the file does change under the reader, and that is never stored.
-    assert "stop it first" in owner.read("refusal") and owner.read("unpaused") in ("", "0\n")
+    assert "stop the container first" in owner.read("refusal") and owner.read("unpaused") in ("", "0\n")
 
 
 def test_a_commit_that_is_killed_lets_the_container_go_on(owner):
