@@ -80,7 +80,7 @@ def changes(_: Request, container: str) -> Answer:
 def _settings(request: Request, container: str) -> dict[str, Any]:
     """As in Docker, the image gets the container's settings, with those of the request's body on top."""
     body = Fields(request.json())
-    own = views.inspection(node.find(container)[0])["Config"]
+    own = views.image_settings(node.find(container)[0])
     settings = {name: body.text(name) or own.get(name, "") for name in ("User", "WorkingDir", "StopSignal")}
     settings["Healthcheck"] = body.table("Healthcheck") or own["Healthcheck"]
     for name in ("Labels", "ExposedPorts", "Volumes"):

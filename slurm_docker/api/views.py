@@ -222,6 +222,13 @@ def summary(container: ContainerInfo) -> dict[str, Any]:
     }
 
 
+def image_settings(container: ContainerInfo) -> dict[str, Any]:
+    """Returns those of its settings that Docker gives an image which is committed from it."""
+    config = inspection(container)["Config"]
+    names = ("User", "WorkingDir", "StopSignal", "Healthcheck", "Labels", "ExposedPorts", "Volumes", "Env")
+    return {name: config[name] for name in (*names, "Entrypoint", "Cmd")}
+
+
 def inspection(container: ContainerInfo) -> dict[str, Any]:
     assert container.settings
     plan, metadata = container.plan, container.metadata

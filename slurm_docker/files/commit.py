@@ -28,7 +28,7 @@ class Note(NamedTuple):
     changes: tuple[str, ...] = ()
     message: str = ""
     author: str = ""
-    # These replace the image's settings of the same name, before the changes.
+    # These replace the image's settings of the same name, before the changes. Labels are added to the image's.
     settings: Mapping[str, Any] = {}
 
 
@@ -37,11 +37,15 @@ def with_layer(config: dict[str, Any], note: Note, command: str) -> bytes:
     now = configs.stamp(time.time())
     step = {"created": now, "created_by": command, "comment": note.message, "author": note.author}
     layers = [*(config["rootfs"]["diff_ids"] or ()), f"sha256:{secrets.token_hex(32)}"]
+    before = config.get("config") or {}
+    settings = {**before, **note.settings}
+    if "Labels" in note.settings:
+        settings["Labels"] = (before.get("Labels") or {}) | (note.settings["Labels"] or {}) or None
     changed = {
         "created": now,
         "comment": note.message,
         "author": note.author,
-        "config": changing.apply({**(config.get("config") or {}), **note.settings}, note.changes),
+        "config": changing.apply(settings, note.changes),
         "history": [*(config.get("history") or ()), step],
         "rootfs": {"type": "layers", "diff_ids": layers},
     }

@@ -276,6 +276,9 @@ def run(context: Context, request: RunRequest) -> None:
     request = volumes.resolved(job, request)
     keeping = _keeping(context, request)
     decision = _decide(context, connection.caller(), request)
+    if isinstance(decision, Start) and (more := volumes.of_image(job.storage, request, decision.plan)):
+        request = replace(request, mounts=(*request.mounts, *more))
+        decision = Start(Planner(context.config, connection.caller(), context.facts).plan(request, decision.plan.image))
     seen_as = decision.description if isinstance(decision, Join) else decision.plan.describe()
     connection.send(seen_as, [job.storage.namespaces.users])
     if request.dry_run:

@@ -13,7 +13,9 @@ from ..common import forks
 from ..common.errors import SdockerError
 from ..common.frozen import replace
 from ..common.units import clean_path, is_within
-from ..wire.run import RunRequest
+from ..plan.model import Plan
+from ..plan.mounts import is_reserved
+from ..wire.run import MAX_REPEATS, RunRequest
 from ..wire.values import Mount
 from .storage import Storage
 
@@ -25,7 +27,7 @@ if TYPE_CHECKING:
 def _anonymous(storage: Storage, mount: Mount) -> Mount:
     from ..images import volumes
 
-    name = os.urandom(32).hex()
+    name = mount.volume or os.urandom(32).hex()
     return replace(mount, kind="volume", volume=name, source=f"{storage.directory}/volumes/{name}/{volumes.DATA}")
 
 
@@ -51,16 +53,25 @@ def resolved(job: "Job", request: RunRequest) -> RunRequest:
 
     Such a mount stays among the container's own files if ranks are to share that container, or if it is kept.
     """
-    if not request.volumes_from and all(each.kind != "scratch" or each.origin != "user" for each in request.mounts):
-        return request
     mounts = [*request.mounts]
-    if not request.task.launch and not request.kept:
-        for index, mount in enumerate(mounts):
-            if (mount.kind, mount.origin) == ("scratch", "user"):
-                mounts[index] = _anonymous(job.storage, mount)
+    for index, mount in enumerate(mounts):
+        is_new = (mount.kind, mount.origin) == ("scratch", "user") and not request.task.launch and not request.kept
+        # Compose hands a container's to its successor by their names.
+        if is_new or (mount.volume and os.path.isdir(f"{job.storage.directory}/volumes/{mount.volume}")):
+            mounts[index] = _anonymous(job.storage, mount)
     for text in reversed(request.volumes_from):
         mounts += _shared_by(job, text, {clean_path(each.target) for each in mounts if each.origin == "user"})
     return replace(request, mounts=tuple(mounts), volumes_from=())
+
+
+def of_image(storage: Storage, request: RunRequest, plan: Plan) -> tuple[Mount, ...]:
+    """Returns a new volume for each VOLUME of a sandbox's image that no mount covers, as Docker makes them."""
+    if not plan.is_sandbox or request.reuse != "never" or request.task.launch or request.kept:
+        return ()
+    covered = [mount.target for mount in plan.mounts if mount.kind != "directory"]
+    paths = sorted({*map(clean_path, plan.image.volumes)})[:MAX_REPEATS]
+    free = [path for path in paths if not is_reserved(path) and not is_within(path, *covered)]
+    return tuple(_anonymous(storage, Mount("scratch", path)) for path in free)
 
 
 def _directories(container: "Container") -> set[str]:

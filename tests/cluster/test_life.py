@@ -108,3 +108,23 @@ def test_an_images_health_check_runs_in_the_background(user):
     sdocker ps --filter health=none --format '{{.Names}}'
     """
     assert user.job(script) == ["on", "off"]
+
+
+RECREATED = r"""
+docker run $none --name base -e A=1 lab/busybox sh -c 'mkdir /db; echo first > /db/rows; exec sleep 0'
+docker commit -c 'VOLUME /db' -c 'LABEL a=1' base test/database > /dev/null
+docker run $none --name labelled -l b=2 --entrypoint true test/database; docker commit labelled test/more > /dev/null
+state test/more '{{.Config.Env}} {{.Config.Entrypoint}} {{json .Config.Cmd}} {{json .Config.Labels}}'
+echo 'services: {db: {image: test/database, command: sleep 600, network_mode: none, environment: ["V=$V"],
+    stop_grace_period: 0s}}' > compose.yaml
+V=1 docker compose -p life up -d; docker exec life-db-1 sh -c 'echo second >> /db/rows'
+V=2 docker compose -p life up -d; docker exec life-db-1 sh -c 'echo $V; cat /db/rows'
+V=2 docker compose -p life down; docker rm base labelled; docker volume prune -f > /dev/null
+docker rmi test/more test/database > /dev/null
+"""
+
+
+@pytest.mark.slow
+def test_a_commit_keeps_settings_and_compose_keeps_an_images_volume(other, docker):
+    ours = other.job(AS_DOCKER + START + RECREATED)
+    assert ours[1:4] == ["2", "first", "second"] and ours == docker.job(START + RECREATED)

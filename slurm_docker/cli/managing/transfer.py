@@ -7,7 +7,9 @@ from typing import Any
 
 import click
 
+from ...api import views
 from ...common.errors import SdockerError
+from .. import is_docker
 from . import containers, kept
 from .destination import replacing, write_archive
 from .images import platform_option, several
@@ -104,11 +106,13 @@ def commit(container: str, name: str | None, changes: tuple[str, ...], message: 
     from ...files import commit as committing
 
     known = library()
-    note = committing.Note(changes, message, author)
-    if saved := kept.stopped(container):
+    saved = kept.stopped(container)
+    found = saved or containers.find(container)
+    note = committing.Note(changes, message, author, views.image_settings(found) if is_docker() else {})
+    if saved:
         click.echo(committing.commit_saved(known, saved, name or "", note))
     else:
-        click.echo(committing.commit(known, containers.find(container), name or "", note, pause))
+        click.echo(committing.commit(known, found, name or "", note, pause))
 
 
 def _container_path(text: str) -> tuple[str, str]:
