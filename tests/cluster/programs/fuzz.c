@@ -14,7 +14,7 @@ static size_t mutate(char *data, size_t size, size_t room)
         if (rand() % 4 == 0)
             size = rand() % room;
         else if (size)
-            data[rand() % size] = rand() % 2 ? "\0ADEF"[rand() % 5] : rand();
+            data[rand() % size] = rand() % 2 ? "\0ADEFS"[rand() % 6] : rand();
     }
     return size;
 }
@@ -29,7 +29,7 @@ static int fuzz_spec(void)
     int parsed = parse_spec(data, size, &spec);
     if (parsed) {
         char **lists[] = {spec.argv, spec.envp, spec.files};
-        total = strlen(spec.directory) + 2;
+        total = strlen(spec.directory) + 2 + (spec.status ? strlen(spec.status) + 2 : 0);
         for (int i = 0; i < 3; i++) {
             for (char **entry = lists[i]; *entry; entry++)
                 total += strlen(*entry) + 2;
