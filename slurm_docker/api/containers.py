@@ -10,7 +10,7 @@ from ..common.units import parse_signal
 from ..task import run
 from ..wire import operations as op
 from ..wire.run import Settings
-from . import node, processes, stdio, views
+from . import node, processes, restarts, stdio, views
 from .http import Answer, BadRequest, Request, Response, Routes, Stream, Unserved, json_line
 
 # Docker's command chooses its exit status by these words.
@@ -27,12 +27,12 @@ def _signal(request: Request) -> int | None:
         raise BadRequest(error.message, error.hint) from None
 
 
-def _stop(request: Request, container: op.ContainerInfo, restarts: bool) -> None:
+def _stop(request: Request, container: op.ContainerInfo, starts_again: bool) -> None:
     seconds = request.number("t") if request.text("t") else None
-    node.ask(op.StopContainer(container.id, _signal(request), seconds, restarts))
+    node.ask(op.StopContainer(container.id, _signal(request), seconds, starts_again))
 
 
-def _start(container: op.ContainerInfo, settings: Settings) -> None:
+def start_again(container: op.ContainerInfo, settings: Settings) -> None:
     spec = run.again(container.id, settings, os.environ, detach=True)
     with open(os.memfd_create("errors"), "rb") as errors:
         with node.as_task() as keeper:
@@ -58,7 +58,7 @@ def start(request: Request, name: str) -> Answer:
     if container.running:
         return NOT_MODIFIED
     try:
-        _start(container, settings)
+        start_again(container, settings)
     except AlreadyRunning:
         return NOT_MODIFIED
     except SdockerError:
@@ -73,10 +73,10 @@ def start(request: Request, name: str) -> Answer:
 @route("POST", "/containers/{name}/stop")
 def stop(request: Request, name: str) -> Answer:
     container, _ = node.find(name)
-    if not container.running:
+    if not (container.running or restarts.is_due(container)):
         return NOT_MODIFIED
     with contextlib.suppress(NotFound):
-        _stop(request, container, restarts=False)
+        _stop(request, container, starts_again=False)
     return None
 
 
@@ -85,9 +85,9 @@ def restart(request: Request, name: str) -> None:
     container, settings = node.find(name)
     # One that can't be started again is not stopped.
     run.again(container.id, settings, os.environ, detach=True)
-    _stop(request, container, restarts=True)
+    _stop(request, container, starts_again=True)
     with contextlib.suppress(AlreadyRunning):
-        _start(container, settings)
+        start_again(container, settings)
 
 
 @route("POST", "/containers/{name}/kill")
@@ -122,7 +122,8 @@ def remove(request: Request, name: str) -> None:
 def prune(request: Request) -> Answer:
     filters, removed = request.filters(("label", "label!", "until")), []
     for container in node.ask(op.ListContainers(ended_too=True)):
-        if not (container.running or container.has_unsaved_files) and views.matches(container, filters):
+        is_needed = container.running or container.has_unsaved_files or restarts.is_due(container)
+        if not is_needed and views.matches(container, filters):
             with contextlib.suppress(NotFound, Conflict):
                 node.ask(op.RemoveContainer(container.id, force=False))
                 removed.append(container.id)
@@ -171,4 +172,9 @@ def listing(request: Request) -> Answer:
 
 @route("GET", "/containers/{name}/json")
 def inspect(_: Request, name: str) -> Answer:
-    return views.inspection(node.find(name)[0])
+    found = views.inspection(container := node.find(name)[0])
+    if policy := restarts.policies.get(container.id):
+        found["RestartCount"] = policy.count
+    if restarts.is_due(container):
+        found["State"] |= {"Status": "restarting", "Running": True, "Restarting": True}
+    return found

@@ -19,7 +19,7 @@ from ..task import run
 from ..wire import protocol
 from ..wire.run import RunRequest
 from ..wire.values import HealthCheck
-from . import networks, node
+from . import containers, networks, node, restarts
 from .body import Fields, checked
 from .http import Answer, BadRequest, Request, Response, Routes
 
@@ -170,11 +170,11 @@ def _limits(host: Fields) -> Iterator[str]:
 def _life(config: Fields, host: Fields) -> Iterator[str]:
     if config.raw("StopTimeout") is not None:
         yield f"--stop-timeout={config.number('StopTimeout')}"
-    policy, log = host.part("RestartPolicy"), host.part("LogConfig")
-    yield f"--restart={policy.text('Name') or 'no'}"
+    # The policy has no flag, so here it is only checked.
+    restarts.asked(host)
+    log = host.part("LogConfig")
     yield f"--log-driver={log.text('Type') or 'json-file'}"
     yield from (f"--log-opt={key}={value}" for key, value in log.text_table("Config").items())
-    policy.finish("MaximumRetryCount")
     log.finish()
 
 
@@ -276,6 +276,8 @@ def _create(request: Request, read: Reader) -> str:
     except NoImage:
         # Clients pull only after these words.
         raise NotFound(f"No such image: {spec.request.image}") from None
+    if policy := restarts.asked(Fields(body).part("HostConfig")):
+        restarts.watch(container, policy, containers.start_again)
     unset = {text for text in Fields(body).texts("Env") if "=" not in text} - spec.process.env.keys()
     for variable in unset and unset.intersection(node.find(container)[0].plan.image.env):
         tell(f"warning: Env can't unset the image's {variable}; write {variable}= to empty it")

@@ -35,6 +35,10 @@ def ask(operation: Operation[T]) -> T:
         return Keeper(connection=connection).hold(operation)
 
 
+def download(operation: Operation[None]) -> Iterator[bytes]:
+    return Keeper(connection=_connection()).download(operation)
+
+
 def find(name: str) -> tuple[ContainerInfo, Settings]:
     container = ask(InspectContainer(name))
     assert container.settings

@@ -106,6 +106,8 @@ class Record:
     status: int = 0
     # The paths of its pins in the user's store.
     pins: set[str] = field(default_factory=set)
+    # When it was last sent a signal, or told to stop. No restart policy holds for a run that began before.
+    signalled: str = ""
     is_restarting: bool = False
     is_removed: bool = False
 
@@ -210,6 +212,7 @@ class Container:
             is_oom_killed=self.is_oom_killed,
             health=self.health,
             has_unsaved_files=self.has_unsaved_output,
+            signalled=self.record.signalled,
         )
 
     def root(self) -> int | None:

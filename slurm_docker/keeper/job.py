@@ -402,6 +402,7 @@ class Job:
     def signal(self, container: Container, number: int, waiting: Waiting) -> None:
         if number in (signal.SIGSTOP, signal.SIGCHLD) or not 0 < number < signal.NSIG:
             raise SdockerError(f"signal {number} can't be sent to a container", "to pause it, use `sdocker pause`")
+        container.record.signalled = now()
         if not container.is_idle:
             self.events.add(container, "kill", signal=str(int(number)))
         if number == signal.SIGKILL:
@@ -434,6 +435,12 @@ class Job:
         """Stops it as it was started to be stopped, but in no more time than this."""
         own = container.first.request.metadata.stop_seconds
         self.stop(container, None, min(own, seconds) if own >= 0 else seconds, lambda: None)
+
+    def stop_services(self) -> None:
+        """For the job's end. One that waits for its restart is no service, and must not start again either."""
+        for container in self._containers.copy():
+            container.record.signalled = now()
+        self.services.stop()
 
     def _is_starting_again(self, container: Container) -> bool:
         return any(each.record is container.record and each.state == "starting" for each in self._containers)

@@ -179,7 +179,7 @@ class Keeper:
         """For the job's end. Other steps get Slurm's signal themselves, and may still need us, as for a checkpoint."""
         if not self._winding_down.acquire(blocking=False):
             return
-        self.job.services.stop()
+        self.job.stop_services()
         while self._others_run():
             time.sleep(0.02)
         api.stop()

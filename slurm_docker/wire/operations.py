@@ -61,6 +61,8 @@ class ContainerInfo:
     health: Health | None = None
     # Whether files that were to outlive it are still only here.
     has_unsaved_files: bool = False
+    # When it was last sent a signal, or told to stop.
+    signalled: str = ""
     # Only InspectContainer gives these.
     settings: Settings | None = None
 
