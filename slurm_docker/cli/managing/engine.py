@@ -83,7 +83,12 @@ def compose(words: tuple[str, ...]) -> None:
         return
     words = ("--help",) if words == ("help",) else words
     line = Line.of(words)
-    exchange = _exchange()
+    try:
+        exchange = _exchange()
+    except SdockerError as error:
+        if error.hint.startswith("for an admin"):
+            error.hint = f"`sdocker as-docker docker compose` needs no admin; or, {error.hint}"
+        raise
     if exchange.engine.call("compose", "version", capture_output=True).returncode:
         raise SdockerError("Docker Compose is not installed on this node", "for an admin: install docker-compose")
     if line.command == "up" and {"-d", "--detach", "--wait"} & {*words} and observe.is_whole_job(os.environ):
