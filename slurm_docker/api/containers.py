@@ -115,6 +115,8 @@ def wait(request: Request, name: str) -> Answer:
 def remove(request: Request, name: str) -> None:
     if request.flag("link"):
         raise Unserved("links between containers")
+    if restarts.policies and not request.flag("force") and restarts.is_due(node.find(name)[0]):
+        raise Conflict(f"container {name} is restarting", "stop the container before removing it, or add --force")
     node.ask(op.RemoveContainer(name, request.flag("force")))
 
 
