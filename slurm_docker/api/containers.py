@@ -10,7 +10,7 @@ from ..common.units import parse_signal
 from ..task import run
 from ..wire import operations as op
 from ..wire.run import Settings
-from . import node, processes, restarts, stdio, views
+from . import answers, node, processes, restarts, stdio, views
 from .http import Answer, BadRequest, Request, Response, Routes, Stream, Unserved, json_line
 
 # Docker's command chooses its exit status by these words.
@@ -21,10 +21,8 @@ route = Routes()
 
 
 def _signal(request: Request) -> int | None:
-    try:
+    with answers.refusing(BadRequest):
         return parse_signal(request.text("signal"), "signal") if request.text("signal") else None
-    except SdockerError as error:
-        raise BadRequest(error.message, error.hint) from None
 
 
 def _stop(request: Request, container: op.ContainerInfo, starts_again: bool) -> None:

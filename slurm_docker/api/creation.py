@@ -8,7 +8,7 @@ import io
 import json
 from collections.abc import Callable, Iterator, Sequence
 
-from ..common.errors import NoImage, NotFound, SdockerError, collected, tell
+from ..common.errors import NoImage, NotFound, collected, tell
 from ..common.frozen import replace
 from ..common.units import clean_path
 from ..images import volumes
@@ -19,7 +19,7 @@ from ..task import run
 from ..wire import protocol
 from ..wire.run import RunRequest
 from ..wire.values import HealthCheck
-from . import containers, networks, node, restarts
+from . import answers, containers, networks, node, restarts
 from .body import Fields, checked
 from .http import Answer, BadRequest, Request, Response, Routes
 
@@ -289,13 +289,8 @@ def routes(read: Reader) -> Routes:
 
     @route("POST", "/containers/create")
     def create(request: Request) -> Answer:
-        try:
-            with collected() as lines:
-                container = _create(request, read)
-        except SdockerError as error:
-            if type(error) is SdockerError:
-                raise BadRequest(error.message, error.hint) from None
-            raise
+        with answers.refusing(BadRequest), collected() as lines:
+            container = _create(request, read)
         warnings = [line.removeprefix("warning: ") for line in lines if line.startswith("warning: ")]
         return Response(201, {"Id": container, "Warnings": warnings})
 

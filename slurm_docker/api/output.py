@@ -13,6 +13,7 @@ from typing import Any
 
 from ..common.errors import NotFound
 from ..common.frozen import replace
+from ..common.units import has_label
 from ..keeper.logs import SECOND, Line
 from ..wire import operations as op
 from ..wire import schema
@@ -147,7 +148,7 @@ def is_wanted(event: op.Event, filters: Mapping[str, Sequence[str]]) -> bool:
             "event": value in (event.action, event.action.partition(":")[0]),
             "container": event.id.startswith(value) or value.removeprefix("/") == event.name,
             "image": views.image_name(value) == views.image_name(event.image),
-            "label": views.has_label(event.labels, value),
+            "label": has_label(event.labels, value),
         }[key]
 
     return all(

@@ -9,8 +9,8 @@ import struct
 import threading
 from collections.abc import Callable
 
-from ..common.errors import SdockerError
 from ..task import attachment
+from . import answers
 from .http import BadRequest, Request
 
 NULL = os.open(os.devnull, os.O_RDWR)
@@ -27,10 +27,8 @@ def framed(data: bytes, stream: int, is_raw: bool) -> bytes:
 
 
 def detach_keys(text: str) -> bytes:
-    try:
+    with answers.refusing(BadRequest):
         return attachment.parse_keys(text or "ctrl-p,ctrl-q")
-    except SdockerError as error:
-        raise BadRequest(error.message, error.hint) from None
 
 
 def hang_up(peer: socket.socket) -> None:

@@ -6,6 +6,7 @@ import platform
 from typing import Any
 
 from .. import __version__
+from ..common.units import architecture
 from ..keeper import callers
 from ..wire import operations as op
 from . import node
@@ -45,7 +46,7 @@ def version_facts() -> dict[str, Any]:
         "ApiVersion": API_VERSION,
         "MinAPIVersion": "{}.{}".format(*OLDEST),
         "Os": "linux",
-        "Arch": {"x86_64": "amd64", "aarch64": "arm64"}.get(platform.machine(), platform.machine()),
+        "Arch": architecture(),
         "KernelVersion": os.uname().release,
         "GitCommit": f"sdocker-{__version__}",
         "GoVersion": "",

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..common.errors import SdockerError
-from ..common.units import parse_duration, since
+from ..common.units import has_label, parse_duration, since
 from ..plan import command, references, settings
 from ..wire.operations import ContainerInfo, Health
 from ..wire.run import Process, RunRequest
@@ -63,11 +63,6 @@ def status(container: ContainerInfo) -> str:
     if container.health:
         return f"{text} ({container.health.status.replace('starting', 'health: starting')})"
     return text
-
-
-def has_label(labels: Mapping[str, str], text: str) -> bool:
-    key, equals, value = text.partition("=")
-    return key in labels and (not equals or labels[key] == value)
 
 
 def moment(text: str) -> float:

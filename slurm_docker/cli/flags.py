@@ -1,11 +1,10 @@
 """What becomes of each flag of `docker run`. docs/flags.md is checked against this table."""
 
-from .options import Flag
+from .options import Flag, alike
 
 
 def _refuse(note: str, *flags: str) -> list[Flag]:
-    """Each flag is written as its names, with a final `=` if it takes a value."""
-    return [Flag(names.rstrip("="), "VALUE" * names.endswith("="), "refused", note) for names in flags]
+    return alike("refused", note, *flags)
 
 
 RUN = [

@@ -7,6 +7,7 @@ from ..common.errors import SdockerError, suggest
 
 SLURMS = ("--gres", "--mem", "--time", "--partition", "--nodes", "--ntasks", "--cpus-per-task", "--pty", "--mpi")
 TRUE, FALSE = ("1", "t", "true"), ("0", "f", "false")
+Treatment = Literal["honoured", "accepted", "warned", "refused"]
 
 
 class Flag(NamedTuple):
@@ -14,12 +15,17 @@ class Flag(NamedTuple):
 
     names: str
     value: str
-    treatment: Literal["honoured", "accepted", "warned", "refused"]
+    treatment: Treatment
     note: str
 
     @property
     def name(self) -> str:
         return self.names.split()[0]
+
+
+def alike(treatment: Treatment, note: str, *flags: str) -> list[Flag]:
+    """Returns flags that share a note. Each is written as its names, with a final `=` if it takes a value."""
+    return [Flag(names.rstrip("="), "VALUE" if names.endswith("=") else "", treatment, note) for names in flags]
 
 
 class Options(dict[str, list[str]]):

@@ -5,6 +5,7 @@ import posixpath
 import re
 import signal
 import time
+from collections.abc import Mapping
 
 from .errors import SdockerError
 
@@ -56,6 +57,12 @@ def clean_path(path: str) -> str:
 def is_within(path: str, *directories: str) -> bool:
     """Compares whole components of clean paths: /data2 is not within /data."""
     return any(path == directory or path.startswith(directory.rstrip("/") + "/") for directory in directories)
+
+
+def has_label(labels: Mapping[str, str], text: str) -> bool:
+    """`text` is a filter's value: KEY, or KEY=VALUE."""
+    key, equals, value = text.partition("=")
+    return key in labels and (not equals or labels[key] == value)
 
 
 def as_os_text(text: str) -> str:

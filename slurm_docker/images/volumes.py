@@ -8,6 +8,7 @@ from typing import Any
 
 from ..common.errors import NotFound, SdockerError
 from ..common.frozen import replace
+from ..common.units import has_label
 from ..plan.mounts import check_volume_name
 from ..wire import config
 from ..wire.files import Unreadable
@@ -91,12 +92,6 @@ def _users(store: Store, directory: str) -> list[str]:
     return found
 
 
-def _has_label(volume: Mapping[str, Any], text: str) -> bool:
-    key, equals, value = text.partition("=")
-    labels = volume["Labels"] or {}
-    return key in labels and (not equals or labels[key] == value)
-
-
 def _is_true(key: str, text: str) -> bool:
     if text not in ("true", "1", "false", "0"):
         raise SdockerError(f"--filter {key}={text}: neither true nor false", f"write {key}=true")
@@ -105,7 +100,7 @@ def _is_true(key: str, text: str) -> bool:
 
 def _fits(store: Store, volume: Mapping[str, Any], key: str, values: Sequence[str]) -> bool:
     if key in ("label", "label!"):
-        return all(_has_label(volume, text) for text in values) == (key == "label")
+        return all(has_label(volume["Labels"] or {}, text) for text in values) == (key == "label")
     if key == "driver":
         return "local" in values
     if key == "dangling":
@@ -151,7 +146,7 @@ def prune(store: Store, filters: Filters) -> tuple[list[str], int]:
     freed = 0
     for volume in listing(store, {key: values for key, values in filters.items() if key != "all"}):
         directory = os.path.dirname(volume["Mountpoint"])
-        if (named_too or _has_label(volume, ANONYMOUS)) and not _users(store, directory):
+        if (named_too or has_label(volume["Labels"] or {}, ANONYMOUS)) and not _users(store, directory):
             size = _size(volume["Mountpoint"])
             if lasting.set_aside(directory):
                 removed.append(volume["Name"])

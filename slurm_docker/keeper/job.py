@@ -306,9 +306,9 @@ class Job:
             files, container.files = container.files, None
         if files:
             self.storage.disown(files, container)
-        if container.log and log_too and container.record.latest is container:
-            container.log.remove()
         if log_too and container.record.latest is container:
+            if container.log:
+                container.log.remove()
             volumes.release(container)
             volumes.remove_anonymous(self.storage, container)
 

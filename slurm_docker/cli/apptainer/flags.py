@@ -2,42 +2,36 @@
 
 import sys
 from collections.abc import Mapping, Sequence
-from typing import Literal
 
 from ...common.delegation import leave_to_task
 from ...common.errors import SdockerError, tell
-from ..options import Flag, Options, boolean, parse
+from ..options import Flag, Options, alike, boolean, parse
 
 PREFIXES = ("APPTAINER_", "SINGULARITY_")
 KEEP_HINT = "to keep changes, use `sdocker run --keep`, or --writable on a sandbox"
 
 
-def _flags(treatment: Literal["honoured", "accepted", "warned", "refused"], note: str, *flags: str) -> list[Flag]:
-    """Each flag is written as its names, with a final `=` if it takes a value."""
-    return [Flag(names.rstrip("="), "VALUE" if names.endswith("=") else "", treatment, note) for names in flags]
-
-
 HELP = Flag("--help -h", "", "honoured", "list the flags")
 FORCE = Flag("--force -F", "", "honoured", "replace what is there")
-ENCRYPTION = _flags("refused", "encrypted images are not supported", "--passphrase", "--pem-path=")
-NO_APPS = _flags("refused", "SCIF apps are not supported; name the app's program", "--app=")
+ENCRYPTION = alike("refused", "encrypted images are not supported", "--passphrase", "--pem-path=")
+NO_APPS = alike("refused", "SCIF apps are not supported; name the app's program", "--app=")
 FETCHING = [
-    *_flags("accepted", "images are fetched into your store", "--disable-cache", "--tmpdir="),
-    *_flags("accepted", "the node's settings name the registries that have no TLS", "--no-https --nohttps"),
-    *_flags(
+    *alike("accepted", "images are fetched into your store", "--disable-cache", "--tmpdir="),
+    *alike("accepted", "the node's settings name the registries that have no TLS", "--no-https --nohttps"),
+    *alike(
         "warned",
         "logins come from `sdocker login`",
         *("--docker-login", "--docker-username=", "--docker-password=", "--authfile="),
     ),
-    *_flags("warned", "only the node's own Docker is asked", "--docker-host="),
+    *alike("warned", "only the node's own Docker is asked", "--docker-host="),
 ]
 GLOBAL = [
     Flag("--quiet -q", "", "honoured", "show no progress"),
     Flag("--silent -s", "", "honoured", "show no progress; warnings still show"),
     Flag("--version", "", "honoured", "print the version of Apptainer that is imitated"),
     HELP,
-    *_flags("accepted", "there is no more to show, and no colour", "--verbose -v", "--debug -d", "--nocolor"),
-    *_flags("refused", "the site's policy for sdocker applies", "--config -c=", "--build-config"),
+    *alike("accepted", "there is no more to show, and no colour", "--verbose -v", "--debug -d", "--nocolor"),
+    *alike("refused", "the site's policy for sdocker applies", "--config -c=", "--build-config"),
 ]
 ACTION = [
     Flag("--bind -B", "SRC[:DST[:OPTIONS]],...", "honoured", "mount paths; the options are ro, rw and image-src"),
@@ -60,8 +54,8 @@ ACTION = [
     Flag("--fakeroot -f", "", "honoured", "appear as root, as with `sdocker run -u 0`"),
     Flag("--writable-tmpfs", "", "honoured", "allow changes to the image's files, and discard them at the end"),
     Flag("--writable -w", "", "honoured", "write into the image, which must be a sandbox"),
-    *_flags("honoured", "give the task's GPUs and their driver", "--nv", "--rocm"),
-    *_flags("honoured", "undo --nv or --rocm", "--no-nv", "--no-rocm"),
+    *alike("honoured", "give the task's GPUs and their driver", "--nv", "--rocm"),
+    *alike("honoured", "undo --nv or --rocm", "--no-nv", "--no-rocm"),
     Flag("--pid -p", "", "honoured", "have pids of its own"),
     Flag("--no-pid", "", "honoured", "keep the node's pids under --containall"),
     Flag("--ipc -i", "", "honoured", "have an IPC namespace and a /dev/shm of its own"),
@@ -77,28 +71,28 @@ ACTION = [
     Flag("--drop-caps", "LIST", "accepted", "the command has no capability outside its namespaces"),
     HELP,
     *FETCHING,
-    *_flags("accepted", "every container is unprivileged, in a user namespace", "--userns -u", "--no-privs"),
-    *_flags("accepted", "the first process is always sdocker's", "--no-init"),
-    *_flags("accepted", "the ranks on a node share a container anyway", "--sharens"),
-    *_flags(
+    *alike("accepted", "every container is unprivileged, in a user namespace", "--userns -u", "--no-privs"),
+    *alike("accepted", "the first process is always sdocker's", "--no-init"),
+    *alike("accepted", "the ranks on a node share a container anyway", "--sharens"),
+    *alike(
         "accepted",
         "sdocker has one way to do this",
         *("--nvccli", "--unsquash", "--underlay", "--ignore-subuid", "--ignore-fakeroot-command", "--ignore-userns"),
     ),
-    *_flags("warned", "a container has your rights and no more", "--add-caps=", "--keep-privs", "--allow-setuid"),
-    *_flags("refused", KEEP_HINT, "--overlay -o="),
+    *alike("warned", "a container has your rights and no more", "--add-caps=", "--keep-privs", "--allow-setuid"),
+    *alike("refused", KEEP_HINT, "--overlay -o="),
     *NO_APPS,
     *ENCRYPTION,
-    *_flags("refused", "mount it with --bind", "--containlibs=", "--fusemount="),
-    *_flags("refused", "use `sdocker run` with --network or -p", "--network-args=", "--netns-path="),
-    *_flags("refused", "the site's policy for sdocker applies", "--security="),
-    *_flags("refused", "put `timeout` before the command", "--runscript-timeout="),
-    *_flags(
+    *alike("refused", "mount it with --bind", "--containlibs=", "--fusemount="),
+    *alike("refused", "use `sdocker run` with --network or -p", "--network-args=", "--netns-path="),
+    *alike("refused", "the site's policy for sdocker applies", "--security="),
+    *alike("refused", "put `timeout` before the command", "--runscript-timeout="),
+    *alike(
         "refused",
         "devices come with the allocation: use srun's --gres",
         *("--device=", "--cdi-dirs=", "--intel-hpu", "--compat32"),
     ),
-    *_flags(
+    *alike(
         "refused",
         "the command sits in the task's cgroups, which Slurm manages",
         *("--apply-cgroups=", "--blkio-weight=", "--blkio-weight-device=", "--cpu-shares=", "--cpuset-mems="),
@@ -108,46 +102,46 @@ ACTION = [
 INSTANCE = [
     *(flag for flag in ACTION if flag.name != "--no-pid"),
     Flag("--pid-file", "FILE", "honoured", "write the instance's pid to this file"),
-    *_flags("refused", "an instance runs only its script", "--boot", "--dmtcp-launch=", "--dmtcp-restart="),
+    *alike("refused", "an instance runs only its script", "--boot", "--dmtcp-launch=", "--dmtcp-restart="),
 ]
 WRITING = [
     FORCE,
     Flag("--arch", "ARCH", "honoured", "it must be the node's"),
     HELP,
     *FETCHING,
-    *_flags("refused", "the node's variant is fetched", "--arch-variant="),
-    *_flags("refused", "images come from Docker's registries", "--library="),
-    *_flags("refused", "the file has the time at which it was written", "--reproducible"),
+    *alike("refused", "the node's variant is fetched", "--arch-variant="),
+    *alike("refused", "images come from Docker's registries", "--library="),
+    *alike("refused", "the file has the time at which it was written", "--reproducible"),
 ]
 PULL = [
     Flag("--name", "FILE", "honoured", "write this file"),
     Flag("--dir", "DIR", "honoured", "write into this directory"),
     Flag("--sandbox", "", "honoured", "write a directory"),
     *WRITING,
-    *_flags("accepted", "signatures in SIF files are not checked", "--allow-unsigned -U", "--allow-unauthenticated"),
+    *alike("accepted", "signatures in SIF files are not checked", "--allow-unsigned -U", "--allow-unauthenticated"),
 ]
 BUILD = [
     Flag("--sandbox -s", "", "honoured", "write a directory"),
     *WRITING,
-    *_flags(
+    *alike(
         "accepted",
         "nothing is run, and every file is yours",
         *("--fakeroot -f", "--notest -T", "--fix-perms", "--no-cleanup", "--userns", "--nv", "--rocm", "--nvccli"),
         *("--compat32", "--writable-tmpfs", "--ignore-subuid", "--ignore-fakeroot-command", "--ignore-proot"),
         "--ignore-userns",
     ),
-    *_flags(
+    *alike(
         "refused",
         "it is for definition files; use a Dockerfile and `sdocker build`",
         *("--section=", "--json", "--update -u", "--bind -B=", "--mount=", "--build-arg=", "--build-arg-file="),
         *("--warn-unused-build-args", "--buildkit-host=", "--remote"),
     ),
-    *_flags("refused", "use mksquashfs itself; its files run and mount as they are", "--data", "--mksquashfs-args="),
-    *_flags("refused", "encrypted images are not supported", "--encrypt -e"),
+    *alike("refused", "use mksquashfs itself; its files run and mount as they are", "--data", "--mksquashfs-args="),
+    *alike("refused", "encrypted images are not supported", "--encrypt -e"),
     *ENCRYPTION,
 ]
 INSPECT = [
-    *_flags(
+    *alike(
         "honoured",
         "show this part; by default the labels",
         *("--labels -l", "--runscript -r", "--startscript -s", "--test -t", "--environment -e", "--helpfile -H"),
@@ -157,14 +151,14 @@ INSPECT = [
     Flag("--json -j", "", "honoured", "print JSON"),
     HELP,
     *NO_APPS,
-    *_flags("refused", NO_APPS[0].note, "--list-apps"),
+    *alike("refused", NO_APPS[0].note, "--list-apps"),
 ]
-OTHER_USERS = _flags("refused", "only your own instances can be reached", "--user -u=")
+OTHER_USERS = alike("refused", "only your own instances can be reached", "--user -u=")
 LIST = [
     Flag("--json -j", "", "honoured", "print JSON"),
     HELP,
-    *_flags("accepted", "no instance is hidden", "--all -a"),
-    *_flags("refused", "use `sdocker logs`", "--logs -l"),
+    *alike("accepted", "no instance is hidden", "--all -a"),
+    *alike("refused", "use `sdocker logs`", "--logs -l"),
     *OTHER_USERS,
 ]
 STOP = [
