@@ -16,7 +16,7 @@ from ..plan.gpus import describe_lost
 from ..slurm import conf, gres
 from ..wire import sdockerd
 from ..wire.config import Config
-from ..wire.helpers import Inventory
+from ..wire.driver import Inventory
 from ..wire.values import Finding
 
 # In direct mode, earlier releases let an image run code as root through NVIDIA's hooks (CVE-2025-23266).

@@ -5,8 +5,8 @@ import subprocess
 
 from .. import launcher
 from ..common.errors import SdockerError
+from ..common.itself import SELF
 from ..devices import observe
-from ..mpi.launcher import SELF
 from ..plan.model import EMPTY_IMAGE, INSIDE
 from ..task.run import backend
 from ..wire.values import Finding, Gpu

@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping
 
+from ..common.itself import SELF
 from ..keeper.client import Keeper
-from ..mpi.launcher import SELF
 from ..slurm.steps import STEP_VARIABLES
 from ..wire import operations as op
 

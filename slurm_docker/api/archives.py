@@ -7,7 +7,7 @@ from typing import Any
 
 from ..common import streams, workers
 from ..common.frozen import replace
-from ..files import copying
+from ..files import cp
 from ..files.container import ContainerFiles
 from ..files.trees import Description
 from ..images import archives, changing, configs
@@ -49,7 +49,7 @@ def read(request: Request, container: str) -> Answer:
     def chunks() -> answers.Chunks:
         with contextlib.closing(ContainerFiles(container, "copy")) as files:
             with answers.refusing(BadRequest):
-                described, archive = files.tree.pack(path, copying.name_of(path))
+                described, archive = files.tree.pack(path, cp.name_of(path))
             headers.update(_stat_header(described))
             yield from archive
 

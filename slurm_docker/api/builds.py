@@ -14,8 +14,8 @@ from typing import IO, Any
 
 from ..common import workers
 from ..common.errors import SdockerError
+from ..common.itself import SELF
 from ..images import logins
-from ..mpi.launcher import SELF
 from ..plan import references
 from ..wire import operations as op
 from . import answers, http, image_work, images, node

@@ -3,13 +3,14 @@
 import json
 import os
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from ..common.errors import SdockerError
 from ..slurm import conf
+from ..wire.values import Finding
 
 if TYPE_CHECKING:
     from ..admin.install import Target
@@ -105,18 +106,25 @@ def ps(ended_too: bool, as_json: bool) -> None:
     _print("  ".join(map(str.ljust, line, widths)).rstrip() for line in table)
 
 
+def _findings(tests_gpus: bool, tries_all_nodes: bool) -> Iterator[Finding]:
+    from ..admin import all_nodes, doctor, gpu_comparison
+
+    if tests_gpus:
+        yield from gpu_comparison.examine()
+    if tries_all_nodes:
+        yield from all_nodes.examine()
+    if not tests_gpus and not tries_all_nodes:
+        yield from doctor.examine()
+
+
 @click.command()
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 @click.option("--gpu-test", is_flag=True, help="In a job: compare the task's GPUs with a container's, by using them.")
 @click.option("--all-nodes", is_flag=True, help="Start a container with the plugin on each node that has room.")
 def doctor(as_json: bool, gpu_test: bool, all_nodes: bool) -> None:
     """Check this node. In a job, also prove the isolation. Exits with 1 if a check fails."""
-    from ..admin import cluster, gpus
-    from ..admin.doctor import examine
-
     findings = []
-    chosen = [each for each, is_asked in ((gpus.examine, gpu_test), (cluster.examine, all_nodes)) if is_asked]
-    for finding in (finding for each in chosen or [examine] for finding in each()):
+    for finding in _findings(gpu_test, all_nodes):
         findings.append(finding)
         if not as_json:
             colour = {"ok": "green", "warn": "yellow", "fail": "red"}.get(finding.status)

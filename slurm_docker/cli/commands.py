@@ -14,21 +14,21 @@ from ..devices import observe
 from ..task.run import backend
 from ..wire import addresses
 from . import admin, flags, is_docker, shell, submit
-from .dry_run import describe_gpu
-from .managing import (
-    building,
+from .docker_commands import (
+    backends,
+    build,
     containers,
     engine,
     general,
     images,
-    life,
+    lifecycle,
     logins,
     networks,
     push,
-    requests,
     transfer,
     volumes,
 )
+from .dry_run import describe_gpu
 from .options import Flag
 
 # Docker's commands that sdocker lacks, with what to do instead.
@@ -64,7 +64,7 @@ def _like_docker_run(name: str, table: Sequence[Flag], summary: str) -> click.Co
         for flag in table
         if flag.treatment != "refused" and flag.name != "--help"
     ]
-    first, known = ("container", requests.container_names) if name == "exec" else ("image", requests.image_names)
+    first, known = ("container", backends.container_names) if name == "exec" else ("image", backends.image_names)
     arguments = [click.Argument([first], shell_complete=known), click.Argument(["command"], nargs=-1)]
     return click.Command(
         name, help=f"{summary} All that follows {first.upper()} is the command's.", params=[*options, *arguments]
@@ -74,12 +74,13 @@ def _like_docker_run(name: str, table: Sequence[Flag], summary: str) -> click.Co
 ON_CONTAINERS = [
     _like_docker_run("run", flags.RUN, "Run a command in a container, as this task."),
     _like_docker_run("create", flags.RUN, "Make a container that waits for `start`."),
-    *(life.start, life.restart, life.attach, life.pause, life.unpause, life.rename, life.top, life.diff),
+    *(lifecycle.start, lifecycle.restart, lifecycle.attach),
+    *(lifecycle.pause, lifecycle.unpause, lifecycle.rename, lifecycle.top, lifecycle.diff),
     _like_docker_run("exec", flags.EXEC, "Run a command in a running container, as this task."),
     *(containers.ps, containers.logs, containers.wait, containers.stop, containers.kill, containers.rm),
-    *(containers.stats, containers.port, transfer.cp, transfer.commit, transfer.export),
+    *(containers.stats, containers.port, transfer.copy, transfer.commit, transfer.export),
 ]
-ON_IMAGES = [images.pull, images.rmi, images.tag, images.history, building.build]
+ON_IMAGES = [images.pull, images.rmi, images.tag, images.history, build.build]
 ON_IMAGES += [transfer.load, transfer.save, push.push, transfer.import_files]
 container = Group(
     "container", [*ON_CONTAINERS, containers.inspect, containers.prune], help="The commands on containers."
@@ -156,9 +157,9 @@ def keeper(job: int) -> None:
 @click.argument("pin")
 def save_kept(directory: str, pin: str, last: bool) -> None:
     """Save a kept container's changes. The keeper runs this."""
-    from ..files import saving
+    from ..files import kept_changes
 
-    saving.save(directory, pin, last)
+    kept_changes.save(directory, pin, last)
 
 
 def main(words: Sequence[str]) -> None:

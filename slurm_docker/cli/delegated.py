@@ -24,12 +24,12 @@ from ..devices import observe
 from ..images import finder  # noqa: F401
 from ..images.callbacks import User
 from ..keeper.client import Keeper, need_of
-from ..mpi import wiring
+from ..mpi import ranks
 from ..rootfs import sources
 from ..task import run as client
 from ..wire import protocol, shim_protocol
 from . import exec as exec_command
-from . import flags, is_apptainer, parts, run, spank
+from . import flags, het_steps, is_apptainer, run, spank
 from .options import parse
 
 # A file may be a pipe or one of the task's descriptors, and a limit is read from the process itself.
@@ -113,7 +113,7 @@ def _described(task: socket.socket, pid: int, data: int, warnings: list[bytes]) 
 def _wanted(words: Sequence[str], host: Mapping[str, str]) -> tuple[client.ContainerSpec, bytes]:
     program, *arguments = words
     if program == "sdocker-spank":
-        if parts.PARTS in host or spank.Settings(host).text("SAVE"):
+        if het_steps.PARTS in host or spank.Settings(host).text("SAVE"):
             raise Declined
         return spank.build(spank.own_command(arguments, host), host), STARTED
     if is_apptainer():
@@ -150,7 +150,7 @@ def _speak(task: socket.socket, keeper: socket.socket, pid: int, is_lasting: boo
     host = described.variables
     wanted, answer = _wanted(words, host)
     is_misplaced = need_of(wanted.request) != "step" and not is_lasting
-    if client.needs_the_task(wanted) or wiring.has_own_order(host) or is_misplaced:
+    if client.needs_the_task(wanted) or ranks.has_own_order(host) or is_misplaced:
         raise Declined
     sources.check(wanted.request.mounts, wanted.process.creatable)
     if warnings:

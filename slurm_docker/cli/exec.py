@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from ..common.errors import NotFound, SdockerError, report
 from ..devices import observe
-from ..mpi import wiring
+from ..mpi import ranks
 from ..plan.command import Command
 from ..task import run as client
 from ..wire.run import Process, RunRequest
@@ -28,7 +28,7 @@ def build(options: Options, arguments: Sequence[str], host: Mapping[str, str]) -
         privileges=run.privileges(options),
         front_end=run.front_end(),
     )
-    defaults = wiring.variables({**host, **env}, arguments)
+    defaults = ranks.variables({**host, **env}, arguments)
     command = Command(tuple(arguments[1:]), "", env, defaults=defaults, tty=options.on("--tty"))
     return client.ContainerSpec(request, command, Process(tty=options.on("--tty")))
 
@@ -42,7 +42,7 @@ def main(words: Sequence[str]) -> None:
     try:
         client.start(wanted, host)
     except NotFound as error:
-        from .managing import kept
+        from .docker_commands import kept
 
         report(kept.explain(error, arguments[0]))
         sys.exit(1)

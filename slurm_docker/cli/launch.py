@@ -10,8 +10,9 @@ from typing import NoReturn
 from ..common import signals
 from ..common.errors import SdockerError
 from ..common.frozen import replace
+from ..common.itself import SELF
 from ..devices import observe
-from ..mpi import launcher, wiring
+from ..mpi import launcher, ranks
 from ..plan.model import SLURM_COMMANDS
 from ..task.run import ContainerSpec
 from ..wire.values import Mount
@@ -77,7 +78,7 @@ def _move_into_the_job(first: launcher.Host, words: Sequence[str], host: Mapping
     srun, env = launcher.on_node(first, host)
     env[JOB_LAYOUT] = host["SLURM_TASKS_PER_NODE"]
     signals.restore()
-    os.execvpe(srun[0], [*srun, *launcher.SELF, "launch", *words], env)
+    os.execvpe(srun[0], [*srun, *SELF, "launch", *words], env)
 
 
 def _launcher(options: Options, arguments: Sequence[str], words: Sequence[str], host: dict[str, str]) -> ContainerSpec:
@@ -88,7 +89,7 @@ def _launcher(options: Options, arguments: Sequence[str], words: Sequence[str], 
         raise SdockerError(
             f"--workers {workers}: not the start of a host's name", "use lower-case letters, digits and -"
         )
-    own = wiring.rank(host)
+    own = ranks.rank(host)
     if own and own.size != "1":
         raise SdockerError(
             f"`sdocker launch` was started {own.size} times", "leave srun out: it starts the tasks itself"
@@ -102,7 +103,7 @@ def _launcher(options: Options, arguments: Sequence[str], words: Sequence[str], 
     if "SLURMD_NODENAME" not in host:
         _move_into_the_job(hosts[0], words, host)
     request, command = wanted.request, wanted.command
-    defaults = launcher.variables(host, hosts) | wiring.without_docker_bridges(host | command.env, arguments)
+    defaults = launcher.variables(host, hosts) | ranks.without_docker_bridges(host | command.env, arguments)
     return replace(
         wanted,
         request=replace(

@@ -16,7 +16,7 @@ from ..rootfs import sources
 from ..task import run
 from ..wire.run import FrontEnd, GpuChoice, Process, RunRequest, Settings
 from ..wire.values import LogDriver, Metadata, Mount
-from . import flags, is_docker, mount_syntax, narrowing, network_flags, own_defaults, values
+from . import flags, is_docker, mount_syntax, network_flags, own_defaults, resource_flags, values
 from .options import Options, parse
 
 PULLS = {when: when for when in ("missing", "always", "never")}
@@ -102,7 +102,7 @@ def _devices_and_gpus(
         raise SdockerError("--gpus was given twice", "list the devices in one: --gpus device=0,1")
     # Scripts mount /dev/infiniband and its like to get those devices.
     as_devices = [mount.source for mount in mounts if mount_syntax.names_devices(mount)]
-    devices, choices = narrowing.devices([*options.all("--device"), *as_devices])
+    devices, choices = resource_flags.devices([*options.all("--device"), *as_devices])
     choices += values.gpu_variables(env)
     capabilities = tuple(filter(None, env.get("NVIDIA_DRIVER_CAPABILITIES", "").split(",")))
     if "--gpus" in options:
@@ -134,7 +134,7 @@ def _process(options: Options, arguments: Sequence[str], env: dict[str, str], vo
         ulimits=tuple(
             (number, *limits) for number, limits in dict(map(values.ulimit, options.all("--ulimit"))).items()
         ),
-        cpuset=narrowing.cpuset(options.last("--cpuset-cpus")),
+        cpuset=resource_flags.cpuset(options.last("--cpuset-cpus")),
         creatable=tuple(mount.source for mount in volumes),
     )
 
@@ -197,11 +197,11 @@ def build(
         dry_run=options.on("--dry-run"),
         detach=options.on("--detach"),
         writable=options.on("--writable"),
-        cpus=narrowing.cpu_count(options.last("--cpus", "0")),
+        cpus=resource_flags.cpu_count(options.last("--cpus", "0")),
         memory=values.memory(options.last("--memory", "0")),
         pids_limit=values.pids_limit(options.last("--pids-limit", "0")),
         devices=devices,
-        resources=narrowing.resources(options.all("--generic-resource")),
+        resources=resource_flags.resources(options.all("--generic-resource")),
         groups=tuple(options.all("--group-add")),
         privileges=privileges(options),
         dropped_capabilities=tuple(options.all("--cap-drop")),

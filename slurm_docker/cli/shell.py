@@ -18,7 +18,7 @@ from ..keeper.client import Keeper
 from ..slurm import cgroups
 from ..task.run import backend
 from . import APPTAINERS_NAMES
-from .managing.requests import real_docker
+from .docker_commands.backends import real_docker
 
 # Not click's own, which takes bash's words. Those break at : and =, which images and flags are full of.
 BASH = r"""_sdocker_completion() {

@@ -9,11 +9,12 @@ from typing import NoReturn
 from ..common import signals
 from ..common.errors import SdockerError, tell
 from ..common.frozen import replace
+from ..common.itself import SELF
 from ..common.units import clean_path, is_within
 from ..devices import observe
 from ..images import files
 from ..keeper.client import needs_keeper
-from ..mpi import wiring
+from ..mpi import ranks
 from ..plan.command import Command
 from ..plan.gpus import split_names
 from ..plan.model import SLURM_COMMANDS
@@ -21,8 +22,8 @@ from ..rootfs import sources
 from ..task import run, services, surroundings
 from ..wire.run import Description, GpuChoice, Reuse, RunRequest, Started
 from ..wire.values import Metadata, Mount
-from . import mount_syntax, parts, values
-from .parts import PASSED
+from . import het_steps, mount_syntax, values
+from .het_steps import PASSED
 
 # The image may lack the host's locale, and the host's search paths would break the image's programs.
 LEFT_OUT = re.compile(rf"LANG|LANGUAGE|LC_ALL|PATH|LD_LIBRARY_PATH|LD_PRELOAD|({PASSED}|SLURM_SPANK_|SLURM_SDOCKER_).*")
@@ -133,13 +134,12 @@ def name_and_mode(text: str, option: str) -> tuple[str, Reuse]:
 
 def _node_saves(host: Mapping[str, str]) -> bool:
     """Only the step's first node does, and those of a later part that has a path of its own."""
-    return host.get("SLURM_NODEID", "0") == "0" or parts.OWN_SAVE in host
+    return host.get("SLURM_NODEID", "0") == "0" or het_steps.OWN_SAVE in host
 
 
 def _saving(path: str, host: Mapping[str, str]) -> Callable[[Description, Started], Sequence[str]] | None:
     """The node's first task saves, once the others there have ended."""
     from ..images import enroot_files
-    from ..mpi import launcher
 
     enroot_files.check_destination(path)
     if host.get("SDOCKER_MODE") == "direct":
@@ -152,7 +152,7 @@ def _saving(path: str, host: Mapping[str, str]) -> Callable[[Description, Starte
     def command(plan: Description, started: Started) -> Sequence[str]:
         if plan.joins:
             raise SdockerError(f"{plan.name} runs in another step, so it can't be saved", "save it once that has ended")
-        return [*launcher.SELF, "save-container", started.id, path]
+        return [*SELF, "save-container", started.id, path]
 
     return command
 
@@ -195,7 +195,7 @@ def _own_mounts(program: str, read_only: bool) -> list[Mount]:
 
 def _outside_commands(settings: Settings, program: str) -> tuple[str, ...]:
     """A batch script or salloc's shell is there to start steps, so it gets Slurm's commands unasked."""
-    starts_steps = bool(re.search(BATCH_SCRIPT, program)) or wiring.rank(settings.env) is None
+    starts_steps = bool(re.search(BATCH_SCRIPT, program)) or ranks.rank(settings.env) is None
     return SLURM_COMMANDS if settings.switch("SLURM_COMMANDS", starts_steps) else ()
 
 
@@ -220,7 +220,7 @@ def _command(settings: Settings, argv: Sequence[str], entrypoint: str | None, di
     host = settings.env
     named = {name: host[name] for name in settings.text("ENV").split(",") if name in host}
     base = {name: value for name, value in host.items() if not LEFT_OUT.fullmatch(name)}
-    return Command(tuple(argv), entrypoint, named | display, base, wiring.variables(host, argv))
+    return Command(tuple(argv), entrypoint, named | display, base, ranks.variables(host, argv))
 
 
 def build(argv: Sequence[str], host: Mapping[str, str]) -> run.ContainerSpec:
@@ -241,7 +241,7 @@ def build(argv: Sequence[str], host: Mapping[str, str]) -> run.ContainerSpec:
         requirements=values.driver_requirements(host),
         task=task,
         pull="never" if local else "missing",
-        mounts=(*filter(mount_syntax.has_effect, mounts), *wiring.mounts(host)),
+        mounts=(*filter(mount_syntax.has_effect, mounts), *ranks.mounts(host)),
         devices=tuple(each.source for each in mounts if mount_syntax.names_devices(each)),
         gpus=_gpu_choices(host),
         driver_capabilities=tuple(filter(None, host.get("NVIDIA_DRIVER_CAPABILITIES", "").split(","))),
@@ -273,7 +273,7 @@ def build(argv: Sequence[str], host: Mapping[str, str]) -> run.ContainerSpec:
 def _run_outside(settings: Settings, argv: Sequence[str]) -> NoReturn:
     """For a part of a step that asks for no container, where another does."""
     for key in (name.removeprefix(PASSED) for name in settings.env if name.startswith(PASSED)):
-        if key not in parts.OTHER_KEYS and not key.startswith("NO_"):
+        if key not in het_steps.OTHER_KEYS and not key.startswith("NO_"):
             tell(f"warning: ignoring {settings.option(key)} without {settings.option('IMAGE')}")
     signals.restore()
     try:
@@ -305,9 +305,9 @@ def own_command(words: Sequence[str], host: Mapping[str, str]) -> list[str]:
 
 def start(words: Sequence[str]) -> None:
     given = observe.environment()
-    settings = Settings(host := parts.with_own_options(given))
+    settings = Settings(host := het_steps.with_own_options(given))
     argv = own_command(words, host)
-    if argv and parts.PARTS in given and not (settings.text("IMAGE") or settings.text("NAME")):
+    if argv and het_steps.PARTS in given and not (settings.text("IMAGE") or settings.text("NAME")):
         _run_outside(settings, argv)
     wanted = build(argv, host)
     sources.check(wanted.request.mounts, ())

@@ -11,7 +11,7 @@ import threading
 from ..common.errors import SdockerError
 from ..common.frozen import replace
 from ..wire import schema
-from ..wire.helpers import Inventory
+from ..wire.driver import Inventory
 from ..wire.values import Gpu
 from . import drm
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 
 from ..common import delegation
 from ..common.units import clean_path
-from ..mpi import wiring
+from ..mpi import ranks
 from ..wire.run import MAX_CHANNELS, TaskView
 
 SENT = (
@@ -64,7 +64,7 @@ def access_errors(paths: Sequence[str]) -> list[tuple[int, int]]:
 
 
 def _launch(env: Mapping[str, str], argv: Sequence[str]) -> tuple[str, str]:
-    own = wiring.rank(env)
+    own = ranks.rank(env)
     if own is None or own.size == "1":
         return "", ""
     # Hydra names no launch, but its ranks on a node have one parent.

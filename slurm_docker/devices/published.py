@@ -5,7 +5,7 @@ import time
 
 from ..common.errors import SdockerError
 from ..wire import schema, sdockerd
-from ..wire.helpers import Inventory
+from ..wire.driver import Inventory
 from ..wire.site import INVENTORY, PublishInventory
 from . import inventory
 

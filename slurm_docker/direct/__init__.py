@@ -24,7 +24,7 @@ from ..plan.mounts import is_reserved, source_refusal
 from ..rootfs.sources import Source, make_directories
 from ..slurm import controller
 from ..wire import config, schema
-from ..wire.helpers import Inventory
+from ..wire.driver import Inventory
 from ..wire.run import Description, Process, RunRequest, Started, TaskView
 from ..wire.values import Account, IdMaps, Image, Metadata, Mount, Networking, Port, Selection
 from . import configuration, overrides, pipeline, supervisor

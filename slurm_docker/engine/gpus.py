@@ -13,7 +13,7 @@ from ..plan import requirements
 from ..rootfs.fitting import Files
 from ..rootfs.targets import Targets, tree_of
 from ..wire import files
-from ..wire.helpers import Attachment
+from ..wire.driver import Attachment
 from ..wire.operations import EngineGpus
 from ..wire.values import Gpu, Mount
 from .settings import HOOK

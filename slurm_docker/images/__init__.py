@@ -1,4 +1,4 @@
 """Image stores: directories of squashfs files that every node can read. All of this runs as the user.
 
-May import: devices, mpi, slurm, plan, wire, common.
+May import: devices, slurm, plan, wire, common.
 """

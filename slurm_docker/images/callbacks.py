@@ -12,7 +12,7 @@ from ..wire.values import Image, Login
 from .index import Stored, Stores
 
 if TYPE_CHECKING:
-    from ..wire.helpers import Inventory
+    from ..wire.driver import Inventory
 
 
 class User:

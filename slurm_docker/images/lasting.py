@@ -13,7 +13,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
 from ..common.errors import Conflict, SdockerError
-from ..mpi.launcher import SELF
+from ..common.itself import SELF
 from ..wire import files, schema
 from . import pins, staging
 from .index import Store, listed

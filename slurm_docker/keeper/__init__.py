@@ -2,5 +2,5 @@
 
 It holds nothing that its user lacks.
 
-May import: rootfs, images, devices, mpi, slurm, plan, launcher, wire, common.
+May import: rootfs, images, devices, slurm, plan, launcher, wire, common.
 """

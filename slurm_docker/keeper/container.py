@@ -22,7 +22,7 @@ from ..rootfs.namespaces import Namespaces
 from ..slurm.cgroups import Place
 from ..wire import protocol, schema
 from ..wire import shim_protocol as shim
-from ..wire.helpers import Attachment, DriverSetup
+from ..wire.driver import Attachment, DriverSetup
 from ..wire.operations import ContainerInfo, Health
 from ..wire.run import Description, Process, RunRequest, Settings, Sources
 from ..wire.values import Link, Mount

@@ -9,7 +9,7 @@ from ..images import sif
 from ..images.survey import Survey
 from ..rootfs import lower
 from ..rootfs.lower import Lower, Stack
-from ..wire.helpers import Attachment
+from ..wire.driver import Attachment
 from ..wire.values import Image
 from .storage import Files, Storage
 

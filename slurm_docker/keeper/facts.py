@@ -12,7 +12,7 @@ from ..plan import accounts
 from ..rootfs import lower
 from ..rootfs.lower import Lower
 from ..wire import protocol, sdockerd
-from ..wire.helpers import Inventory
+from ..wire.driver import Inventory
 from ..wire.run import RunRequest, TaskView
 from ..wire.values import Account, IdMaps, Image
 from .connection import Connection

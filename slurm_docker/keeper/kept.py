@@ -1,7 +1,7 @@
 """A kept container while this job runs it: no other job may, and its changes go into the store as it runs.
 
 Each save writes only what has changed since the one before, so the last fits into the time that Slurm leaves.
-files/saving.py does the writing, in a process of its own.
+files/kept_changes.py does the writing, in a process of its own.
 """
 
 import contextlib
@@ -16,8 +16,8 @@ from typing import IO
 from ..common import forks
 from ..common.errors import SdockerError
 from ..common.frozen import replace
+from ..common.itself import SELF
 from ..images import kept, lasting, pins
-from ..mpi.launcher import SELF
 from ..rootfs import unsaved
 from ..wire import protocol, schema, shim_protocol
 from ..wire.lasting import SAVED

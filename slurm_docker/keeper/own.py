@@ -13,8 +13,8 @@ from collections.abc import Iterator
 from ..common import forks, mountinfo
 from ..common.errors import SdockerError
 from ..common.files import private_directory
+from ..common.itself import SELF
 from ..common.units import is_within
-from ..mpi import launcher
 from ..rootfs import namespaces
 from ..slurm import cgroups, steps
 from ..wire import addresses, sdockerd
@@ -166,7 +166,7 @@ def start_in_own_step(job: int) -> None:
         if answers(addresses.of_own_keeper(job, addresses.JOB)):
             return
         os.close(make_namespace()[0])
-        with steps.start_beside(job, "sdocker-keeper", [*launcher.SELF, "keeper", str(job)]) as srun:
+        with steps.start_beside(job, "sdocker-keeper", [*SELF, "keeper", str(job)]) as srun:
             assert srun.stdout and srun.stderr
             if not srun.stdout.read(1) and not answers(addresses.of_own_keeper(job, addresses.JOB)):
                 cause = srun.stderr.read().decode(errors="replace").strip().partition("\n")[0]

@@ -16,7 +16,7 @@ from ..plan.model import Driver, Plan
 from ..slurm import conf, controller, gres
 from ..wire import addresses, files
 from ..wire.config import Config
-from ..wire.helpers import Inventory
+from ..wire.driver import Inventory
 from ..wire.run import RunRequest, TaskView
 from ..wire.values import Account, Gpu, IdMaps, Image, Selection
 from . import devices, uplink

@@ -13,7 +13,7 @@ from ..common.errors import SdockerError
 from ..common.frozen import replace
 from ..common.units import clean_path, is_within
 from ..launcher import PROGRAM
-from ..plan import front_ends, joining
+from ..plan import front_ends, join
 from ..plan.container import Caller
 from ..plan.model import Plan
 from ..plan.mounts import HARMLESS_DEVICES, is_reserved
@@ -22,7 +22,7 @@ from ..rootfs.fitting import ImageFacts
 from ..rootfs.lower import Lower
 from ..wire import protocol, schema
 from ..wire import shim_protocol as shim
-from ..wire.helpers import Attachment
+from ..wire.driver import Attachment
 from ..wire.run import Description, RunRequest, Source, Sources, Started
 from ..wire.values import Account, Mount
 from . import health, network_handlers, output, volumes
@@ -68,12 +68,12 @@ def _account_in(context: Context, container: Container, user: str) -> Account:
 
 
 def _join(context: Context, planner: Planner, request: RunRequest, container: Container) -> Join:
-    joining.check_image(request, container.plan.image)
-    running = joining.as_user(
+    join.check_image(request, container.plan.image)
+    running = join.as_user(
         request, planner.caller, container.plan.describe(), lambda user: _account_in(context, container, user)
     )
     selection = planner.task_gpus(request.task)
-    return Join(joining.make(request, planner.caller, selection, container.id, running, context.config), container)
+    return Join(join.make(request, planner.caller, selection, container.id, running, context.config), container)
 
 
 def _missing(context: Context, request: RunRequest, what: str) -> SdockerError:
@@ -88,7 +88,7 @@ def _with_files_of(context: Context, planner: Planner, request: RunRequest, name
     # Another rank may have taken their place meanwhile.
     for container in (*named, *(each for each in context.job.containers() if each.name == request.name)):
         if container.files and container.is_kept:
-            joining.check_image(request, container.files.image)
+            join.check_image(request, container.files.image)
             context.facts.use_parts(container.files.lower.parts)
             return Start(planner.plan(request, container.files.image), ended)
     if len(ended) < len(named):

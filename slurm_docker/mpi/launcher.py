@@ -4,13 +4,13 @@ import getopt
 import os
 import re
 import shlex
-import sys
 from collections.abc import Mapping, Sequence
 
 from ..common.errors import SdockerError
 from ..common.frozen import dataclass
+from ..common.itself import SELF
 from ..slurm import conf
-from . import wiring
+from . import ranks
 
 DIRECTORY = "/etc/mpi"
 # With these, a launcher would use Slurm itself, and a rank would take itself for srun's only task.
@@ -24,9 +24,6 @@ PER_TASK = re.compile(
     r"|(SLURM_SPANK_)?_SLURM_SPANK_OPTION_sdocker_\w+|(PYXIS|SDOCKER)_CONTAINER_\w+"
 )
 SSH_OPTIONS = "1246AaCfGgKkMNnqsTtVvXxYyB:b:c:D:E:e:F:I:i:J:L:l:m:O:o:P:p:Q:R:S:W:w:"
-# Not `-m`, which would let a file like random.py in the user's directory stand in for Python's own.
-MAIN = "import sys; sys.path[:] = filter(None, sys.path); import slurm_docker.__main__"
-SELF = [sys.executable, *(["-E"] if sys.flags.ignore_environment else []), "-c", MAIN]
 
 
 @dataclass(frozen=True)
@@ -107,7 +104,7 @@ def variables(env: Mapping[str, str], known: Sequence[Host]) -> dict[str, str]:
     if known[0].slots > len(os.sched_getaffinity(0)):
         # Open MPI would refuse to bind more ranks than there are CPUs.
         found |= {"OMPI_MCA_hwloc_base_binding_policy": "none", "PRTE_MCA_hwloc_default_binding_policy": "none"}
-    return found | wiring.EARLY_LOOKUPS | wiring.rendezvous(env, known[0].node, "launch")
+    return found | ranks.EARLY_LOOKUPS | ranks.rendezvous(env, known[0].node, "launch")
 
 
 def _whole_node(host: Host, env: Mapping[str, str]) -> list[str]:
@@ -156,6 +153,6 @@ def remote_shell(
 ) -> tuple[list[str], dict[str, str]]:
     """Returns the step that stands for `ssh HOST COMMAND`, which has a container like the launcher's."""
     host, command, with_stdin = parse_ssh(arguments, known)
-    srun, kept = on_node(host, wiring.rendezvous(env, known[0].node, "launch") | dict(env))
+    srun, kept = on_node(host, ranks.rendezvous(env, known[0].node, "launch") | dict(env))
     worker = [*SELF, "launch", "--worker", *run_words, "sh", "-c", command]
     return [*srun, *([] if with_stdin else ["--input=none"]), *worker], kept

@@ -13,7 +13,7 @@ from ..common.errors import SdockerError
 from ..common.forks import Answer, doing
 from ..common.frozen import dataclass
 from ..plan.model import Plan
-from ..wire.helpers import Attachment, DriverSetup
+from ..wire.driver import Attachment, DriverSetup
 from ..wire.operations import Trace
 from . import fitting, namespaces, system, targets
 from .lower import Stack, mount_overlay, tree_in

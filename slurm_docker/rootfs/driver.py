@@ -5,7 +5,7 @@ from collections.abc import Sequence, Set
 
 from ..plan import libraries
 from ..plan.model import DRIVER_LIBRARIES, Driver, Edits
-from ..wire import helpers as jobs
+from ..wire.driver import Attachment, DriverSetup
 from ..wire.values import Gpu, Mount
 
 PROFILE = "/etc/nvidia/nvidia-application-profiles-rc.d/10-container.conf"
@@ -15,13 +15,13 @@ PROFILE_TEXT = (
 )
 
 
-def _site_file(mount: Mount) -> jobs.Attachment:
-    return jobs.Attachment(mount, is_file=mount.kind == "bind" and not os.path.isdir(mount.source))
+def _site_file(mount: Mount) -> Attachment:
+    return Attachment(mount, is_file=mount.kind == "bind" and not os.path.isdir(mount.source))
 
 
 def setup(
     driver: Driver, gpus: Sequence[Gpu], others: Sequence[Edits] = (), taken: Set[str] = frozenset()
-) -> jobs.DriverSetup:
+) -> DriverSetup:
     """`others` have more that is the site's, and `taken` are the targets of the user's own mounts."""
     edits = [driver.edits, *others]
     # A library's other names become links, which cost less than mounts.
@@ -34,7 +34,7 @@ def setup(
     mounts += [Mount("bind", target, source, read_only=True) for source, target in sources]
     by_target = {mount.target: mount for mount in mounts if mount.target not in taken}
     profile = PROFILE_TEXT.format(sum({1 << gpu.minor for gpu in gpus}))
-    return jobs.DriverSetup(
+    return DriverSetup(
         version=driver.version,
         attachments=tuple(map(_site_file, by_target.values())),
         libraries=tuple(path for each in edits for path in each.libraries),

@@ -20,7 +20,7 @@ from ..plan import accounts, libraries, singularity
 from ..plan.command import DEFAULT_PATH
 from ..plan.model import APPTAINER_LIBRARIES, GENERATED, IN_PLACE_PROGRAMS, INSIDE, NETWORK_FILES, Plan, is_in_place
 from ..plan.mounts import home_inside
-from ..wire.helpers import Attachment, DriverSetup
+from ..wire.driver import Attachment, DriverSetup
 from ..wire.operations import Trace
 from ..wire.values import Account, Image, Mount
 from .targets import Targets, attach, digest, is_reserved, tree_of

@@ -11,7 +11,7 @@ from ..common import syscalls
 from ..common.forks import doing
 from ..common.units import is_within
 from ..plan.model import GENERATED, INSIDE, Plan
-from ..wire.helpers import Attachment
+from ..wire.driver import Attachment
 from ..wire.values import Mount
 from . import network_files, targets
 from .shims import Shim

@@ -8,7 +8,7 @@ import stat
 
 from ..common import syscalls
 from ..common.units import is_within
-from ..wire.helpers import Attachment
+from ..wire.driver import Attachment
 from ..wire.operations import Trace
 from ..wire.values import Mount
 

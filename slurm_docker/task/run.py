@@ -15,7 +15,7 @@ from ..common.units import is_within
 from ..devices import observe
 from ..images.callbacks import User
 from ..keeper import client
-from ..mpi import wiring
+from ..mpi import ranks
 from ..plan import command as commands
 from ..plan import front_ends, networks, privileges
 from ..rootfs import sources
@@ -49,9 +49,9 @@ class ContainerSpec:
 def for_this_task(settings: Settings, host: Mapping[str, str]) -> ContainerSpec:
     """Adds what the task's variables and its node imply to what the user has asked for."""
     request, process = settings.request, settings.process
-    request = replace(request, mounts=(*request.mounts, *wiring.mounts(host)))
+    request = replace(request, mounts=(*request.mounts, *ranks.mounts(host)))
     request, display = services.connected(request, host, process.env)
-    defaults = wiring.variables({**host, **process.env}, (request.image, *process.arguments))
+    defaults = ranks.variables({**host, **process.env}, (request.image, *process.arguments))
     command = commands.Command(
         process.arguments, process.entrypoint, display | process.env, defaults=defaults, tty=process.tty
     )
@@ -238,12 +238,12 @@ def with_rank_zero(run: ContainerSpec, host: Mapping[str, str]) -> ContainerSpec
     defaults = run.command.defaults
     if "MASTER_ADDR" not in defaults or "MASTER_ADDR" in host or "MASTER_ADDR" in run.command.env:
         return run
-    if wiring.has_own_order(host):
+    if ranks.has_own_order(host):
         try:
             defaults = defaults | {"MASTER_ADDR": backend().first_node()}
         except SdockerError as error:
             tell(f"warning: MASTER_ADDR may not be rank 0's node, so set it yourself: {error.message}")
-    elif wiring.is_first_of_mpirun(host) and (own := conf.node_name()) != defaults["MASTER_ADDR"]:
+    elif ranks.is_first_of_mpirun(host) and (own := conf.node_name()) != defaults["MASTER_ADDR"]:
         tell(f"warning: rank 0 runs on {own}, which the other ranks can't know; if you need MASTER_ADDR, set it")
     return replace(run, command=replace(run.command, defaults=defaults))
 

@@ -4,7 +4,7 @@ import typing
 from typing import Annotated, Any, Generic, Literal, TypeVar
 
 from ..common.frozen import dataclass, field
-from .helpers import DriverSetup
+from .driver import DriverSetup
 from .run import Description, Settings, TaskView
 from .values import Gpu, IdMaps, Link, Metadata, Port, Selection
 

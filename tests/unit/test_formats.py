@@ -13,8 +13,8 @@ from slurm_docker.keeper.handlers import HANDLERS
 from slurm_docker.plan import references
 from slurm_docker.wire import (
     config,
+    driver,
     files,
-    helpers,
     lasting,
     networks,
     operations,
@@ -29,7 +29,7 @@ from slurm_docker.wire import (
 
 FIXTURES = Path(__file__).parent / "fixtures"
 V1 = FIXTURES / "v1"
-MODULES = (config, files, helpers, lasting, networks, operations, protocol, run, site, store, user_config, values)
+MODULES = (config, files, driver, lasting, networks, operations, protocol, run, site, store, user_config, values)
 OPERATIONS = operations.Operation.__subclasses__()
 # Only what root reads needs limits. A keeper is its user's own.
 REQUESTS = [site.AppendAudit, site.FindNodeImages, site.UpdateNodeStore, site.SavePrivateImage]

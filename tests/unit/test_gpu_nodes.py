@@ -9,7 +9,7 @@ from slurm_docker.common.frozen import replace
 from slurm_docker.devices import cdi, inventory, nvml, published
 from slurm_docker.plan import gpus, libraries, requirements
 from slurm_docker.slurm import conf, gres
-from slurm_docker.wire.helpers import Inventory
+from slurm_docker.wire.driver import Inventory
 from slurm_docker.wire.run import TaskView
 from slurm_docker.wire.values import Gpu
 

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from slurm_docker.common.errors import SdockerError
-from slurm_docker.mpi import launcher, manifest, mpijob, wiring
+from slurm_docker.mpi import launcher, manifest, mpijob, ranks
 
 EXAMPLE = re.search(r"```yaml\n(.*?)```", (Path(__file__).parents[2] / "docs/mpi.md").read_text(), re.S)[1]
 JOB = {"SLURM_JOB_NODELIST": "n[1-3]", "SLURM_TASKS_PER_NODE": "2(x2),1"}
@@ -38,7 +38,7 @@ def test_ssh_command_lines():
 
 def test_ports_differ_for_nearby_jobs_and_steps():
     ports = [
-        wiring.rendezvous({"SLURM_JOB_ID": str(job)}, "n1", str(step))["MASTER_PORT"]
+        ranks.rendezvous({"SLURM_JOB_ID": str(job)}, "n1", str(step))["MASTER_PORT"]
         for job in range(60)
         for step in range(8)
     ]

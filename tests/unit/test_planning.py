@@ -4,7 +4,7 @@ import pytest
 
 from slurm_docker.common.errors import SdockerError
 from slurm_docker.common.frozen import replace
-from slurm_docker.plan import accounts, command, container, front_ends, joining, references
+from slurm_docker.plan import accounts, command, container, front_ends, join, references
 from slurm_docker.plan.model import Driver
 from slurm_docker.wire import config
 from slurm_docker.wire.run import RunRequest, TaskView
@@ -74,7 +74,7 @@ def test_only_ranks_share_the_nodes_pids():
 @pytest.mark.parametrize(("asked", "fits"), [("a", True), ("a:latest", True), ("b:latest", False), ("a:2", False)])
 def test_a_named_container_keeps_its_image(asked, fits):
     with contextlib.nullcontext() if fits else pytest.raises(SdockerError, match="was made from"):
-        joining.check_image(RunRequest(asked, name="c"), replace(IMAGE, name="docker.io/library/a:latest"))
+        join.check_image(RunRequest(asked, name="c"), replace(IMAGE, name="docker.io/library/a:latest"))
 
 
 def test_an_image_cannot_ask_the_hook_for_more():

@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from slurm_docker.cli import narrowing, network_flags
-from slurm_docker.cli.managing import output, template
+from slurm_docker.cli import network_flags, resource_flags
+from slurm_docker.cli.docker_commands import output, template
 from slurm_docker.common.errors import SdockerError
 from slurm_docker.plan import enroot, references
 from slurm_docker.wire.values import Image, Port
@@ -70,7 +70,7 @@ def test_port_spellings():
 
 @given(made_of(*":-./[]0189,=", "udp", "65536", "/dev/", "nvidia.com/gpu="))
 def test_narrowing_values_are_read_or_refused(text):
-    for parser in (narrowing.cpu_count, narrowing.cpuset, lambda value: narrowing.devices([value])):
+    for parser in (resource_flags.cpu_count, resource_flags.cpuset, lambda value: resource_flags.devices([value])):
         with contextlib.suppress(SdockerError):
             parser(text)
     with contextlib.suppress(SdockerError):

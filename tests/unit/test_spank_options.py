@@ -5,7 +5,7 @@ import pwd
 
 import pytest
 
-from slurm_docker.cli import flags, options, parts, run, spank
+from slurm_docker.cli import flags, het_steps, options, run, spank
 from slurm_docker.common.errors import SdockerError
 from slurm_docker.plan.model import SLURM_COMMANDS
 from slurm_docker.task import services
@@ -173,9 +173,9 @@ def test_mps_gets_its_pipes_and_shared_memory_unless_the_user_chose(tmp_path):
 )
 def test_a_part_of_a_step_finds_its_options(groups, title, own):
     sent = {"S": groups, "0_IMAGE": "a", "1_WORKDIR": "/w", "2_IMAGE": "b"}
-    env = {parts.PART + key: value for key, value in sent.items()} | {f"{spank.PASSED}IMAGE": "last"}
+    env = {het_steps.PART + key: value for key, value in sent.items()} | {f"{spank.PASSED}IMAGE": "last"}
     env |= {f"{spank.PASSED}TITLE": title, "SLURM_JOB_ID_HET_GROUP_0": "7", "SLURM_JOB_ID_PACK_GROUP_2": "9"}
-    found = parts.with_own_options(env)
+    found = het_steps.with_own_options(env)
     assert {name.removeprefix(spank.PASSED): found[name] for name in found if spank.PASSED in name} == own
     with pytest.raises(SdockerError, match="which part"):
-        parts.with_own_options(env | {f"{spank.PASSED}TITLE": "[8.0]"})
+        het_steps.with_own_options(env | {f"{spank.PASSED}TITLE": "[8.0]"})

@@ -11,13 +11,13 @@ from ...devices import observe
 from ...images import files
 from ...images.callbacks import User
 from ...keeper import client
-from ...mpi import wiring
+from ...mpi import ranks
 from ...plan.command import Command
 from ...rootfs import sources
 from ...task import run, surroundings
 from ...wire.run import GpuChoice, Process, RunRequest
 from ...wire.values import Metadata, Mount, Networking
-from .. import mount_syntax, narrowing, values
+from .. import mount_syntax, resource_flags, values
 from ..options import Options
 from . import flags, mounts, variables
 
@@ -127,7 +127,7 @@ def _with_mounts(request: RunRequest, options: Options, asked: Sequence[Mount]) 
     request = replace(
         request,
         mounts=tuple(chosen),
-        devices=narrowing.devices([mount.source for mount in filter(mount_syntax.names_devices, asked)])[0],
+        devices=resource_flags.devices([mount.source for mount in filter(mount_syntax.names_devices, asked)])[0],
         home=clean_path(home.target),
         workdir=request.workdir or mounts.start(options, here, clean_path(home.target), chosen),
         unmounts=("/",) if "bind-paths" in without else tuple(item for item in without if item.startswith("/")),
@@ -153,7 +153,7 @@ def _new(request: RunRequest, options: Options, text: str) -> RunRequest:
         hostname=options.last("--hostname") or (os.uname().nodename if options.on("--uts") else ""),
         read_only=not (is_in_place or options.on("--writable-tmpfs")),
         writable=is_in_place or options.on("--writable-tmpfs"),
-        cpus=narrowing.cpu_count(options.last("--cpus", "0")),
+        cpus=resource_flags.cpu_count(options.last("--cpus", "0")),
         memory=values.memory(options.last("--memory", "0")),
         pids_limit=values.pids_limit(options.last("--pids-limit", "0")),
     )
@@ -199,18 +199,18 @@ def build(
         request = _joining(request, options, asked, image.removeprefix(INSTANCE))
     else:
         request, creatable = _with_mounts(_new(request, options, image), options, asked)
-        request = _with_gpus(replace(request, mounts=(*request.mounts, *wiring.mounts(host))), options, given, host)
+        request = _with_gpus(replace(request, mounts=(*request.mounts, *ranks.mounts(host))), options, given, host)
         name = image_name(image)
         told |= {"CONTAINER": name, "NAME": os.path.basename(name), "BIND": ",".join(each.target for each in asked)}
     command = variables.provided(command, options, host, given, told)
     if not options.on("--cleanenv"):
-        defaults = wiring.variables(host, command.arguments)
+        defaults = ranks.variables(host, command.arguments)
         command = replace(command, defaults={name: defaults[name] for name in defaults if name.startswith("PMIX_")})
     if request.image:
         # Where Apptainer mounts /etc/localtime, the node's zone becomes a default.
         request, zoned = surroundings.provided(request, Command(), {})
         command = replace(command, defaults=zoned.defaults | command.defaults)
-    cpuset = narrowing.cpuset(options.last("--cpuset-cpus"))
+    cpuset = resource_flags.cpuset(options.last("--cpuset-cpus"))
     tty = verb == "shell" or (verb != "start" and _is_typed())
     process = Process(command.arguments, command.entrypoint, command.env, tty, cpuset=cpuset, creatable=creatable)
     return run.ContainerSpec(request, command, process)

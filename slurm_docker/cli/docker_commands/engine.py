@@ -14,8 +14,8 @@ from ...common.errors import SdockerError, tell
 from ...devices import observe
 from ...plan import references
 from . import output
+from .backends import Command, library
 from .images import several
-from .requests import Command, library
 
 if TYPE_CHECKING:
     from ...engine.engine import Engine

@@ -10,7 +10,7 @@ from ...api import system, views
 from ...api.system import API_VERSION, DOCKER_VERSION, STORAGE_DRIVER
 from ...common.errors import NotFound, SdockerError
 from . import containers, kept, output, template
-from .requests import Command, leave_to_docker_in_direct_mode, library
+from .backends import Command, leave_to_docker_in_direct_mode, library
 
 format_option = click.option("--format", "-f", "form", metavar="TEMPLATE", help="A Go template, or `json`.")
 

@@ -9,7 +9,7 @@ from ...images import kept, lasting, volumes
 from ...wire import operations as op
 from ...wire.files import Unreadable
 from .. import is_docker
-from .requests import container_keeper
+from .backends import container_keeper
 
 Answer = TypeVar("Answer")
 

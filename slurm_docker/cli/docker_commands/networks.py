@@ -12,7 +12,7 @@ from ...keeper.client import Keeper
 from ...wire import networks as op
 from ...wire.values import Endpoint
 from . import output
-from .requests import Command, completing, container_keeper, container_names
+from .backends import Command, completing, container_keeper, container_names
 
 TITLES = {
     "ID": "NETWORK ID",

@@ -2,8 +2,8 @@
 
 import click
 
+from .backends import Command, image_names, library
 from .images import platform_option
-from .requests import Command, image_names, library
 
 
 @click.command(cls=Command)

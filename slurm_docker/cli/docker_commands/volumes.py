@@ -8,7 +8,7 @@ from ...common.errors import NotFound, SdockerError
 from ...images import volumes
 from ...images.index import Store
 from . import output
-from .requests import Command, completing, leave_to_docker_in_direct_mode
+from .backends import Command, completing, leave_to_docker_in_direct_mode
 
 TITLES = {"Driver": "DRIVER", "Name": "VOLUME NAME", "Scope": "SCOPE", "Mountpoint": "MOUNTPOINT", "Labels": "LABELS"}
 known_names = completing(lambda: [each["Name"] for each in volumes.listing(volumes.own_store(), {})])

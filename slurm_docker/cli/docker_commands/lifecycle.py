@@ -14,8 +14,8 @@ from ...task import attachment, run
 from ...wire import operations as op
 from .. import guarded, is_docker
 from . import kept, output
+from .backends import Command, container_keeper
 from .containers import all_at_once, find, one, several, stop_options
-from .requests import Command, container_keeper
 
 keys_option = click.option(
     "--detach-keys", "keys", default="ctrl-p,ctrl-q", help="What leaves a detached container's terminal."

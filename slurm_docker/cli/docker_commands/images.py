@@ -9,7 +9,7 @@ from ...common.errors import NotFound
 from ...common.units import check_platform, since
 from ...plan import references
 from . import output
-from .requests import Command, image_names, library
+from .backends import Command, image_names, library
 
 if TYPE_CHECKING:
     from ...images.library import ImageInfo

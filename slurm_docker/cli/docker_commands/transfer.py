@@ -11,9 +11,9 @@ from ...api import views
 from ...common.errors import SdockerError
 from .. import is_docker
 from . import containers, kept
+from .backends import Command, container_names, library
 from .destination import replacing, write_archive
 from .images import platform_option, several
-from .requests import Command, container_names, library
 
 FORMATS = {".sqsh": "sqsh", ".squashfs": "sqsh", ".sqfs": "sqsh", ".sif": "sif", ".simg": "sif"}
 
@@ -121,7 +121,7 @@ def _container_path(text: str) -> tuple[str, str]:
     return (container, path) if colon and not text.startswith((".", "/")) else ("", text)
 
 
-@click.command(cls=Command)
+@click.command("cp", cls=Command)
 @click.option(
     "--archive", "-a", "keeps_owners", is_flag=True, help="Keep the files' owners, if you have a range of ids."
 )
@@ -129,15 +129,15 @@ def _container_path(text: str) -> tuple[str, str]:
 @click.option("--quiet", "-q", is_flag=True, expose_value=False, help="It shows no progress anyway.")
 @click.argument("source", shell_complete=container_names)
 @click.argument("target")
-def cp(source: str, target: str, keeps_owners: bool, follows: bool) -> None:
+def copy(source: str, target: str, keeps_owners: bool, follows: bool) -> None:
     """Copy files between CONTAINER:PATH and the node.
 
     In place of the node's path, - is a tar archive on stdin or stdout.
     """
-    from ...files import copying
+    from ...files import cp
 
     (reading, source), (writing, target) = _container_path(source), _container_path(target)
     if bool(reading) == bool(writing):
         raise SdockerError("cp copies between a container and the node", "write one of the two as CONTAINER:PATH")
     containers.find(reading or writing)
-    (copying.out_of if reading else copying.into)(reading or writing, source, target, keeps_owners, follows)
+    (cp.out_of if reading else cp.into)(reading or writing, source, target, keeps_owners, follows)

@@ -15,8 +15,8 @@ from ...devices import observe
 from ...plan import references
 from .. import values
 from . import push
+from .backends import Command, library
 from .images import platform_option
-from .requests import Command, library
 
 if TYPE_CHECKING:
     from ...engine.building import Input

@@ -15,7 +15,7 @@ from typing import Any
 
 from .. import __version__
 from ..common.errors import SdockerError
-from ..mpi import launcher
+from ..common.itself import SELF
 from ..plan.model import EMPTY_IMAGE
 from ..slurm import conf
 from ..wire import config
@@ -65,7 +65,7 @@ def _in_container(native: Mapping[str, Any]) -> Any:
         command = _copy_program(native, top)
         flags = ["--rm", "--no-mount-cwd", f"--volume={os.path.abspath(top)}:/probe:ro"]
         flags += ["--env=PYTHONHOME=/probe", "--env=PYTHONPATH=/probe/modules", "--env=NVIDIA_DRIVER_CAPABILITIES=all"]
-        return _probe([*launcher.SELF, "run", "--quiet", *flags, EMPTY_IMAGE, *command], "in a container")
+        return _probe([*SELF, "run", "--quiet", *flags, EMPTY_IMAGE, *command], "in a container")
 
 
 def _shown(result: Mapping[str, Any]) -> str:

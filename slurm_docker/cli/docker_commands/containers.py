@@ -20,7 +20,7 @@ from ...common.units import parse_signal, since
 from ...keeper.client import Keeper
 from ...wire import operations as op
 from . import kept, output
-from .requests import Command, container_keeper, container_names
+from .backends import Command, container_keeper, container_names
 
 one = click.argument("container", shell_complete=container_names)
 several = click.argument("containers", nargs=-1, required=True, metavar="CONTAINER...", shell_complete=container_names)

@@ -8,7 +8,7 @@ import click
 from ...common.errors import SdockerError, tell
 from ...plan import references
 from ...wire.values import Login
-from .requests import Command
+from .backends import Command
 
 server = click.argument("server", default=references.HUB)
 
