@@ -13,6 +13,7 @@ from ..common.errors import SdockerError
 from ..common.forks import Answer, doing
 from ..common.frozen import dataclass
 from ..plan.model import Plan
+from ..wire import addresses, site
 from ..wire.driver import Attachment, DriverSetup
 from ..wire.operations import Trace
 from . import fitting, namespaces, system, targets
@@ -126,6 +127,15 @@ def _inner_namespaces(plan: Plan, copier: Shim, proc: int) -> list[int]:
         return [copier.answer() for _ in kinds]
 
 
+def _keepers_places(changes: str) -> set[str]:
+    """Returns the directories that hold the sockets of keepers and of the API, and other containers' files."""
+    keepers_own = os.path.dirname(os.path.dirname(changes))
+    above = os.path.dirname(keepers_own)
+    # With no sdockerd, all of a user's keepers have their directories in one that is named for the user.
+    is_users = os.path.basename(above) == os.path.basename(addresses.own_directory())
+    return {site.RUN, addresses.own_directory(), above if is_users else keepers_own}
+
+
 def _assemble(order: Order, root: int, data: dict[str, int], init: Shim | None, copier: Shim | None) -> Answer:
     plan = order.plan
     own = os.open("/proc/thread-self/ns", os.O_PATH)
@@ -142,7 +152,7 @@ def _assemble(order: Order, root: int, data: dict[str, int], init: Shim | None, 
     fitted.system(system_trees)
     fitted.users()
     warnings = fitted.driver(order.driver, plan.image.name)
-    fitted.mounts(attachments)
+    fitted.mounts(attachments, hidden=_keepers_places(order.changes))
     # A target that was swapped for a link can put a mount on the root, which would pass for the container's own files.
     syscalls.enter_namespace(os.open("mnt", os.O_RDONLY, dir_fd=own))
     if os.stat("/").st_dev != os.fstat(root).st_dev:

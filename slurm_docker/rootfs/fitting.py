@@ -9,7 +9,7 @@ import glob
 import os
 import re
 import stat
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import IO
 
 from ..common.errors import SdockerError
@@ -269,8 +269,20 @@ class Fitting(Files):
             else:
                 self.targets.attach(mount.target, target)
 
-    def mounts(self, attachments: Sequence[Attachment]) -> None:
-        """HOME comes last, so that it shows what is mounted in the home of the image's user too."""
+    def _hide(self, directory: str, mount: Mount) -> None:
+        """Covers a directory of the node's that lies below a bind's source, as a keeper's does below /tmp."""
+        if mount.kind != "bind" or mount.image_path or not directory.startswith(f"{mount.source.rstrip('/')}/"):
+            return
+        path = os.path.join(mount.target, os.path.relpath(directory, mount.source))
+        if os.path.isdir(path) and not os.path.islink(path):
+            with doing(f"hide {directory} from the container"):
+                attach(tree_of(Attachment(Mount("tmpfs", path, mode=0o700))), path)
+
+    def mounts(self, attachments: Sequence[Attachment], hidden: Collection[str]) -> None:
+        """Attaches the mounts. The node's `hidden` directories show only in a mount that names them."""
+        # HOME comes last, so that it shows what is mounted in the home of the image's user too.
         has_own_home = any((each.mount.kind, each.mount.target) == ("scratch", self.user.home) for each in attachments)
         for each in sorted(attachments, key=lambda each: has_own_home and is_within(each.mount.target, self.user.home)):
             self._mount(each)
+            for directory in hidden:
+                self._hide(directory, each.mount)

@@ -182,6 +182,23 @@ def test_a_container_cannot_undo_a_read_only_mount_or_reach_its_keeper(either):
     assert lines == ["ro:", "", "rw:", "control"]
 
 
+def test_a_mount_of_a_wider_directory_holds_no_socket_of_sdockers(either):
+    places = "/tmp /var/tmp /run/sdocker /var/cache/sdocker"
+    either.write("count", f"find {places} -type s -path '*sdocker*' 2> /dev/null | wc -l")
+    lines = either.job("""
+    eval "$(sdocker as-docker ./bin)"; socket=${DOCKER_HOST#unix://}
+    wide="-v /tmp:/tmp -v /run:/run -v /var:/var -v $PWD/count:/count"
+    sh count
+    docker run --rm $wide lab/busybox sh /count
+    docker run --rm --cap-add SYS_ADMIN $wide lab/busybox sh -c "umount -l /tmp/sdocker-$UID /run/sdocker; sh /count"
+    sdocker run $wide lab/busybox sh /count
+    sdocker as-apptainer apptainer exec docker-daemon:lab/busybox sh count
+    docker run --rm $wide -v $socket:$socket lab/busybox sh /count
+    """)
+    assert int(lines[0]) >= 2
+    assert lines[1:] == ["0", "0", "0", "0", "1"]
+
+
 def test_a_later_mount_is_not_writable_below_a_read_only_one(user, root):
     setup = "mkdir /outer; mount -t tmpfs t /outer; mount --make-shared /outer; mkdir /outer/late"
     with on_node(root, setup, "umount -R /outer; rmdir /outer"):
