@@ -6,6 +6,7 @@
  * Arguments in plugstack.conf: program=PATH of sdocker-spank, and prefix=WORD in place of "container".
  */
 #include <ctype.h>
+#include <errno.h>
 #include <stdbool.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -33,6 +34,11 @@ const char sdocker_built_for[] = "sdocker-built-for-slurm=" EXPANDED(SLURM_VERSI
 #define SLURMS_COPY "_SLURM_SPANK_OPTION_sdocker_"
 /* srun puts this before the command, and sdocker-spank takes it away. Without the plugin, the node fails on it. */
 #define GUARD "/sdocker-plugin-is-missing-on-this-node:"
+/*
+ * A plugin can't change a batch script. But bash expands BASH_ENV before it runs one, so sbatch puts this in front of
+ * that variable, and the node's plugin takes it away. Without the plugin, bash says why and ends.
+ */
+#define SCRIPT_GUARD "/$(echo 'sdocker: error: " GUARD " the script would run on the host' >&2; kill -KILL $$)"
 
 enum { IMAGE, MOUNTS, NAME };
 
@@ -67,6 +73,7 @@ static struct {
 
 static const char *program = "/usr/local/bin/sdocker-spank", *prefix = "container";
 
+/* Whether `last` is the final entry of a list with commas. */
 static bool ends_with(const char *list, const char *last)
 {
     size_t size = strlen(list), tail = strlen(last);
@@ -94,7 +101,7 @@ static char *variable_name(const char *start, const char *key)
     return name;
 }
 
-/* The name of the first variable that starts so. */
+/* Returns the name of the first variable whose NAME=VALUE has this start, or NULL. */
 static char *first_variable(char **env, const char *start)
 {
     for (; env && *env; env++)
@@ -170,6 +177,28 @@ static char *het_groups(void)
     return groups;
 }
 
+static bool has_variable(spank_t spank, const char *name)
+{
+    if (!spank_remote(spank))
+        return getenv(name) && *getenv(name);
+    char first[2] = "";
+    spank_err_t result = spank_getenv(spank, name, first, sizeof first);
+    return result == ESPANK_NOSPACE || (result == ESPANK_SUCCESS && *first);
+}
+
+static bool wants_container(spank_t spank)
+{
+    bool by_pyxis = has_variable(spank, "PYXIS_CONTAINER_IMAGE") || has_variable(spank, "PYXIS_CONTAINER_NAME");
+    return options[IMAGE].value || options[NAME].value || has_variable(spank, "SDOCKER_CONTAINER_IMAGE") ||
+           has_variable(spank, "SDOCKER_CONTAINER_NAME") || (by_pyxis && !strcmp(prefix, "container"));
+}
+
+static void guard_script(void)
+{
+    const char *own = getenv("BASH_ENV");
+    setenv("BASH_ENV", joined(SCRIPT_GUARD, "", own ? own : ""), 1);
+}
+
 /* Slurm calls this after each part of a heterogeneous job's or step's options. */
 int slurm_spank_init_post_opt(spank_t spank, int argc, char **argv)
 {
@@ -184,6 +213,9 @@ int slurm_spank_init_post_opt(spank_t spank, int argc, char **argv)
         carry_variables();
         if (options[MOUNTS].given)
             setenv(ALL_MOUNTS, options[MOUNTS].given, 1);
+        /* Not for salloc, whose shell runs here. */
+        if (wants_container(spank) && starts_with(program_invocation_short_name, "sbatch"))
+            guard_script();
     }
     char start[64], *all = "";
     snprintf(start, sizeof start, PART "%d_", part++);
@@ -218,7 +250,9 @@ int slurm_spank_init(spank_t spank, int argc, char **argv)
     for (int i = 0; i < OPTIONS; i++) {
         const char *key = options[i].key;
         bool negative = !strncmp(key, "no-", 3);
-        snprintf(options[i].name, sizeof options[i].name, "%s%s-%s", negative ? "no-" : "", prefix, key + 3 * negative);
+        if (negative)
+            key += strlen("no-");
+        snprintf(options[i].name, sizeof options[i].name, "%s%s-%s", negative ? "no-" : "", prefix, key);
         struct spank_option option = {
             options[i].name, (char *)options[i].argument, (char *)options[i].help, !!options[i].argument, i,
             take_option,
@@ -227,15 +261,6 @@ int slurm_spank_init(spank_t spank, int argc, char **argv)
             slurm_error("sdocker: can't add --%s; beside pyxis, set prefix= in plugstack.conf", options[i].name);
     }
     return 0;
-}
-
-static bool has_variable(spank_t spank, const char *name)
-{
-    if (!spank_remote(spank))
-        return getenv(name) && *getenv(name);
-    char first[2] = "";
-    spank_err_t result = spank_getenv(spank, name, first, sizeof first);
-    return result == ESPANK_NOSPACE || (result == ESPANK_SUCCESS && *first);
 }
 
 /* Ends the task itself: Slurm ignores an optional plugin's error, and the command would run on the host. */
@@ -260,6 +285,7 @@ static char *first_of_task(spank_t spank, const char *start)
     return first_variable(env, start);
 }
 
+/* Undoes what srun and sbatch did to the variables for their way here. */
 static void tidy_variables(spank_t spank)
 {
     static char value[128 * 1024];
@@ -302,13 +328,6 @@ static void wrap_command(spank_t spank)
     pass(spank, "command", argv[0]);
     argv[0] = strdup(program);
 #endif
-}
-
-static bool wants_container(spank_t spank)
-{
-    bool by_pyxis = has_variable(spank, "PYXIS_CONTAINER_IMAGE") || has_variable(spank, "PYXIS_CONTAINER_NAME");
-    return options[IMAGE].value || options[NAME].value || has_variable(spank, "SDOCKER_CONTAINER_IMAGE") ||
-           has_variable(spank, "SDOCKER_CONTAINER_NAME") || (by_pyxis && !strcmp(prefix, "container"));
 }
 
 static bool is_on_command_line(const char *text)
@@ -355,6 +374,21 @@ int slurm_spank_local_user_init(spank_t spank, int argc, char **argv)
         argv[1] = guarded_lines(argv[1]);
     else
         argv[0] = joined(GUARD, "", argv[0]);
+    return 0;
+}
+
+/* Not in the task, since the site's TaskEpilog gets the step's variables, and may be a bash script too. */
+int slurm_spank_user_init(spank_t spank, int argc, char **argv)
+{
+    (void)argc, (void)argv;
+    static char value[128 * 1024];
+    if (spank_getenv(spank, "BASH_ENV", value, sizeof value) == ESPANK_SUCCESS && starts_with(value, SCRIPT_GUARD)) {
+        const char *own = value + strlen(SCRIPT_GUARD);
+        if (*own)
+            spank_setenv(spank, "BASH_ENV", own, 1);
+        else
+            spank_unsetenv(spank, "BASH_ENV");
+    }
     return 0;
 }
 

@@ -35,7 +35,7 @@ def _try(node: str, partition: str, prefix: str) -> Finding:
     if done.returncode == 0:
         return Finding(node, "ok", f"--{prefix}-image starts a container")
     if "execve(): " in done.stderr:
-        detail = f"it lacks the plugin, so a batch script with --{prefix}-image runs on the host"
+        detail = f"it lacks the plugin, so a batch script with --{prefix}-image can run on the host"
         return Finding(node, "fail", detail, f"drain it; then {slurm_checks.INSTALL} there")
     if "Unable to allocate" in done.stderr or "not available" in done.stderr:
         return Finding(node, "skip", f"no job started within {WAIT_SECONDS} s: {said}", "run `sdocker doctor` there")

@@ -160,11 +160,25 @@ def test_a_node_that_lacks_the_plugin_runs_nothing_on_the_host(user):
             ):
                 done = user.run(f"ON= {srun} -w node2 {command}")
                 assert done.returncode and "plugin-is-missing-on-this-node" in done.stderr
+            job = user.batch("#SBATCH --container-image=lab/busybox\ntouch ran", "-w node2")
+            assert "plugin-is-missing-on-this-node" in user.wait_job(job)
             assert not (user.files / "ran").exists()
+            assert user.wait_job(user.batch("hostname", "-w node2")).endswith("\nnode2\n")
             assert user.out(f"ON= srun -w node2 {INSIDE}") == "dash"
     finally:
         driving.cancel_jobs()
         driving.service("restart", "slurmd", node="node2")
+
+
+def test_sbatchs_guard_reaches_neither_the_script_nor_a_task_epilog(user):
+    user.write("start", "echo sourced")
+    options = "--container-image=lab/debian --container-mounts=."
+    user.write("epilog", f"#!/bin/bash\necho ran > {user.directory}/epilog.out", 0o755)
+    with overrides.reconfigured("/etc/slurm/slurm.conf", lambda text: f"{text}TaskEpilog={user.directory}/epilog\n"):
+        assert user.job("echo ${BASH_ENV-unset}", options) == ["unset"]
+    assert user.read("epilog.out") == "ran\n"
+    user.setup += "\nexport BASH_ENV=$PWD/start"
+    assert user.job("echo $BASH_ENV", options) == ["sourced", f"{user.directory}/start"]
 
 
 def test_what_pyxis_takes_from_the_job(user):
