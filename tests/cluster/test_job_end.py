@@ -33,6 +33,36 @@ def test_a_service_gets_its_stop_signal_and_its_time(either, root, ending):
     assert either.read("stopped") == "/usr/bin/perl\n"
 
 
+RESTARTED = """
+import docker, os
+script = "trap 'echo stop >> events; exit 1' TERM; echo start >> events; while :; do sleep 0.1; done"
+options = {"working_dir": "/here", "volumes": [f"{os.getcwd()}:/here"], "network_mode": "none"}
+docker.from_env().containers.run(
+    "lab/busybox", ["sh", "-c", script], name="always", detach=True, restart_policy={"Name": "always"}, **options
+)
+"""
+
+
+@pytest.mark.parametrize("ending", ["exit", "scancel"])
+def test_a_restart_policy_ends_with_the_job(either, ending):
+    """The first stop is the control. The slow service keeps the job going for longer than a restart takes."""
+    either.write("service", SERVICE)
+    either.write("restarted.py", RESTARTED)
+    script = f"""{START}
+    await() {{ until [ "$(grep -c start events)" = $1 ]; do sleep 0.1; done; }}
+    touch events; sdocker as-docker /opt/sdocker/bin/python restarted.py; await 1
+    kill $(sdocker top always -o pid,args | awk '/echo start/ {{print $1; exit}}'); await 2
+    echo restarted; {"sleep 600" if ending == "scancel" else ""}
+    """
+    job = either.batch(script)
+    either.wait_for("restarted\n")
+    if ending == "scancel":
+        either.out(f"scancel {job}")
+    either.wait_job(job)
+    assert either.read("events").split() == ["start", "stop", "start", "stop"]
+    assert either.read("stopped") == "/usr/bin/perl\n"
+
+
 def test_a_service_on_another_node_is_stopped_when_salloc_ends(either):
     either.write("service", SERVICE)
     either.write("script", "srun sdocker run -d lab/debian sh service TERM; until [ -e up ]; do sleep 0.1; done")

@@ -49,6 +49,8 @@ address() { sdocker inspect -f "{{.NetworkSettings.Networks.$1.IPAddress}}" web;
 sdocker network create own > id; sdocker network create other > id; sdocker network create --internal closed > id
 sdocker network connect own web; sdocker network connect closed web
 echo peers $(fetch bridge $(address bridge); fetch other $(address own); fetch own $(address own); fetch closed web)
+# The server does answer at that address, and a container on the bridge does reach it by its published port.
+echo controls $(fetch container:web $(address bridge); fetch bridge 10.77.0.1:18080)
 echo outside $(fetch own node2:18081; fetch own server.test:18081) \
     $(fetch closed 10.77.0.2:18081; fetch closed node2:18081)
 uplinks=$(for pid in $(pgrep slirp4netns); do grep -q job_$SLURM_JOB_ID/ /proc/$pid/cgroup && echo $pid; done)
@@ -119,9 +121,10 @@ def test_bridges_lead_out_and_nowhere_else(either, root):
     lines = either.job(SERVERS + LOCALHOST + BRIDGE + END, "-N2 --nodelist=node[1-2]")
     assert lines[:6] == ["served"] + ["closed"] * 5
     assert lines[6:11] == ["served", "eth0 lo", "198.18.0.2", "10.77.0.2", "served"]
-    assert lines[11:13] == ["peers closed closed served served", "outside served served closed closed"]
+    assert lines[11:13] == ["peers closed closed served served", "controls served served"]
+    assert lines[13] == "outside served served closed closed"
     # Each keeper has one slirp4netns. With no admin, the script had a keeper of its own before the first -d.
-    assert lines[13:] == ["1" if either.mode == "site" else "2", "served", "lo", "1"]
+    assert lines[14:] == ["1" if either.mode == "site" else "2", "served", "lo", "1"]
     assert server.finish() == 0
 
 
