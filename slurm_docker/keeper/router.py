@@ -40,6 +40,7 @@ def _make_namespace(users: int) -> forks.Answer:
     links.add_rule(1, netlink.MAIN_TABLE, arriving_on="lo")
     links.add_rule(2, netlink.MAIN_TABLE, arriving_on=uplink.INTERFACE)
     links.add_rule(3, BARRIERS)
+    links.prohibit(uplink.RESOLVER, BARRIERS)
     datagrams = socket.socket(type=socket.SOCK_DGRAM)
     datagrams.bind((NAME_SERVER, 53))
     streams = socket.create_server((NAME_SERVER, 53), backlog=MAX_CONNECTIONS)

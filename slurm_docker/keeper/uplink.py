@@ -6,6 +6,7 @@ import os
 import socket
 import struct
 import subprocess
+from ipaddress import IPv4Network
 
 from ..common import programs
 from ..common.errors import SdockerError
@@ -14,6 +15,8 @@ from ..plan.networks import UPLINK_SUBNET
 PROGRAM, TUNNEL, INTERFACE = "slirp4netns", "/dev/net/tun", "uplink"
 WITHOUT = "--network host needs none, nor does --network none, which works with -p"
 GET_ADDRESS = 0x8915
+# This leads to the node's resolver, which may be on its localhost. The router bars it, as 1.0 has no --disable-dns.
+RESOLVER = IPv4Network(IPv4Network(UPLINK_SUBNET)[3])
 
 
 def require() -> str:
@@ -54,8 +57,8 @@ class Uplink:
     def __init__(self, users: int, network: int) -> None:
         """Connects the namespace `network`, which belongs to the user namespace `users`."""
         argv = [require(), "--configure", "--mtu=65520", f"--cidr={UPLINK_SUBNET}", "--netns-type=path"]
-        # Each of these would be an address that leads to the node's localhost.
-        argv += ["--disable-host-loopback", "--disable-dns"]
+        # Otherwise the gateway's address would lead to the node's localhost.
+        argv.append("--disable-host-loopback")
         # The program ends when the second pipe closes, and so also if the keeper is killed.
         ready, their_ready = os.pipe()
         their_lifeline, self._lifeline = os.pipe()

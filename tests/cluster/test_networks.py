@@ -129,7 +129,7 @@ def test_bridges_lead_out_and_nowhere_else(either, root):
 
 
 def test_without_its_guard_slirp4netns_leads_to_the_nodes_localhost(user):
-    unguarded = '#!/bin/bash\nexec /usr/bin/.slirp4netns.kept "${@/--disable-host-loopback/--disable-dns}"'
+    unguarded = '#!/bin/bash\nexec /usr/bin/.slirp4netns.kept "${@/--disable-host-loopback/--configure}"'
     with overrides.replaced("/usr/bin/slirp4netns", unguarded, mode=0o755):
         assert user.job(SERVERS + LOCALHOST + END)[3] == "served"
 
