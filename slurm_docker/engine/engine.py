@@ -111,7 +111,7 @@ class Engine:
         env["BUILDKIT_DEBUG_FORCE_OVERLAY_DIFF"] = "false"
         env["PATH"] = f"{data}/bin:{_path()}"
         env |= {"XDG_RUNTIME_DIR": runtime, "XDG_CONFIG_HOME": f"{data}/config", "XDG_DATA_HOME": f"{data}/share"}
-        argv = [programs.require("rootlesskit"), f"--state-dir={runtime}/kit", "--subid-source=dynamic"]
+        argv = [f"{data}/bin/rootlesskit", f"--state-dir={runtime}/kit"]
         argv += ["--net=slirp4netns", f"--cidr={chosen.outside}", "--mtu=65520", "--port-driver=builtin"]
         argv += ["--propagation=rslave", "--copy-up=/etc", "--copy-up=/run", "start-dockerd"]
         self._keeper.ask(op.StartEngine(tuple(argv), env))

@@ -5,12 +5,20 @@ import shlex
 import sys
 from pathlib import Path
 
+from ..common import programs
 from .settings import HOOK
 
 PACKAGES = str(Path(__file__).parents[2])
 PYTHON = "import sys; sys.path.append(sys.argv.pop(1)); from slurm_docker.engine.{0} import main; main()"
 # rootlesskit runs in a user namespace from the keeper, which has the user's range already. Its child gets the same ids.
 SAME_IDS = """awk '{{ print $1, $1, $3 }}' /proc/self/{0}_map > "/proc/$1/{0}_map\""""
+# It refuses to start unless root has a range, which goes unused. From 1.1 on it asks getsubids, and before that it
+# reads these files.
+ROOTLESSKIT = """exec unshare --mount --propagation=slave sh -ec '
+for file in /etc/subuid /etc/subgid; do
+    if [ -e $file ]; then mount --bind "$0" $file; fi
+done
+exec "$@"' "${{0%/*}}/../subids" {0} "$@\""""
 # runc is called several times for each container, so only one that asks for GPUs waits for Python.
 RUNTIME = """for word; do
     if [ "$last" = --bundle ] && grep -qE '{0}' "$word/config.json"; then "${{0%/*}}/{1}" add "$word" || exit; fi
@@ -51,6 +59,7 @@ def write(data: str, path: str) -> None:
     real = f"env PATH={shlex.quote(path)}"
     directory = f"{data}/bin"
     scripts = {
+        "rootlesskit": ROOTLESSKIT.format(shlex.quote(programs.require("rootlesskit"))),
         "getsubids": "echo 0: root 1 1",
         "newuidmap": SAME_IDS.format("uid"),
         "newgidmap": SAME_IDS.format("gid"),
@@ -63,6 +72,7 @@ def write(data: str, path: str) -> None:
         "swarm-runtime": RUNTIME.format("DOCKER_RESOURCE_GPU=", HOOK),
     }
     os.makedirs(directory, exist_ok=True)
+    Path(data, "subids").write_text("0:1:1\n")
     for name, text in scripts.items():
         with open(f"{directory}/{name}", "w") as file:
             file.write(f"#!/bin/sh\n{text}\n")
