@@ -107,7 +107,7 @@ class Remote:
     def _copy(self, source: Reference, transport: str, options: Sequence[str], total: int = 0) -> None:
         # skopeo would take a colon in the store's path for the start of a tag, so it gets a descriptor.
         fd = os.open(self._directory, os.O_RDONLY)
-        destination = f"oci:/proc/self/fd/{fd}" if transport == "oci" else f"dir:{self._directory}/converted"
+        destination = f"oci:/proc/self/fd/{fd}" if transport == "oci" else f"dir:{self._directory}/whole"
         words = [self._policy.option, "copy", "--quiet", "--remove-signatures", *options]
         try:
             self._session.run([*words, f"docker://{source}", destination], "src-", partial(self._watcher, total), [fd])
@@ -148,7 +148,7 @@ class Remote:
         if self.digest == self._manifest_digest:
             # The digest leaves out the signature that the manifest contains.
             self.digest = skopeo.run(["manifest-digest", original]).decode().strip()
-        converted = f"{self._directory}/converted"
+        converted = f"{self._directory}/whole"
         source = self._source if self._policy.is_strict else replace(self._source, digest=self.digest)
         self._copy(source, "dir", ["--format=v2s2"])
         self._is_checked = True
@@ -189,10 +189,24 @@ class Remote:
             return
         # A policy and a signature may be about a tag, so the copy goes by the name that the user gave. The registry
         # could answer with another manifest this time, and then the one that was checked would not be the one used.
-        checked = f"{self._directory}/digest"
-        self._copy(self._source, "oci", [*options, "--preserve-digests", f"--digestfile={checked}"], total)
-        if Path(checked).read_text().strip() != self._manifest_digest:
+        digest_file = Path(self._directory, "digest")
+        try:
+            self._copy(self._source, "oci", [*options, "--preserve-digests", f"--digestfile={digest_file}"], total)
+            checked = digest_file.read_text().strip()
+        except Failed as error:
+            if "unknown flag" not in error.message:
+                raise
+            checked = self._copy_all_layers()
+        if checked != self._manifest_digest:
             raise Failed("it changed in the registry during the pull")
+
+    def _copy_all_layers(self) -> str:
+        """Returns the manifest's digest. Before 1.6, skopeo keeps a manifest as it is only if it skips no layer."""
+        self._copy(self._source, "dir", [], sum(blob.size for blob in self._blobs))
+        for blob in self._blobs:
+            with contextlib.suppress(FileNotFoundError):
+                os.rename(f"{self._directory}/whole/{blob.digest[7:]}", self._path(blob))
+        return _digest_of(Path(self._directory, "whole/manifest.json").read_bytes())
 
     def download(self, layers: Sequence[Layer]) -> None:
         """Checks the image against the signature policy, and downloads these layers side by side."""
