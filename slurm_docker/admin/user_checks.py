@@ -6,7 +6,6 @@ import platform
 import re
 import shlex
 import shutil
-import subprocess
 from collections.abc import Iterator
 
 from .. import launcher
@@ -17,7 +16,7 @@ from ..helper import directories, ranges
 from ..images import squashfs
 from ..keeper import callers, engines, own
 from ..plan import ids
-from ..rootfs import namespaces
+from ..rootfs import namespaces, squashfuse
 from ..slurm import cgroups
 from ..wire import sdockerd
 from ..wire.config import Config
@@ -73,15 +72,17 @@ def _is_open_to_all(device: str) -> bool:
 
 
 def _mounting() -> Finding:
-    server = programs.find("squashfuse_ll")
-    # Old releases, such as Debian 12's, can't give the files an owner.
-    if not server or b"uid=" not in subprocess.run([server, "-h"], capture_output=True, check=False).stderr:
-        fix = f"install squashfuse, 0.5 or later: {programs.how_to_get('squashfuse')}"
-    elif not _is_open_to_all("/dev/fuse"):
-        fix = "modprobe fuse; chmod 666 /dev/fuse"
-    else:
-        return Finding("squashfs", "ok", f"images are mounted with {server}")
-    return Finding("squashfs", "warn", "each job has to unpack its image, as that can't be mounted here", fix)
+    unpacking = "each job has to unpack its image, as that can't be mounted here"
+    try:
+        server = squashfuse.program()
+    except SdockerError as error:
+        return Finding("squashfs", "warn", unpacking, error.hint)
+    if not _is_open_to_all("/dev/fuse"):
+        return Finding("squashfs", "warn", unpacking, "modprobe fuse; chmod 666 /dev/fuse")
+    if squashfuse.is_old():
+        detail = f"images are mounted with {server}, which is slow, and unpacked if they have extended attributes"
+        return Finding("squashfs", "warn", detail, f"for 0.2 or later, {programs.how_to_get('squashfuse')}")
+    return Finding("squashfs", "ok", f"images are mounted with {server}")
 
 
 def _stores() -> Finding:

@@ -15,7 +15,6 @@ from .errors import SdockerError
 
 # The programs whose package has another name than they do.
 PACKAGES = {
-    "squashfuse_ll": "squashfuse",
     "mksquashfs": "squashfs-tools",
     "unsquashfs": "squashfs-tools",
     "pasta": "passt",

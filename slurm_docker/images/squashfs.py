@@ -21,22 +21,31 @@ from .tree import DAMAGED, Directory
 OPAQUE_ATTRIBUTE = "SCHILY.xattr.user.overlay.opaque"
 # Before this version, unsquashfs leaves extended attributes out of a pseudo file.
 OLDEST_TOOLS = (4, 6)
+# Before this version, tar2sqfs writes empty directories that squashfuse 0.1.103 misreads.
+OLDEST_NG = (1, 1, 3)
 LATEST_TIME = 2**32 - 1
+
+
+def _version(name: str, option: str) -> tuple[int, ...]:
+    """Returns the numbers of a program's version, or none if it is not installed."""
+    program = programs.find(name)
+    if program is None:
+        return ()
+    printed = subprocess.run([program, option], capture_output=True, check=False).stdout
+    version = re.search(rb" (\d+(?:\.\d+)+)", printed)
+    return tuple(map(int, version[1].split(b"."))) if version else ()
 
 
 @functools.cache
 def toolset() -> ModuleType:
     """Returns the module for the programs that this node has, or raises an error that says what to install."""
-    if program := programs.find("unsquashfs"):
-        printed = subprocess.run([program, "-version"], capture_output=True, check=False).stdout
-        version = re.search(rb"version (\d+)\.(\d+)", printed)
-        if version and (int(version[1]), int(version[2])) >= OLDEST_TOOLS:
-            return squashfs_tools
-    if programs.find("tar2sqfs"):
+    if _version("unsquashfs", "-version") >= OLDEST_TOOLS:
+        return squashfs_tools
+    if _version("tar2sqfs", "--version") >= OLDEST_NG:
         return squashfs_ng
     raise SdockerError(
         f"this needs squashfs-tools 4.6 or later, which is not installed on {os.uname().nodename}",
-        f"{programs.how_to_get('squashfs-tools')}; the package squashfs-tools-ng will do too",
+        f"{programs.how_to_get('squashfs-tools')}; squashfs-tools-ng 1.1.3 or later will do too",
     )
 
 

@@ -76,9 +76,8 @@ class Survey:
             file.write(bytes(-file.tell() % BLOCK))
 
 
-def _listed(fd: int, offset: int, is_whole: bool) -> Survey:
-    depth = [] if is_whole else ["-max-depth", str(LISTED_DEPTH)]
-    argv = ["unsquashfs", "-lln", "-processors", "1", "-data-queue", "1", "-frag-queue", "1", *depth]
+def _listed(fd: int, offset: int, *options: str) -> Survey:
+    argv = ["unsquashfs", "-lln", "-processors", "1", "-data-queue", "1", "-frag-queue", "1", *options]
     argv += ["-offset", str(offset)]
     lines = b"".join(programs.output([*argv, f"/proc/self/fd/{fd}"], "", pass_fds=[fd]))
     owners = {*OWNERS.findall(lines)}
@@ -102,7 +101,11 @@ def _of_file(fd: int, whole: Survey, needs_ids: bool) -> Survey:
     # Apptainer opens no closed path either, so a SIF file's start need not wait for a listing.
     if whole.offset and not needs_ids:
         return Survey(lacks_ids=True)
-    return _listed(fd, whole.offset, is_whole=inodes <= MAX_LISTED or id_count > 1)
+    if inodes > MAX_LISTED and id_count <= 1:
+        # unsquashfs 4.4 lacks this option.
+        with contextlib.suppress(programs.Failed):
+            return _listed(fd, whole.offset, "-max-depth", str(LISTED_DEPTH))
+    return _listed(fd, whole.offset)
 
 
 def of_image(parts: Iterable[int], needs_ids: bool = False) -> Survey:

@@ -7,17 +7,20 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <linux/capability.h>
+#include <poll.h>
 #include <sched.h>
 #include <stdio.h>
+#include <sys/mount.h>
 #include <sys/prctl.h>
+#include <sys/statfs.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
 #include "shim.h"
 
 /* As in <linux/mount.h>, which an older libc lacks. */
-enum { CALL_FSOPEN = 430, CALL_FSCONFIG, CALL_FSMOUNT };
-enum { SET_FLAG = 0, SET_STRING = 1, CREATE = 6, CLOSE_ON_EXEC = 1 };
+enum { CALL_OPEN_TREE = 428, CALL_FSOPEN = 430, CALL_FSCONFIG, CALL_FSMOUNT, CALL_PIDFD_OPEN = 434 };
+enum { SET_FLAG = 0, SET_STRING = 1, CREATE = 6, CLOSE_ON_EXEC = 1, CLONE_TREE = 1, FUSE_MAGIC = 0x65735546 };
 
 /* Returns `result`, or ends after answering with the reason why it is negative. */
 static int checked(long result)
@@ -84,14 +87,10 @@ void run_copier(void)
     _exit(0);
 }
 
-/*
- * Answers with a FUSE mount in the user namespace that is our stdin, and becomes its server. That has the file which
- * came with our order as descriptor 3, and /dev/fuse as 4.
- */
-void run_server(char **argv)
+/* Takes the file that comes with our order as descriptor 3, and enters the user namespace that is our stdin. */
+static void prepare_to_serve(void)
 {
     struct message order;
-    char uid[16], gid[16];
     int file;
     syscall(SYS_close_range, STDERR_FILENO + 1, ~0u, 0);
     if (!receive_message(STDOUT_FILENO, &order, &file))
@@ -99,12 +98,56 @@ void run_server(char **argv)
     checked(fcntl(file, F_SETFD, 0));
     checked(setns(STDIN_FILENO, CLONE_NEWUSER));
     checked(unshare(CLONE_NEWNS));
+}
+
+static _Noreturn void become_server(char **argv)
+{
+    dup2(STDERR_FILENO, STDOUT_FILENO);
+    execv(argv[0], argv);
+    fail(EXIT_SDOCKER, NULL, "can't run %s: %m", argv[0]);
+}
+
+/* Answers with a FUSE mount, and becomes its server. That has /dev/fuse as descriptor 4. */
+void run_server(char **argv)
+{
+    char uid[16], gid[16];
+    prepare_to_serve();
     checked(open("/dev/fuse", O_RDWR));
     snprintf(uid, sizeof uid, "%u", getuid());
     snprintf(gid, sizeof gid, "%u", getgid());
     const char *options[] = {"fd", "4", "rootmode", "40000", "ro", NULL, "user_id", uid, "group_id", gid, NULL};
     answer_with_mount("fuse", options);
-    dup2(STDERR_FILENO, STDOUT_FILENO);
-    execv(argv[0], argv);
-    fail(EXIT_SDOCKER, NULL, "can't run %s: %m", argv[0]);
+    become_server(argv);
+}
+
+/* The same for a server that has to make its own mount, on `directory`. A child takes it from there, and answers. */
+void run_mounting_server(const char *directory, char **argv)
+{
+    prepare_to_serve();
+    close(checked(open("/dev/fuse", O_RDWR)));
+    struct pollfd events[] = {
+        {.fd = checked(open("/proc/self/mountinfo", O_RDONLY | O_CLOEXEC)), .events = POLLPRI},
+        {.fd = checked(syscall(CALL_PIDFD_OPEN, getpid(), 0)), .events = POLLIN},
+    };
+    /* The server would never reap the child. */
+    signal(SIGCHLD, SIG_IGN);
+    if (checked(fork())) {
+        pass_capabilities_on();
+        become_server(argv);
+    }
+    /* The node's own mounts may change meanwhile, and those show here too. */
+    struct statfs found = {0};
+    while (found.f_type != FUSE_MAGIC) {
+        checked(TEMP_FAILURE_RETRY(poll(events, 2, -1)));
+        if (events[1].revents) {
+            errno = EIO;
+            checked(-1);
+        }
+        checked(statfs(directory, &found));
+    }
+    int tree = checked(syscall(CALL_OPEN_TREE, AT_FDCWD, directory, CLONE_TREE));
+    /* Otherwise the server would outlast the last overlay. */
+    checked(umount2(directory, MNT_DETACH));
+    answer(tree);
+    _exit(0);
 }

@@ -22,6 +22,8 @@ int main(int argc, char **argv)
         run_copier();
     if (argc > 2 && !strcmp(argv[1], "serve"))
         run_server(argv + 2);
+    if (argc > 3 && !strcmp(argv[1], "serve-at"))
+        run_mounting_server(argv[2], argv + 3);
     if (argc >= 2 && !strcmp(argv[1], "namespace"))
         run_namespace(argc > 2 ? atoi(argv[2]) : -1);
     if (argc == 4 && !strcmp(argv[1], "network"))

@@ -179,6 +179,7 @@ void port_serve(int listener, int port);
 
 /* users.c */
 void take_on_rights(const struct disguise *disguise, const struct confinement *confinement);
+void pass_capabilities_on(void);
 _Noreturn void run_stand_in(char **argv);
 
 /* terminal.c */
@@ -197,6 +198,7 @@ _Noreturn void run_network(int users, int network);
 _Noreturn void run_init(void);
 _Noreturn void run_copier(void);
 _Noreturn void run_server(char **argv);
+_Noreturn void run_mounting_server(const char *directory, char **argv);
 _Noreturn void run_relay(pid_t keeper);
 _Noreturn void run_enter(int line);
 _Noreturn void run_supervisor(const char *path);

@@ -199,7 +199,7 @@ static const char *option(char **words, const char *name, const char *other_name
 }
 
 /* A program that is executed by another user than root has only the ambient ones. */
-static void pass_capabilities_on(void)
+void pass_capabilities_on(void)
 {
     struct __user_cap_header_struct header = {_LINUX_CAPABILITY_VERSION_3, 0};
     struct __user_cap_data_struct sets[2] = {0};

@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from ..common import forks, programs, syscalls
+from ..common import forks, syscalls
 from ..common.errors import SdockerError
 from ..common.forks import Answer, doing
 from ..common.units import is_within
@@ -20,7 +20,7 @@ from ..images.survey import Survey
 from ..plan.model import is_in_place
 from ..wire import protocol, schema
 from ..wire.values import IdMaps, Image
-from . import fitting, opening
+from . import fitting, opening, squashfuse
 from .fitting import ImageFacts
 from .namespaces import Namespaces
 from .shims import Shim
@@ -176,12 +176,9 @@ class Lower:
             self._use_directory(waiting)
             return
         users = self._namespaces.inner(self.view or _own_maps(self._namespaces))
-        options = [] if self.view else ["-o", f"uid={MOUNTING_USER},gid={MOUNTING_USER}"]
-        if self._offset:
-            options += ["-o", f"offset={self._offset}"]
-        # A server ends when the last overlay on its mount has gone.
-        argv = ["serve", programs.require("squashfuse_ll"), "-f", *options, "/proc/self/fd/3", "/dev/fd/4"]
         with contextlib.ExitStack() as stack, doing("use FUSE"):
+            argv = squashfuse.shim_words(self.parts, self._offset, bool(self.view), f"{self.directory}/empty")
+            # A server ends when the last overlay on its mount has gone.
             servers = []
             for file in self.parts:
                 servers.append(server := stack.enter_context(Shim(argv, users, os.environ)))

@@ -103,14 +103,6 @@ def test_without_fuse_a_file_is_unpacked_once_for_the_job(user):
     assert lines == ["user1"] * 2 and user.read("errors").count("unpacking") == 1
 
 
-def test_with_an_old_squashfuse_a_file_is_unpacked_and_the_doctor_says_why(user):
-    assert "install squashfuse" not in user.run("sdocker doctor").stdout
-    old = "#!/bin/sh\necho 'fuse: unknown option(s)' >&2; exit 1\n"
-    with overrides.replaced("/usr/bin/squashfuse_ll", old, mode=0o755):
-        assert user.job("sdocker run ./image.sqsh ls /late") == ["/late"] and "unpacking" in user.read("errors")
-        assert "install squashfuse, 0.5 or later" in user.run("sdocker doctor").stdout
-
-
 def test_a_named_container_can_be_saved_over_its_own_file(user):
     lines = user.job("""
     srun --container-image=./image.sqsh --container-name=c --container-save=./image.sqsh --container-remap-root \\

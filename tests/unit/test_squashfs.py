@@ -86,15 +86,19 @@ def test_damaged_content_is_an_error(path):
 
 
 def test_old_tools_are_not_used(tmp_path, monkeypatch):
-    old = tmp_path / "unsquashfs"
-    old.write_text("#!/bin/sh\necho 'unsquashfs version 4.5.1 (2022/03/17)'")
-    old.chmod(0o755)
-    installed = {"unsquashfs": str(old), "tar2sqfs": "tar2sqfs"}
-    monkeypatch.setattr(programs, "find", installed.get)
+    def install(name, greeting):
+        (tmp_path / name).write_text(f"#!/bin/sh\necho '{greeting}'")
+        (tmp_path / name).chmod(0o755)
+
+    monkeypatch.setattr(programs, "find", lambda name: str(tmp_path / name))
+    install("unsquashfs", "unsquashfs version 4.5.1 (2022/03/17)")
+    install("tar2sqfs", "tar2sqfs (squashfs-tools-ng) 1.1.3")
     assert squashfs.toolset.__wrapped__() is squashfs_ng
-    del installed["tar2sqfs"]
+    install("tar2sqfs", "tar2sqfs (squashfs-tools-ng) 1.1.2")
     with pytest.raises(SdockerError, match=r"squashfs-tools 4\.6 or later"):
         squashfs.toolset.__wrapped__()
+    install("unsquashfs", "unsquashfs version 4.6 (2023/03/17)")
+    assert squashfs.toolset.__wrapped__() is squashfs_tools
 
 
 def test_a_program_beside_python_is_found(tmp_path, monkeypatch):
