@@ -1,9 +1,11 @@
 """Runs a container's health check again and again, by Docker's rules."""
 
+import contextlib
 import os
 import signal
 import threading
 import time
+from collections.abc import Iterator
 
 from .. import launcher
 from ..common.errors import SdockerError
@@ -32,6 +34,28 @@ def after(health: Health, probe: Probe, retries: int, is_starting_up: bool) -> H
     return Health("unhealthy" if failures >= retries else health.status, failures, probes)
 
 
+@contextlib.contextmanager
+def _collecting(output: bytearray) -> Iterator[int]:
+    """Gives a descriptor to write to. What comes first goes into `output`, and the rest is dropped."""
+    reader, writer = os.pipe()
+    # A command that has become another of the image's users may open it again, as /dev/stdout.
+    os.fchmod(writer, 0o666)
+
+    def drain() -> None:
+        with open(reader, "rb", buffering=0) as pipe:
+            while data := pipe.read(65536):
+                output.extend(data[: MAX_OUTPUT - len(output)])
+
+    thread = threading.Thread(target=drain, daemon=True)
+    thread.start()
+    try:
+        yield writer
+    finally:
+        os.close(writer)
+        # What the command has left in the background may hold the pipe open.
+        thread.join(1)
+
+
 def _start(job: Job, container: Container, task: Task, argv: list[str], output: int) -> int:
     """Starts a command as `exec` does, with the keeper in the task's place. Returns the pid of the shim's client."""
     seen_as = container.plan.describe()
@@ -50,18 +74,20 @@ def _probe(job: Job, container: Container, check: HealthCheck) -> Probe:
     seconds, started = check.timeout / settings.SECOND, now()
     task = Task(RunRequest(""), container.first.place, "guest")
     timer = threading.Timer(seconds, task.signal, [signal.SIGKILL])
+    output = bytearray()
     job.join(container, task)
     try:
-        with open(os.memfd_create("health"), "rb") as output:
-            client = _start(job, container, task, argv, output.fileno())
+        with _collecting(output) as writer:
+            client = _start(job, container, task, argv, writer)
             timer.start()
             task.listen(lambda: None)
             assert task.line
             shim.say(task.line, shim.RELEASED)
             task.line.close()
             os.waitpid(client, 0)
-            text = os.pread(output.fileno(), MAX_OUTPUT, 0).decode(errors="replace").replace("\0", "")
-        if timer.finished.is_set():
+            is_late = timer.finished.is_set()
+        text = output.decode(errors="replace").replace("\0", "")
+        if is_late:
             return Probe(started, now(), UNFINISHED, f"Health check exceeded timeout ({seconds:g}s): {text}")
         return Probe(started, now(), UNFINISHED if task.status is None else task.status, text)
     finally:

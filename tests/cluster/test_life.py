@@ -110,6 +110,16 @@ def test_an_images_health_check_runs_in_the_background(user):
     assert user.job(script) == ["on", "off"]
 
 
+def test_a_health_check_may_print_more_than_the_job_has_memory(user):
+    script = """
+    sdocker run -d --name loud --health-interval 100ms --health-retries 1 \\
+        --health-cmd 'echo first > /dev/stdout && dd if=/dev/zero bs=1M count=400' lab/busybox sleep 600 > /dev/null
+    while [ $(sdocker inspect -f '{{.State.Health.Status}}' loud) = starting ]; do sleep 0.1; done
+    sdocker inspect -f '{{.State.Health.Status}} {{json (index .State.Health.Log 0).Output}}' loud
+    """
+    assert user.job(script, "--mem=256M") == ['healthy "first\\n"']
+
+
 RECREATED = r"""
 docker run $none --name base -e A=1 lab/busybox sh -c 'mkdir /db; echo first > /db/rows; exec sleep 0'
 docker commit -c 'VOLUME /db' -c 'LABEL a=1' base test/database > /dev/null
