@@ -1,6 +1,7 @@
 """Work that is done in a child process, because it enters namespaces. The child ends with its answer."""
 
 import contextlib
+import errno
 import gc
 import json
 import os
@@ -18,6 +19,8 @@ from . import syscalls
 from .errors import SdockerError
 
 MAX_FDS = 32
+# What a FUSE file system answers while its server dies, and from then on.
+SERVER_LOST = (errno.ECONNABORTED, errno.ENOTCONN)
 # A child takes no lock that another thread of its parent could have held.
 warnings.filterwarnings("ignore", "This process .* is multi-threaded", DeprecationWarning)
 
@@ -33,6 +36,8 @@ def doing(what: str, hint: str = "`sdocker doctor` checks this node") -> Iterato
     try:
         yield
     except OSError as error:
+        if error.errno in SERVER_LOST:
+            hint = "a file system's server has died, such as the image's squashfuse_ll; try again, with more --mem"
         raise SdockerError(f"can't {what}: {error.strerror}", hint) from None
 
 

@@ -1,5 +1,6 @@
 """A function that runs in a worker gives its output and its errors to the caller, and ends when they stop."""
 
+import errno
 import os
 import select
 import signal
@@ -7,7 +8,7 @@ import signal
 import pytest
 
 from slurm_docker.api import image_work
-from slurm_docker.common import workers
+from slurm_docker.common import forks, workers
 from slurm_docker.common.errors import NotFound, SdockerError
 from slurm_docker.common.streams import file_entry
 
@@ -17,6 +18,16 @@ def test_an_error_keeps_its_kind_and_its_hint(tmp_path, monkeypatch):
     with pytest.raises(NotFound, match="No such image: absent") as caught:
         workers.result(image_work.remove, "absent", False)
     assert "sdocker images" in caught.value.hint
+
+
+@pytest.mark.parametrize(
+    ("number", "words"),
+    [(errno.ENOTCONN, "squashfuse_ll"), (errno.ECONNABORTED, "squashfuse_ll"), (errno.EIO, "usual")],
+)
+def test_a_dead_fuse_server_is_not_blamed_on_the_image(number, words):
+    with pytest.raises(SdockerError) as caught, forks.doing("mount /dev", "the usual hint"):
+        raise OSError(number, os.strerror(number))
+    assert words in caught.value.hint
 
 
 def test_a_fault_is_an_error_with_no_traceback():
