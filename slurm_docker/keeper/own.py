@@ -10,7 +10,7 @@ import stat
 import tempfile
 from collections.abc import Iterator
 
-from ..common import forks, mountinfo
+from ..common import forks, mountinfo, syscalls
 from ..common.errors import SdockerError
 from ..common.files import private_directory
 from ..common.itself import SELF
@@ -150,6 +150,7 @@ def start_here(job: int, scope: str, is_whole_step: bool = False) -> None:
         for fd in range(3):
             os.dup2(null, fd)
         forks.close_all_but([listener.fileno(), namespace, lock, script])
+        syscalls.rename_process(f"sdocker-keeper {job}")
         # Slurm gives a step of its own none of its variables.
         os.environ["SLURM_JOB_ID"] = str(job)
         # Only now, as loading it takes most of a start, and all the ranks that find no keeper come to this module.

@@ -14,8 +14,7 @@ sdocker run lab/busybox true
 sdocker run -d --stop-signal USR2 lab/debian sh service USR2 > id
 until [ -e up ]; do sleep 0.1; done
 """
-# A keeper is the parent of whatever serves an image.
-KEEPER = "$(ps -o ppid= -p $(pgrep -u $UID -x squashfuse_ll) | sort -u)"
+KEEPER = "$(pgrep --oldest -u $UID -x sdocker-keeper)"
 
 
 @pytest.mark.parametrize("ending", ["exit", "scancel", pytest.param("time limit", marks=pytest.mark.slow)])
