@@ -124,15 +124,20 @@ def unpin(path: str) -> None:
         os.unlink(path)
 
 
-def users(directory: str) -> list[Pin]:
-    """Returns the pins of the jobs that Slurm doesn't know to have ended."""
-    pins.remove_ended(Store(directory))
+def all_pins(directory: str) -> list[Pin]:
+    """Returns those of ended jobs too, and so doesn't ask Slurm."""
     found = []
     for name in listed(f"{directory}/pins"):
         path = f"{directory}/pins/{name}"
         with contextlib.suppress(FileNotFoundError):
             found.append(Pin(name.partition(".")[0], name.rpartition(".")[2], os.readlink(path), path))
     return found
+
+
+def users(directory: str) -> list[Pin]:
+    """Returns the pins of the jobs that Slurm doesn't know to have ended."""
+    pins.remove_ended(Store(directory))
+    return all_pins(directory)
 
 
 def set_aside(directory: str) -> bool:

@@ -49,6 +49,14 @@ def provide(directory: str, labels: Mapping[str, str] = {}) -> None:
         lasting.create(directory, Volume(os.path.basename(directory), int(time.time()), {**labels}), [DATA])
 
 
+def labels(directory: str) -> Mapping[str, str]:
+    """A volume whose record is damaged has none."""
+    try:
+        return lasting.read(Volume, directory, "").labels
+    except Unreadable:
+        return {}
+
+
 def _directory(store: Store, name: str) -> str:
     if name.startswith(".") or not lasting.exists(directory := f"{store.path}/volumes/{name}") or "/" in name:
         raise NotFound(f"get {name[:200]}: no such volume", "`sdocker volume ls` lists yours")

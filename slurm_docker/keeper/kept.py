@@ -6,7 +6,6 @@ files/kept_changes.py does the writing, in a process of its own.
 
 import contextlib
 import os
-import random
 import signal
 import subprocess
 import threading
@@ -17,13 +16,13 @@ from ..common import forks
 from ..common.errors import SdockerError
 from ..common.frozen import replace
 from ..common.itself import SELF
-from ..images import kept, lasting, pins
+from ..images import kept, lasting
 from ..rootfs import unsaved
 from ..wire import protocol, schema, shim_protocol
 from ..wire.lasting import SAVED
 from ..wire.operations import ContainerInfo
 from ..wire.run import RunRequest
-from . import processes
+from . import processes, sole_use
 from .container import Container, now
 from .context import Context
 
@@ -31,44 +30,17 @@ LOOK_SECONDS = 2
 # Fewer bytes than this are quick to save at the end, so they wait for their time.
 URGENT_BYTES = 16 * 2**20
 SAVE_SECONDS = 60
-ATTEMPTS = 3
-
-
-def _is_alive(pid: str) -> bool:
-    with contextlib.suppress(OSError, IndexError):
-        return processes.fields(f"/proc/{pid}")[0] != b"Z"
-    return False
-
-
-def _is_left_over(other: lasting.Pin, own_text: str) -> bool:
-    """Whether it is this job's, from before the job was requeued or from a keeper that has died."""
-    if not os.path.basename(other.path).startswith(f"{pins.own_job()}."):
-        return False
-    (node, run, keeper), (own_node, own_run, _) = other.text.split(), own_text.split()
-    # A job has several keepers on a node if its tasks have different groups.
-    return run != own_run or (node == own_node and not _is_alive(keeper))
 
 
 def _pin_alone(directory: str, run: int) -> str:
-    """Each job makes its pin before it looks for others, so two that come at once can't both go on."""
-    text = f"{os.uname().nodename} {run} {os.getpid()}"
-    for _ in range(ATTEMPTS):
-        own = lasting.pin(directory, os.urandom(8).hex(), text)
-        others = []
-        for other in lasting.users(directory):
-            if _is_left_over(other, text):
-                lasting.unpin(other.path)
-            elif other.path != own:
-                others.append(other)
-        if not others:
-            return own
-        lasting.unpin(own)
-        time.sleep(random.uniform(0, 0.2))
-    name = os.path.basename(directory)
-    raise lasting.InUse(
-        f"the kept container {name} is in use by {others[0]}",
-        f"end that job, or enter it there: srun --jobid={others[0].job} --overlap sdocker exec {name} COMMAND",
-    )
+    try:
+        return sole_use.pin(directory, os.urandom(8).hex(), run, is_shared_in_keeper=False)
+    except sole_use.Taken as taken:
+        name = os.path.basename(directory)
+        raise lasting.InUse(
+            f"the kept container {name} is in use by {taken.by}",
+            f"end that job, or enter it there: srun --jobid={taken.by.job} --overlap sdocker exec {name} COMMAND",
+        ) from None
 
 
 class Keeping:

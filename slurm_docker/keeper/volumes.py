@@ -23,6 +23,9 @@ if TYPE_CHECKING:
     from .container import Container
     from .job import Job
 
+# Compose gives this label to a project's containers, and to the volumes that it makes for them.
+PROJECT = "com.docker.compose.project"
+
 
 def _anonymous(storage: Storage, mount: Mount) -> Mount:
     from ..images import volumes
@@ -78,11 +81,38 @@ def _directories(container: "Container") -> set[str]:
     return {os.path.dirname(mount.source) for mount in container.plan.mounts if mount.kind == "volume"}
 
 
+def _is_projects_own(container: "Container", directory: str) -> bool:
+    """Whether Compose has made both it and the volume, for one project, and it may write there."""
+    from ..images import volumes
+
+    project = container.first.request.metadata.labels.get(PROJECT)
+    writable = [mount.source for mount in container.plan.mounts if not mount.read_only]
+    if not project or f"{directory}/{volumes.DATA}" not in writable:
+        return False
+    return volumes.labels(directory).get(PROJECT) == project
+
+
+def _pin(container: "Container", directory: str) -> str:
+    """Two jobs that run one Compose file get the same names, and so would have two databases on the same files."""
+    from ..images import lasting
+    from . import sole_use
+
+    if not _is_projects_own(container, directory):
+        return lasting.pin(directory, container.id, os.uname().nodename)
+    try:
+        return sole_use.pin(directory, container.id, container.plan.allocation.run, is_shared_in_keeper=True)
+    except sole_use.Taken as taken:
+        raise lasting.InUse(
+            f"the volume {os.path.basename(directory)} is in use by {taken.by}, which runs the same Compose project",
+            "give each job a project of its own, with `-p job$SLURM_JOB_ID`; to share a volume, make it `external`",
+        ) from None
+
+
 def take(storage: Storage, container: "Container", waiting: Callable[[], None]) -> None:
     """With the lock of its files held, by one who uses them. Makes and fills its volumes, and pins them."""
     if not _directories(container):
         return
-    from ..images import lasting, volumes
+    from ..images import volumes
     from ..rootfs.volumes import fill, needs_filling
 
     def work(root: int, mount: Mount) -> forks.Answer:
@@ -94,7 +124,7 @@ def take(storage: Storage, container: "Container", waiting: Callable[[], None]) 
         if mount.kind != "volume":
             continue
         volumes.provide(directory := os.path.dirname(mount.source))
-        container.record.pins.add(lasting.pin(directory, container.id, os.uname().nodename))
+        container.record.pins.add(_pin(container, directory))
         with forks.doing(f"use the volume {mount.volume}", "if its file system has purged it, remove the volume"):
             is_wanted = needs_filling(directory) and mount.fills
         if is_wanted:
@@ -114,10 +144,12 @@ def take_for_later(job: "Job", container: "Container", waiting: Callable[[], Non
 
 
 def release(container: "Container") -> None:
+    if not container.record.pins:
+        return
+    from ..images import lasting
+
     while container.record.pins:
-        # One that stays is removed when the job has ended.
-        with contextlib.suppress(OSError):
-            os.unlink(container.record.pins.pop())
+        lasting.unpin(container.record.pins.pop())
 
 
 def remove_anonymous(storage: Storage, container: "Container") -> None:

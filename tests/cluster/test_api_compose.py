@@ -57,3 +57,34 @@ def test_a_recreated_container_has_the_volumes_of_the_one_before(either):
     docker volume ls -q | diff - before
     """
     assert either.job(script, "-c2 --mem=2G") == ["3", "seed", "one", "two", "seed"]
+
+
+VOLUMES = """
+services:
+  db: {image: lab/busybox, command: sleep 600, network_mode: none, volumes: ["rows:/rows"]}
+  backup: {image: lab/busybox, command: sleep 600, network_mode: none, volumes: ["rows:/rows"]}
+  reader: {image: lab/busybox, command: sleep 600, network_mode: none, volumes: ["rows:/rows:ro"]}
+  cache: {image: lab/busybox, command: sleep 600, network_mode: none, volumes: ["common:/common"]}
+volumes: {rows: {}, common: {external: true}}
+"""
+
+
+def test_only_one_job_at_a_time_writes_to_a_projects_volume(either):
+    either.write("compose.yaml", VOLUMES)
+    prelude = 'export COMPOSE_PROJECT_NAME=shop; eval "$(sdocker as-docker ./bin)"\n'
+    either.out("sdocker volume create common")
+    holder = "docker compose up -d && docker exec shop-db-1 sh -c 'echo first > /rows/a' && echo holding; sleep 600"
+    first = either.batch(prelude + holder, "--mem=1G --output=first")
+    either.wait_for("holding", "first")
+    second = """
+    docker compose up -d db 2> refusal || echo refused
+    docker compose up -d reader cache; docker exec shop-reader-1 cat /rows/a
+    docker run --rm --network none -v shop_rows:/rows lab/busybox sh -c 'echo chosen >> /rows/a'
+    docker compose -p other up -d db; docker exec other-db-1 ls /rows
+    """
+    assert either.job(prelude + second, "--mem=1G") == ["refused", "first"]
+    assert f"the volume shop_rows is in use by job {first} on node1" in either.read("refusal")
+    either.out(f"scancel --signal=KILL {first}")
+    either.wait_job(first)
+    later = "docker compose up -d db; docker exec shop-db-1 cat /rows/a"
+    assert either.job(prelude + later, "--mem=1G") == ["first", "chosen"]

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from slurm_docker.common.errors import NotFound, SdockerError
 from slurm_docker.images import cuts, lasting, volumes
 from slurm_docker.images.index import Store
-from slurm_docker.keeper import kept
+from slurm_docker.keeper import kept, sole_use
 from slurm_docker.rootfs import unsaved
 from slurm_docker.slurm import controller
 from slurm_docker.wire.operations import CHANGED, DELETED, REPLACED
@@ -87,6 +87,35 @@ def test_another_keeper_of_the_job_keeps_its_container_while_it_lives(store):
             kept._pin_alone(directory, run=2)
     own = kept._pin_alone(directory, run=2)
     assert [each.path for each in lasting.users(directory)] == [own]
+
+
+def test_containers_of_one_keeper_share_a_sole_pin_without_asking_slurm(store, monkeypatch):
+    directory = os.path.dirname(volumes.create(store, "data")["Mountpoint"])
+    questions = []
+    monkeypatch.setattr(controller, "current_jobs", lambda: questions.append("squeue"))
+    # One pin in 256 would tidy up.
+    monkeypatch.setattr(os, "urandom", lambda size: b"x" * size)
+    lasting.pin(directory, "a-reader", "elsewhere")
+    own = [sole_use.pin(directory, name, 2, is_shared_in_keeper=True) for name in ("db", "backup", "db")]
+    assert len({*own}) == 2 and not questions
+    lasting.pin(directory, "on-another-node", "elsewhere 2 7")
+    with pytest.raises(sole_use.Taken):
+        sole_use.pin(directory, "third", 2, is_shared_in_keeper=True)
+    assert questions and len(lasting.all_pins(directory)) == 4
+
+
+def test_of_two_who_come_at_once_the_one_who_sees_the_other_gives_way(store, monkeypatch):
+    directory = os.path.dirname(volumes.create(store, "data")["Mountpoint"])
+    pin = lasting.pin
+
+    def beside_another(directory, container, text):
+        pin(directory, "rival", "elsewhere 2 7")
+        return pin(directory, container, text)
+
+    monkeypatch.setattr(lasting, "pin", beside_another)
+    with pytest.raises(sole_use.Taken):
+        sole_use.pin(directory, "db", 2, is_shared_in_keeper=True)
+    assert [each.container for each in lasting.all_pins(directory)] == ["rival"]
 
 
 def test_a_last_save_that_a_signal_has_cut_off_is_made_before_the_container_ends():
