@@ -55,6 +55,9 @@ def save(directory: str, pin: str, is_last: bool) -> None:
     listed = sys.stdin.buffer.read().split(b"\0")[:-1]
     began = int(time.time())
     record, store = kept.read(directory), lasting.store_of(directory)
+    # What an earlier save could not free may take the space that this one needs.
+    with contextlib.suppress(OSError):
+        kept.free_earlier(directory)
     with writing.opened(store, places.of_node(config.read())) as writer:
         below = store.find(record.image)
         if below is None:

@@ -6,6 +6,7 @@ import re
 
 from ..common.errors import NotFound, SdockerError
 from ..common.frozen import replace
+from ..plan import references
 from ..wire import schema
 from ..wire.files import Unreadable
 from ..wire.lasting import Kept
@@ -65,13 +66,19 @@ def update(directory: str, pin: str, record: Kept) -> None:
         lasting.write(directory, record)
 
 
+def _is_known_by_id(record: Kept, image_id: str) -> bool:
+    """Whether it is a base that the user has named by its ID. That may have no name, and is still theirs to remove."""
+    text = record.line.arguments[0]
+    return references.is_id(text) and image_id[-64:].startswith(text.removeprefix("sha256:"))
+
+
 def free_earlier(directory: str) -> None:
     """Frees the images of its earlier saves. While something else is written to the store, that has to wait."""
-    store, current = lasting.store_of(directory), read(directory).image
+    store, record = lasting.store_of(directory), read(directory)
     for image_id in _image_ids(directory):
-        if image_id != current:
+        if image_id != record.image:
             os.rmdir(mark := f"{directory}/images/{image_id[-64:]}")
-            if cleaning.collect(store, image_id) is None:
+            if not _is_known_by_id(record, image_id) and cleaning.collect(store, image_id) is None:
                 os.mkdir(mark)
 
 
@@ -84,6 +91,9 @@ def in_use(directory: str) -> SdockerError:
 
 def remove(directory: str) -> None:
     images = _image_ids(directory)
+    with contextlib.suppress(Unreadable):
+        record = read(directory)
+        images = [each for each in images if not _is_known_by_id(record, each)]
     if not lasting.set_aside(directory):
         raise in_use(directory)
     lasting.empty_trash(os.path.dirname(directory))

@@ -13,7 +13,7 @@
 #include "shim.h"
 
 #define KEEPER_LOST \
-    "sdocker: error: the container was ended, as this job's keeper on the node has died\n" \
+    "sdocker: error: %s, as this job's keeper on the node has died\n" \
     "sdocker: hint: the keeper counts against the job's memory; the next `run` starts another\n"
 
 enum { LINE = 3 };
@@ -176,7 +176,7 @@ static void await_ending_keeper(int line)
 
 /* Waits for the keeper, so that the next command finds the container ended. A keeper that lives in this step closes
  * the line only by ending, and must have gone before we do: Slurm sleeps for a second if it finds a process left.
- * Returns false if the keeper could not save the command's output. */
+ * Returns false if the keeper could not save what the command wrote, or has died before it said so. */
 bool enter_release(int line, bool has_failed)
 {
     struct message message;
@@ -189,7 +189,7 @@ bool enter_release(int line, bool has_failed)
         has_lost_output |= message.kind == MSG_RELEASED && message.value;
     }
     await_ending_keeper(line);
-    if (has_failed && !is_released)
-        dprintf(STDERR_FILENO, KEEPER_LOST);
-    return !has_lost_output;
+    if (!is_released)
+        dprintf(STDERR_FILENO, KEEPER_LOST, has_failed ? "the container was ended" : "the container's files may be unsaved");
+    return is_released && !has_lost_output;
 }

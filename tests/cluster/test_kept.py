@@ -1,5 +1,6 @@
 """Containers that outlive their job."""
 
+import contextlib
 import random
 import re
 
@@ -177,22 +178,100 @@ def test_a_store_that_cannot_be_written_loses_nothing(user):
     assert "can't save dev: can't write to the image store" in user.read("refusal")
 
 
-@pytest.mark.slow
-def test_a_full_store_loses_nothing(user):
+@contextlib.contextmanager
+def small_store(user, size):
     store = f"{user.directory}/.store"
     user.out("mkdir .store")
-    nodes.admin("node1", "mount", "-t", "tmpfs", "-o", f"size=16m,uid={user.uid}", "tmpfs", store)
-    user.write("step", "[ -e /big ] && exec wc -c /big; head -c 8000000 /dev/urandom > /big")
+    nodes.admin("node1", "mount", "-t", "tmpfs", "-o", f"size={size},uid={user.uid}", "tmpfs", store)
     try:
+        yield
+    finally:
+        nodes.admin("node1", "umount", "--lazy", store)
+
+
+@pytest.mark.slow
+def test_a_full_store_loses_nothing(user):
+    user.write("step", "[ -e /big ] && exec wc -c /big; head -c 8000000 /dev/urandom > /big")
+    with small_store(user, "16m"):
         lines = user.job("""
             head -c 10000000 /dev/zero > .store/ballast
             sdocker run -q --keep --name dev lab/busybox sh step 2> refusal || echo $?
             rm .store/ballast; while [ "$(ls .store/kept/dev/pins)" ]; do sleep 0.2; done
             sdocker start -a dev
         """)
-    finally:
-        nodes.admin("node1", "umount", "--lazy", store)
     assert lines == ["125", "8000000 /big"] and "No space left" in user.read("refusal")
+
+
+@pytest.mark.slow
+def test_a_store_that_is_full_until_the_jobs_end_keeps_the_save_before(user):
+    with small_store(user, "8m"):
+        user.out("srun sdocker run -q --keep --name dev -i lab/busybox sh", input="echo precious > /note")
+        full = user.run("srun sdocker start -ai dev", input="rm /note; head -c 12000000 /dev/urandom > /big")
+        driving.cancel_jobs()
+        user.out("sdocker image prune")
+        later = user.run("srun sdocker start -ai dev", input="cat /note; test ! -e /big")
+    assert full.returncode == 125 and "No space left" in full.stderr
+    assert (later.returncode, later.stdout) == (0, "precious\n") and "at its last save" in later.stderr
+
+
+def saves_held_up(user):
+    """Replaces the program that writes a layer with one that says `saving` in the file `held`, and waits."""
+    held = f"#!/bin/sh\necho saving > {user.directory}/held; exec sleep 600\n"
+    return overrides.replaced("/usr/bin/mksquashfs", held, mode=0o755)
+
+
+def test_a_keeper_that_dies_during_the_last_save_fails_the_task(either):
+    either.out("srun sdocker run -q --keep --name dev lab/busybox sh -c 'echo >> /count; wc -l < /count'")
+    with saves_held_up(either):
+        task = either.start("srun sdocker start -a dev")
+        either.wait_for("saving", "held")
+        either.out("kill -KILL $(pgrep --oldest -u $UID -x sdocker-keeper)")
+        assert task.finish() == 125
+        driving.cancel_jobs()
+    assert "files may be unsaved, as this job's keeper on the node has died" in task.seen
+    later = either.run("srun sdocker start -a dev")
+    assert (later.returncode, later.stdout) == (0, "2\n") and "at its last save" in later.stderr
+
+
+@pytest.mark.slow
+def test_a_last_save_that_is_cut_off_keeps_the_save_before(user):
+    user.out("srun sdocker run -q --keep --name dev -i lab/busybox sh", input="echo precious > /note")
+    before = layers(user)
+    with saves_held_up(user):
+        job = user.batch("echo 'rm /note; touch /new' | sdocker start -ai dev")
+        user.wait_for("saving", "held")
+        user.out(f"scancel {job}")
+        user.wait_job(job)
+    user.out("sdocker image prune")
+    assert layers(user) == before and not any((user.files / ".store/partial").iterdir())
+    later = user.run(f"{ON_NODE2}srun sdocker start -ai dev", input="cat /note; test ! -e /new")
+    assert (later.returncode, later.stdout) == (0, "precious\n") and f"job {job} ended before" in later.stderr
+
+
+@pytest.mark.slow
+def test_a_save_first_frees_earlier_ones_that_had_to_stay(user):
+    fill = "head -c 4000000 /dev/urandom > /big"
+    with small_store(user, "16m"):
+        # While another node writes to the store, nothing can be freed.
+        user.out("mkdir -p .store/partial/elsewhere@1.1.0")
+        user.out("srun sdocker run -q --keep --name dev -i lab/busybox sh", input=fill)
+        user.out("srun sdocker start -ai dev", input=fill)
+        user.out("rmdir .store/partial/elsewhere@1.1.0")
+        written = user.out("srun sdocker start -ai dev", input=f"{fill}; md5sum /big")
+        assert user.out("srun sdocker start -ai dev", input="md5sum /big") == written
+
+
+def test_a_base_that_was_named_by_its_id_stays(user):
+    lines = user.job("""
+        sdocker run -q --name c lab/busybox touch /base
+        base=$(sdocker commit c mine); sdocker tag lab/busybox mine
+        sdocker run --keep --name dev ${base:7:12} touch /new
+        sdocker run --rm --pull never $base ls /base
+        sdocker rm dev
+        sdocker run --rm --pull never $base ls /base
+        sdocker image prune > /dev/null; ls .store/images | wc -l
+    """)
+    assert lines == ["/base", "dev", "/base", "1"]
 
 
 @pytest.mark.slow
