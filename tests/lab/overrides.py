@@ -77,16 +77,24 @@ def devices(*kind):
 
 
 @contextlib.contextmanager
-def no_admin():
+def no_admin(among=NODES):
     """Nodes on which no admin has done anything: without sdockerd, its directory, or the prolog and the epilog."""
     with contextlib.ExitStack() as stack:
-        for node in NODES:
+        for node in among:
             service("pause", "sdockerd", node=node)
             stack.callback(service, "resume", "sdockerd", node=node)
             stack.enter_context(replaced("/run/sdocker", None, node))
             for hook in ("prolog", "epilog"):
                 stack.enter_context(replaced(f"/etc/sdocker/{hook}", "#!/bin/sh\n", node, 0o755))
         stack.callback(cancel_jobs)
+        yield
+
+
+@contextlib.contextmanager
+def nothing_installed(node):
+    """A node with no admin that also lacks the plugin and the policy."""
+    plugin = replaced("/etc/slurm/plugstack.conf.d/sdocker.conf", None, node)
+    with no_admin([node]), plugin, replaced("/etc/sdocker/config.toml", None, node):
         yield
 
 

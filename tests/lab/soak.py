@@ -1,8 +1,12 @@
-"""Many mixed jobs, with random cancels and crashes. Fails if anything is left, a node drains, or sdockerd grows."""
+"""Many mixed jobs, with random cancels and crashes, on a node that an admin has set up and on one with no admin.
+
+It fails if a result is wrong, anything is left, a node drains, sdockerd grows, or a store lacks what a job wrote.
+"""
 
 import collections
-import itertools
+import contextlib
 import random
+import re
 import secrets
 import shutil
 import subprocess
@@ -10,61 +14,43 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from . import cleanup, driving, nodes
-from .crashes import Crashes
+from . import cleanup, driving, nodes, overrides, soak_data, soak_jobs
+from .crashes import BARE, KEEPER, SITE, Crashes
 from .settings import NODES, USERS, LabError
+from .soak_jobs import NEXT_RUN, ROUNDS
 
-ROUNDS, AT_ONCE = 5, 6
-SETUP = """
-export SDOCKER_STORE=$PWD/store
-commit() { sdocker run --name c -u 0 stored touch /$SLURM_JOB_ID && sdocker commit c made && sdocker run made true; }
-named() { srun --container-image=./image.sqsh --container-name=c touch /f && srun --container-name=c test -e /f; }
-detached() { sdocker run -d --name d lab/busybox sleep 600 && sdocker exec d true; }
-export -f commit named detached
-"""
-# Each job's weight, its srun arguments, and its status if nothing disturbs it.
-JOBS = [
-    (8, "sdocker run lab/busybox true", 0),
-    (6, "--gres=gpu:1 sdocker run lab/debian nvidia-smi -L", 0),
-    (4, "-n3 sdocker run stored sleep 0.5", 0),
-    (3, "-N2 -n2 --gpus-per-task=1 sdocker run --tmpfs /t -v /etc:/e:ro lab/debian sleep 1", 0),
-    (6, "--container-image=lab/busybox sh -c 'sleep 100 & exit 3'", 3),
-    (6, "--container-image=./image.sqsh --container-remap-root sh -c 'touch /f; chown 7 /f; sleep 0.5'", 0),
-    (4, "sdocker run -u 0 lab/debian sh -c 'touch /f; chown 7 /f'", 0),
-    (3, "sdocker run --network none --read-only lab/busybox missing", 127),
-    (2, "sdocker run node1:5000/no/such true", 125),
-    (3, "bash -c commit", 0),
-    (2, "sdocker run --network bridge lab/busybox true", 0),
-    (2, "bash -c named", 0),
-    (2, "bash -c detached", 0),
-    (2, "-N2 -n2 --mpi=pmix sdocker run lab/openmpi ./app", 0),
-    (1, "--mem=1G sdocker with-docker --image lab/busybox docker run --rm lab/busybox true", 0),
-    (2, "env SDOCKER_MODE=direct sdocker run lab/busybox true", 0),
-]
+AT_ONCE = 10
+CANCELLED = 0.4
+# A daemon that is killed can't show growth, so the last two rounds have no crashes.
+CRASHING_ROUNDS = ROUNDS - 2
+PROGRESS_JOBS = 50
 
 
-def _one(users, crashes, seed):
-    dice, start = random.Random(seed), time.monotonic()
-    ((_, arguments, status),) = dice.choices(JOBS, [weight for weight, _, _ in JOBS])
-    # Only docker1 may use direct mode, and user2 has no range for an engine.
-    user = users["docker1" if "direct" in arguments or "with-docker" in arguments else dice.choice([*users])]
-    srun = f"srun --quiet --time=1 --job-name=soak{seed} {arguments}"
-    if "named" in arguments:
-        srun = srun.replace("srun", "salloc")
-    if dice.random() < 0.4:
-        signal = dice.choice(["", "--signal=KILL"])
-        user.run(f"{srun} & sleep {dice.uniform(0.05, 1.5):.2f}; scancel {signal} --name=soak{seed}; wait")
-        return "cancelled"
-    done = user.run(srun)
-    if "Traceback" in done.stderr or (done.returncode != status and not crashes.were_since(start)):
-        print(f"`{srun}` of {user.name} gave {done.returncode}, not {status}:\n{done.stderr}", flush=True)
-        return "wrong"
-    return "ran" if done.returncode == status else "failed in a crash"
+def _is_right(job, done):
+    pattern = job.kind.output.replace("NAME", job.name)
+    return done.returncode == job.kind.status and re.fullmatch(pattern, done.stdout.strip(), re.DOTALL)
 
 
-def _footprint(node):
+def _fault_in_crash(job, done, killed):
+    """Returns what is wrong with the way in which a job has failed."""
+    # Slurm loses a job's output and status with its daemon.
+    if "slurmd" in killed:
+        return ""
+    if done.returncode == 0:
+        return "it claims success"
+    if not re.search("sdocker: error: |Error response from daemon|error during connect", done.stderr):
+        return "it names no cause"
+    # Between two commands there is no task to tell.
+    if killed == [KEEPER] and not re.search("keeper|No such container", done.stderr):
+        return "it does not name the keeper"
+    if job.kind.script and len(killed) == 1 and NEXT_RUN not in done.stderr:
+        return "its next run failed too"
+    return ""
+
+
+def _footprint():
     """sdockerd's descriptors, threads and resident KiB."""
-    process = nodes.path(node, f"/proc/{driving.service('pid', 'sdockerd', node=node)}")
+    process = nodes.path(SITE, f"/proc/{driving.service('pid', 'sdockerd', node=SITE)}")
     status = dict(line.split(":", 1) for line in (process / "status").read_text().splitlines())
     return len(list((process / "fd").iterdir())), int(status["Threads"]), int(status["VmRSS"].split()[0])
 
@@ -82,57 +68,152 @@ def _partial_files(user):
     return user.out("find store/partial store/claims -type f 2> /dev/null; true")
 
 
-def _check_idle(users):
-    cleanup.settle()
-    cleanup.await_sweep()
-    driving.until(lambda: not _users_processes(), lambda: f"these to end: {_users_processes()}")
-    for user in users.values():
-        driving.until(lambda user=user: not _partial_files(user), f"{user.name}'s partial files to go")
+def _killed_keepers_files(user):
+    """Where no sdockerd removes those, the user's next start does."""
+    found = []
+    for node in NODES:
+        user.out(f"srun --quiet --nodelist={node} sdocker run stored true", node)
+        found += [f"{node}: {path.name}" for path in nodes.path(node, f"/tmp/sdocker-{user.uid}").glob("[0-9]*")]
+    return found
 
 
-def _batch(users, crashes, seeds, crashing):
-    done = threading.Event()
-    with ThreadPoolExecutor(AT_ONCE + 1) as pool:
-        crashed = pool.submit(crashes.until, done) if crashing else None
+class Soak:
+    def __init__(self, users, count):
+        self.users = users
+        self.jobs = [*map(soak_jobs.job, range(count))]
+        self.crashes = Crashes()
+        self.outcomes = {}
+        self.faults = []
+        self._began = time.monotonic()
+        # How long each kind took last, so that a cancel can come at any moment of it on any machine.
+        self._seconds = collections.defaultdict(lambda: 2)
+
+    def say(self, text):
+        print(f"{(time.monotonic() - self._began) / 60:5.1f} min  {text}", flush=True)
+
+    def fault(self, text):
+        self.faults.append(text)
+        self.say(f"FAULT: {text}")
+
+    def _judge(self, job, done, is_cancelled, killed):
+        fault = ""
+        if "Traceback" in done.stderr or "the keeper failed" in done.stderr:
+            outcome, fault = "wrong", "it shows an internal error"
+        elif _is_right(job, done):
+            outcome = "right"
+        elif is_cancelled:
+            outcome = "cancelled"
+        elif killed:
+            outcome, fault = "ended by a kill", _fault_in_crash(job, done, killed)
+        else:
+            outcome, fault = "wrong", "nothing disturbed it"
+        shown = f"{job.name} ({job.kind.name}) of {job.user} on {job.node}, after kills of {killed}"
+        shown += f", gave {done.returncode} and {done.stdout!r}, and said {done.stderr!r}"
+        if fault:
+            self.fault(f"{shown}: {fault}")
+            return "wrong"
+        if outcome == "ended by a kill":
+            self.say(shown)
+        return outcome
+
+    def _run_job(self, job):
+        dice, start = random.Random(f"cancel {job.number}"), time.monotonic()
+        line = job.line()
+        is_cancelled = dice.random() < CANCELLED
+        if is_cancelled:
+            signal = dice.choice(["", "--signal=KILL"])
+            delay = dice.uniform(0.05, self._seconds[job.kind.name])
+            line = f"{line} & sleep {delay:.2f}; scancel {signal} --name={job.name}; wait $!"
         try:
-            return [*pool.map(lambda seed: _one(users, crashes, seed), seeds)]
-        finally:
-            done.set()
-            crashed and crashed.result()
+            done = self.users[job.user].run(line, job.node)
+        except subprocess.TimeoutExpired as error:
+            self.fault(f"{job.name} ({job.kind.name}) of {job.user} on {job.node} hangs, and said {error.stderr!r}")
+            self.users[job.user].run(f"scancel --name={job.name}")
+            return "wrong"
+        if not is_cancelled:
+            self._seconds[job.kind.name] = min(time.monotonic() - start, 10)
+        return self._judge(job, done, is_cancelled, self.crashes.met_by(job.name, job.nodes, start))
 
+    def _progress(self):
+        outcomes = dict(collections.Counter(self.outcomes.values()))
+        self.say(f"{len(self.outcomes)} jobs: {outcomes}; killed {dict(self.crashes.counts)}")
 
-def _rounds(users, jobs):
-    """A daemon that is killed can't show growth, so the last two rounds have no crashes."""
-    crashes, outcomes, sizes = Crashes(), collections.Counter(), []
-    for index in range(ROUNDS):
-        outcomes.update(_batch(users, crashes, range(index, jobs, ROUNDS), crashing=index < ROUNDS - 2))
-        _check_idle(users)
-        # The sweeper has a descriptor or two open now and then.
-        sizes.append({node: min(_footprint(node) for _ in range(20)) for node in NODES})
-        shown = "; ".join(
-            f"{node} {fds} descriptors, {n} threads, {kib / 1024:.1f} MiB" for node, (fds, n, kib) in sizes[-1].items()
-        )
-        print(
-            f"{outcomes.total()} jobs: {dict(outcomes)}; killed {dict(crashes.counts)}; nothing left; {shown}",
-            flush=True,
-        )
-    for node, (which, slack) in itertools.product(NODES, enumerate((1, 1, 1.1))):
-        if sizes[-1][node][which] > sizes[-2][node][which] * slack:
-            raise LabError(f"sdockerd on {node} has grown")
-    if outcomes["wrong"]:
-        raise LabError(f"{outcomes['wrong']} jobs had a wrong result")
+    def _run_round(self, index):
+        done, jobs = threading.Event(), self.jobs[index::ROUNDS]
+        with ThreadPoolExecutor(AT_ONCE) as pool, ThreadPoolExecutor(1) as killer:
+            crashed = killer.submit(self.crashes.until, done) if index < CRASHING_ROUNDS else None
+            try:
+                for job, outcome in zip(jobs, pool.map(self._run_job, jobs), strict=True):
+                    self.outcomes[job] = outcome
+                    if len(self.outcomes) % PROGRESS_JOBS == 0:
+                        self._progress()
+            finally:
+                done.set()
+                if crashed:
+                    crashed.result()
+
+    @contextlib.contextmanager
+    def _noting_faults(self):
+        try:
+            yield
+        except (AssertionError, subprocess.TimeoutExpired) as error:
+            self.fault(str(error))
+
+    def _check_idle(self):
+        with self._noting_faults():
+            cleanup.settle()
+            cleanup.await_sweep()
+            driving.until(lambda: not _users_processes(), lambda: f"these to end: {_users_processes()}")
+        for user in self.users.values():
+            with self._noting_faults():
+                assert not (left := _partial_files(user)), f"{user.name}'s store has partial files: {left}"
+            with self._noting_faults():
+                assert not (left := _killed_keepers_files(user)), f"{user.name}'s keepers have left {left}"
+
+    def _check_stores(self):
+        finished = {job for job, outcome in self.outcomes.items() if outcome == "right"}
+        compared = collections.Counter()
+        for user in self.users.values():
+            with self._noting_faults():
+                counts, faults = soak_data.compare(user, self.jobs, finished)
+                compared += counts
+                for text in faults:
+                    self.fault(text)
+        self.say(f"compared {dict(compared)}, written by {sum(bool(job.holder) for job in finished)} finished jobs")
+        self._check_idle()
+        # The stores are evidence.
+        if self.faults:
+            return
+        for user in self.users.values():
+            with self._noting_faults():
+                assert not (left := soak_data.left_after_removal(user)), f"{user.name}'s emptied store has {left}"
+
+    def run(self):
+        kinds = collections.Counter(job.kind.name for job in self.jobs)
+        self.say(f"{sum(job.node == BARE for job in self.jobs)} of these have no admin: {dict(kinds)}")
+        sizes = []
+        for index in range(ROUNDS):
+            self._run_round(index)
+            self._check_idle()
+            # The sweeper has a descriptor or two open now and then.
+            sizes.append(min(_footprint() for _ in range(20)))
+            self.say("round {} is over; sdockerd has {} descriptors, {} threads, {} KiB".format(index + 1, *sizes[-1]))
+        if any(now > before * slack for before, now, slack in zip(*sizes[-2:], (1, 1, 1.1), strict=True)):
+            self.fault("sdockerd has grown")
+        self._check_stores()
+        self._progress()
 
 
 def run(jobs):
     directory = f"soak-{secrets.token_hex(4)}"
-    users = {name: driving.User(name, directory, SETUP) for name in ("user1", "user2", "docker1")}
-    try:
-        for user in users.values():
-            user.program("world.c", "mpicc.openmpi", "app")
-            user.out("sdocker tag lab/busybox stored; sdocker save -o image.sqsh stored")
-        _rounds(users, jobs)
-    except (AssertionError, subprocess.TimeoutExpired) as error:
-        raise LabError(str(error)) from None
-    finally:
-        for user in users.values():
-            shutil.rmtree(user.files)
+    users = {name: driving.User(name, directory, "export SDOCKER_STORE=$PWD/store") for name in soak_jobs.USERS}
+    for user in users.values():
+        soak_jobs.prepare(user)
+        soak_data.prepare(user)
+    soak = Soak(users, jobs)
+    with overrides.nothing_installed(BARE):
+        soak.run()
+    if soak.faults:
+        raise LabError(f"the soak has found {len(soak.faults)} faults; its files are in each user's {directory}")
+    for user in users.values():
+        shutil.rmtree(user.files)
