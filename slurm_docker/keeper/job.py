@@ -87,6 +87,8 @@ class Job:
         self._containers: list[Container] = []
         # None until they are first asked for, as most jobs use only the node's network.
         self.made_networks: Networks | None = None
+        # Whether this keeper has found the files of one of this job's that has died.
+        self.has_lost_keeper = False
 
     def networks(self, config: Config) -> "Networks":
         from .networks import Networks
@@ -124,6 +126,8 @@ class Job:
         if not by_id:
             where = f"job {self.number}'s on {os.uname().nodename}"
             hint = f"containers belong to their job and node; `sdocker ps -a` lists {where}"
+            if self.has_lost_keeper:
+                hint = "an earlier keeper of this job on the node has died, and its containers have ended with it"
             raise NotFound(f"No such container: {text[:200]}", hint)
         return by_id[0]
 

@@ -140,7 +140,9 @@ class Keeper:
                 self.job.made_networks.close()
             self.job.storage.unmount_all()
             # Slurm is about to look for us, and sdockerd removes the directories that it has made.
-            if not self._is_sites:
+            if self._is_sites:
+                os.rename(f"{self.job.storage.directory}/log", f"{self.job.storage.directory}/ended")
+            else:
                 self.job.storage.empty()
                 os.rmdir(self.job.storage.directory)
             self.job.storage.namespaces.worker.end()
@@ -249,6 +251,8 @@ def serve(
     place = cgroups.locate(cgroups.of_process(os.getpid())) or cgroups.Place(int(os.environ["SLURM_JOB_ID"]), scope, "")
     is_extern = place.step == "extern"
     job = Job(place.job, directory, Namespaces(namespace, ids, callers.own_identity()), Services(place.job, is_extern))
+    # A site's keeper has its predecessor's directory, and any other has been given those of all that have died.
+    job.has_lost_keeper = any(name == "log" or name.startswith(f"{place.job}-") for name in os.listdir(directory))
     job.storage.empty()
     os.dup2(os.open(f"{directory}/log", os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600), 2)
     # While we have one thread, and the first client is not yet waiting for it.

@@ -88,13 +88,17 @@ def test_a_killed_keeper_ends_its_containers_and_the_next_run_works(either):
     sdocker run -d --name c lab/busybox sleep 6543 > id
     sdocker run lab/busybox sh -c 'touch up; exec sleep 6543' 2> said &
     until [ -e up ]; do sleep 0.1; done
+    sdocker logs other 2> control || true
     kill -KILL {KEEPER}
     wait $! || echo $?
     while pgrep -u $UID -f '^sleep 6543|squashfuse_l[l]' > /dev/null; do sleep 0.1; done
+    sdocker exec c true 2> later || true
     sdocker run --name c lab/busybox echo again
     """
     assert either.job(script) == ["137", "again"]
     assert "keeper on the node has died" in either.read("said")
+    assert "earlier keeper of this job on the node has died" in either.read("later")
+    assert "No such container" in either.read("control") and "keeper" not in either.read("control")
 
 
 def test_sdockerd_passes_on_that_the_node_allows_no_user_namespace(docker, user):
@@ -118,6 +122,8 @@ def test_a_restarting_sdockerd_never_leads_to_direct_mode(docker):
 
 def test_a_sites_keeper_leaves_with_the_first_step_only_if_nothing_is_lost(user):
     gone = 'while pgrep -f "^sdocker-keeper $SLURM_JOB_ID" > /dev/null; do sleep 0.1; done'
-    user.write("removed", f"srun sdocker run --rm lab/busybox true; {gone}; srun sdocker run lab/busybox echo again")
+    later = "srun sdocker logs other 2> said; srun sdocker run lab/busybox echo again"
+    user.write("removed", f"srun sdocker run --rm lab/busybox true; {gone}; {later}")
     user.write("kept", "srun sdocker run lab/busybox true; sleep 0.5; srun sdocker ps -aq | wc -l")
     assert user.out("salloc --quiet bash removed; salloc --quiet bash kept") == "again\n1"
+    assert "No such container" in user.read("said") and "has died" not in user.read("said")
