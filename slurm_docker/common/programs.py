@@ -1,6 +1,7 @@
 """The outside programs that unpack and pack images."""
 
 import contextlib
+import fcntl
 import os
 import re
 import shutil
@@ -48,6 +49,12 @@ def require(name: str) -> str:
     return program
 
 
+def _widen(pipe: Any) -> None:
+    """Lets a pipe hold a few chunks, so that its two ends work side by side. A user may have no room left for that."""
+    with contextlib.suppress(OSError):
+        fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, 4 * streams.CHUNK)
+
+
 def feed(pipe: IO[bytes], chunks: Iterable[bytes], failures: list[BaseException]) -> None:
     try:
         with contextlib.suppress(BrokenPipeError, ConnectionResetError), pipe:
@@ -74,6 +81,8 @@ def output(
     with open(os.memfd_create("errors"), "w+b") as errors:
         pipe = subprocess.PIPE
         process = subprocess.Popen([require(argv[0]), *argv[1:]], stdin=pipe, stdout=pipe, stderr=errors, **options)
+        _widen(process.stdin)
+        _widen(process.stdout)
         feeder = threading.Thread(target=feed, args=(process.stdin, given, failures), daemon=True)
         feeder.start()
         assert process.stdout

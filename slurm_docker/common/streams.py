@@ -23,6 +23,28 @@ class _Chunks(io.RawIOBase):
         return size
 
 
+class _Forward:
+    """A file that can seek only forwards. tarfile's own mode for streams copies each byte several times."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file = file
+        self._position = 0
+
+    def read(self, size: int = -1) -> bytes:
+        data = self._file.read(size)
+        self._position += len(data)
+        return data
+
+    def tell(self) -> int:
+        return self._position
+
+    def seek(self, position: int) -> None:
+        if position < self._position:
+            raise tarfile.StreamError("an entry overlaps the one before it")
+        while self._position < position and self.read(min(CHUNK, position - self._position)):
+            pass
+
+
 class _Header(tarfile.TarInfo):
     @classmethod
     def fromtarfile(cls, archive: tarfile.TarFile) -> Any:
@@ -67,10 +89,17 @@ def file_entry(name: str, content: bytes, uid: int = 0, gid: int = 0) -> Iterato
     return entry(header(name, len(content), uid, gid), [content])
 
 
+def _content(file: IO[bytes], size: int) -> Iterator[bytes]:
+    try:
+        yield from chunks_of(file, size)
+    except EOFError as error:
+        raise tarfile.ReadError(str(error)) from None
+
+
 def entries(chunks: Iterable[bytes]) -> Iterator[tuple[tarfile.TarInfo, Iterable[bytes]]]:
     """Each entry by its relative name, with its content, which can be read only until the next is asked for."""
-    file = as_file(chunks)
-    with tarfile.open(fileobj=file, mode="r|", bufsize=64 * 1024, tarinfo=_Header, encoding="utf-8") as archive:
+    file: Any = _Forward(as_file(chunks))
+    with tarfile.TarFile(fileobj=file, tarinfo=_Header, encoding="utf-8") as archive:
         for info in archive:
             # Or it would keep every header of the archive.
             archive.members.clear()  # type: ignore[attr-defined]
@@ -78,8 +107,8 @@ def entries(chunks: Iterable[bytes]) -> Iterator[tuple[tarfile.TarInfo, Iterable
             info.linkname = info.linkname.removeprefix("./").lstrip("/") if info.islnk() else info.linkname
             for key in ("path", "linkpath"):
                 info.pax_headers.pop(key, None)  # type: ignore[attr-defined]
-            content = archive.extractfile(info) if info.isreg() else None
-            yield info, chunks_of(content) if content else ()
+            content = archive.extractfile(info) if info.issparse() else file
+            yield info, _content(content, info.size) if content and info.isreg() else ()
     # The chunks' source may check a digest or a status at its end.
     for _ in chunks_of(file):
         pass
@@ -93,4 +122,14 @@ def archive(members: Iterable[tuple[tarfile.TarInfo, Iterable[bytes]]]) -> Itera
 
 def gathered(chunks: Iterable[bytes]) -> Iterator[bytes]:
     """Fewer and larger chunks, for a socket."""
-    return chunks_of(as_file(chunks))
+    waiting = []
+    size = 0
+    for chunk in chunks:
+        waiting.append(chunk)
+        size += len(chunk)
+        if size >= CHUNK:
+            yield b"".join(waiting)
+            waiting.clear()
+            size = 0
+    if size:
+        yield b"".join(waiting)

@@ -45,8 +45,9 @@ class Fetch:
         try:
             with self._naming_the_image():
                 remote = registry.find(name, writer.places, self.login, directory, progress)
-                remote.download(writer.lacking(remote.image))
-                writer.name(writer.add_packed(remote.image), self.name, remote.digest)
+                with remote.downloading(writer.lacking(remote.image)):
+                    stored = writer.add_packed(remote.image)
+                writer.name(stored, self.name, remote.digest)
         except skopeo.Failed as error:
             if full := re.search(r"no space left on device|disk quota exceeded", error.message):
                 downloads.remove(directory)

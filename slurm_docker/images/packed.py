@@ -9,7 +9,7 @@ from ..wire.store import Blob
 
 @dataclass(frozen=True)
 class Layer:
-    # Gives the uncompressed tar, each time from its start.
+    # Gives the uncompressed tar, each time from its start. A chunk may be empty.
     read: Callable[[], Iterator[bytes]]
     size: int | None = None
     blob: Blob | None = None

@@ -7,12 +7,13 @@ import os
 import re
 import time
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from ..common.errors import SdockerError
-from ..common.files import size_below
+from ..common.files import size_below, size_of
 from ..common.frozen import replace
 from ..common.units import architecture, show_size
 from ..plan.references import HUB, Reference
@@ -75,6 +76,10 @@ class Remote:
         self._manifest_digest = ""
         self._blobs: list[Blob] = []
         self._is_checked = False
+        # Its one thread makes the downloads that the conversion waits for.
+        self._downloader = ThreadPoolExecutor(1)
+        self._downloads: dict[Blob, Future[None]] = {}
+        self._is_abandoned = False
 
     def _watcher(self, total: int = 0) -> skopeo.Watch:
         """Returns a function that reports a download's progress, and raises if it stalls or grows too large."""
@@ -83,6 +88,8 @@ class Remote:
 
         def watch() -> None:
             nonlocal size, changed, told
+            if self._is_abandoned:
+                raise SdockerError("its download was abandoned")
             now = time.monotonic()
             latest = size_below(self._directory)
             self._check_size(latest)
@@ -161,12 +168,22 @@ class Remote:
         return f"{self._directory}/blobs/sha256/{blob.digest[7:]}"
 
     def _has(self, blob: Blob) -> bool:
-        return os.path.exists(self._path(blob)) and os.path.getsize(self._path(blob)) == blob.size
+        return os.path.exists(self._path(blob)) and size_of(self._path(blob)) == blob.size
+
+    def _start_download(self, wanted: set[Blob]) -> None:
+        self._downloads |= dict.fromkeys(wanted, self._downloader.submit(self._download, wanted))
 
     def _read(self, blob: Blob) -> Iterator[bytes]:
-        if not self._has(blob):
-            self._download({blob})
-        return _read_layer(self._path(blob))
+        """Yields empty chunks until the layer has arrived, so that its reader can give up meanwhile."""
+        # The store may have lost a file since the pull began.
+        if blob not in self._downloads and not self._has(blob):
+            self._start_download({blob})
+        while not self._has(blob):
+            if wait([self._downloads[blob]], timeout=0.05).done:
+                self._downloads[blob].result()
+                break
+            yield b""
+        yield from _read_layer(self._path(blob))
 
     def _download(self, wanted: set[Blob]) -> None:
         # skopeo skips each layer for which it finds a file, so an empty file stands for one that isn't wanted.
@@ -208,11 +225,23 @@ class Remote:
                 os.rename(f"{self._directory}/whole/{blob.digest[7:]}", self._path(blob))
         return _digest_of(Path(self._directory, "whole/manifest.json").read_bytes())
 
-    def download(self, layers: Sequence[Layer]) -> None:
-        """Checks the image against the signature policy, and downloads these layers side by side."""
+    @contextlib.contextmanager
+    def downloading(self, layers: Sequence[Layer]) -> Iterator[None]:
+        """Downloads these layers side by side. Within the block, each can be read as soon as it has arrived."""
         wanted = {layer.blob for layer in layers if layer.blob and not self._has(layer.blob)}
-        if wanted or (self._policy.is_strict and not self._is_checked):
+        if self._policy.is_strict and not self._is_checked:
+            # Nothing is read before the signature policy has accepted the image.
             self._download(wanted)
+        elif wanted:
+            self._start_download(wanted)
+        with self._downloader:
+            try:
+                yield
+                for download in self._downloads.values():
+                    download.result()
+            except BaseException:
+                self._is_abandoned = True
+                raise
 
 
 def _mirrors(name: Reference, places: Places) -> Sequence[str]:

@@ -5,7 +5,9 @@ import hashlib
 import json
 import os
 import shutil
-from collections.abc import Callable, Iterator, Sequence, Set
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, as_completed
+from typing import NamedTuple
 
 from ..common import streams
 from ..common.errors import SdockerError
@@ -20,25 +22,34 @@ from . import archives, configs, cuts, layering, squashfs, staging
 from .index import Store, Stored, is_whole, listed
 from .layering import Source
 from .packed import Layer, Packed
-from .tree import DAMAGED
+from .tree import DAMAGED, Directory
 
-
-def _verified(layer: Layer, claim: str) -> Source:
-    def chunks() -> Iterator[bytes]:
-        digest = hashlib.sha256()
-        for chunk in layer.read():
-            digest.update(chunk)
-            yield chunk
-        if f"sha256:{digest.hexdigest()}" != claim:
-            raise SdockerError(f"a layer is not the {claim[:80]} that the image says it is", DAMAGED)
-        # Some builders end a layer with its last file's last byte, or make one of no bytes.
-        yield bytes(511) + streams.TAR_END
-
-    return lambda: streams.entries(chunks())
+# Each takes some 100 MB, and more would only wait for Python's lock.
+MAX_AT_ONCE = 4
 
 
 def _id_of(config: bytes) -> str:
     return f"sha256:{hashlib.sha256(config).hexdigest()}"
+
+
+class Part(NamedTuple):
+    """The layers that share a file, with the digests that the image's config gives them."""
+
+    key: str
+    layers: Sequence[Layer]
+    digests: Sequence[str]
+
+
+class _Abandoned(Exception):
+    """Another of the image's files has failed."""
+
+
+def _key(below: str, contents: Sequence[str]) -> str:
+    """Names a file. Its whiteouts depend on the files below, so the name of the next one is a part of its own.
+
+    Version 1 named files in another way. So none of its files is found again, nor any that lies on one.
+    """
+    return hashlib.sha256(json.dumps([below, *contents]).encode()).hexdigest()
 
 
 class Stack:
@@ -48,45 +59,70 @@ class Stack:
         self.files = [*files]
         self._writer = writer
         self._budget = layering.Budget(writer.places.max_size, writer.places.max_files)
+        self._is_abandoned = False
 
     def path(self, key: str) -> str:
         staged = f"{self._writer.directory}/{key}"
         return staged if os.path.exists(staged) else self._writer.store.layer_path(key)
 
     def key(self, contents: Sequence[str]) -> str:
-        """Names the next file. Its whiteouts depend on the files below, so those are part of its name.
+        """Names the next file."""
+        return _key(self.files[-1].key if self.files else "", contents)
 
-        Version 1 named files in another way. So none of its files is found again, nor any that lies on one.
-        """
-        below = self.files[-1].key if self.files else ""
-        return hashlib.sha256(json.dumps([below, *contents]).encode()).hexdigest()
+    def _write(
+        self, key: str, sources: Sequence[Source], below: Sequence[LayerFile], unfinished: Sequence[Future[None]] = ()
+    ) -> None:
+        def listing() -> Directory:
+            for future in unfinished:
+                future.result()
+            return squashfs.listing([self.path(file.key) for file in below])
+
+        if is_whole(self.path(key)):
+            return
+        try:
+            squashfs.write(f"{self._writer.directory}/{key}", layering.Merge(sources, listing, self._budget))
+        except archives.DAMAGE as error:
+            raise SdockerError(f"a layer is cut short or damaged: {error}", DAMAGED) from None
 
     def add(self, key: str, layers: int, sources: Sequence[Source]) -> None:
         """Adds a file made of these sources, which are read only if the store lacks the file."""
-        if not is_whole(self.path(key)):
-            below = [self.path(file.key) for file in self.files]
-            merge = layering.Merge(sources, lambda: squashfs.listing(below), self._budget)
-            try:
-                squashfs.write(f"{self._writer.directory}/{key}", merge)
-            except archives.DAMAGE as error:
-                raise SdockerError(f"a layer is cut short or damaged: {error}", DAMAGED) from None
+        self._write(key, sources, self.files)
         self.files.append(LayerFile(key, layers))
+
+    def _verified(self, layer: Layer, claim: str) -> Source:
+        def chunks() -> Iterator[bytes]:
+            digest = hashlib.sha256()
+            for chunk in layer.read():
+                if self._is_abandoned:
+                    raise _Abandoned
+                digest.update(chunk)
+                yield chunk
+            if f"sha256:{digest.hexdigest()}" != claim:
+                raise SdockerError(f"a layer is not the {claim[:80]} that the image says it is", DAMAGED)
+            # Some builders end a layer with its last file's last byte, or make one of no bytes.
+            yield bytes(511) + streams.TAR_END
+
+        return lambda: streams.entries(chunks())
+
+    def add_parts(self, parts: Sequence[Part], at_once: int) -> None:
+        """Writes this many files side by side. One that removes something waits at its end for those below it."""
+        futures: list[Future[None]] = []
+        with ThreadPoolExecutor(at_once) as pool:
+            try:
+                for key, layers, digests in parts:
+                    sources = [*map(self._verified, layers, digests)]
+                    futures.append(pool.submit(self._write, key, sources, [*self.files], [*futures]))
+                    self.files.append(LayerFile(key, len(layers)))
+                for future in as_completed(futures):
+                    future.result()
+            except BaseException:
+                self._is_abandoned = True
+                raise
 
     def add_copy(self, file: LayerFile, path: str, transfer: Callable[[str, str], object] = shutil.copyfile) -> None:
         if not is_whole(self.path(file.key)):
             transfer(path, f"{self._writer.directory}/{file.key}")
         self.files.append(file)
-
-    def add_layers(self, digests: Sequence[str], sources: Sequence[Source], ends: Set[int]) -> None:
-        """Takes the longest files that the store has. A new file ends after one of `ends` layers."""
-        known = {*listed(f"{self._writer.store.path}/layers")}
-        start = 0
-        while start < len(digests) or not self.files:
-            candidates = range(len(digests), start, -1)
-            present = (end for end in candidates if f"{self.key(digests[start:end])}.sqsh" in known)
-            end = next(present, 0) or min((end for end in candidates if end in ends), default=len(digests))
-            self.add(self.key(digests[start:end]), end - start, sources[start:end])
-            start = end
 
     def _shorten(self) -> None:
         count = cuts.files_to_join([os.path.getsize(self.path(file.key)) for file in self.files])
@@ -106,20 +142,6 @@ class Stack:
         return tuple(self.files)
 
 
-class _Rehearsal(Stack):
-    """Writes nothing, and notes the positions of the layers that would be read."""
-
-    def __init__(self, writer: "Writer") -> None:
-        super().__init__(writer)
-        self.lacking: list[int] = []
-
-    def add(self, key: str, layers: int, sources: Sequence[Source]) -> None:
-        start = sum(file.layers for file in self.files)
-        if not is_whole(self.path(key)):
-            self.lacking.extend(range(start, start + layers))
-        self.files.append(LayerFile(key, layers))
-
-
 class Writer:
     """While it has its directory, nothing is removed from the store."""
 
@@ -129,10 +151,10 @@ class Writer:
         self.directory = directory
 
     def _write(self, path: str, value: object) -> None:
-        partial = f"{self.directory}/json"
-        with open(partial, "wb") as file:
+        staged = f"{self.directory}/json"
+        with open(staged, "wb") as file:
             file.write(schema.encode(value))
-        staging.publish(partial, path)
+        staging.publish(staged, path)
 
     def _enter(self, entry: Entry) -> Stored:
         if earlier := self.store.entry(entry.id):
@@ -149,26 +171,39 @@ class Writer:
                 return len(os.path.commonprefix([[*digests], [*earlier.layers()]]))
         return 0
 
-    def _fill(self, stack: Stack, image: Packed, base_layers: int = 0) -> None:
+    def _parts(self, image: Packed, base_layers: int = 0) -> list[Part]:
+        """Divides an image's layers into files. It takes the longest that the store has."""
         digests = configs.checked_config(image.config)["rootfs"]["diff_ids"] or []
         if len(image.layers) != len(digests):
             counts = f"the image has {len(image.layers)} layers, and its config lists {len(digests)}"
             raise SdockerError(counts, DAMAGED)
         ends = cuts.ends([layer.given_size() for layer in image.layers])
         ends |= {base_layers, self._layers_in_common(image, digests)}
-        stack.add_layers(digests, [*map(_verified, image.layers, digests)], ends)
+        known = {*listed(f"{self.store.path}/layers")}
+        parts: list[Part] = []
+        start = 0
+        below = ""
+        while start < len(digests) or not parts:
+            candidates = range(len(digests), start, -1)
+            present = (end for end in candidates if f"{_key(below, digests[start:end])}.sqsh" in known)
+            end = next(present, 0) or min((end for end in candidates if end in ends), default=len(digests))
+            below = _key(below, digests[start:end])
+            parts.append(Part(below, image.layers[start:end], digests[start:end]))
+            start = end
+        return parts
 
     def lacking(self, image: Packed) -> list[Layer]:
-        """Returns the layers that `add_packed` is going to read, so that they can be fetched side by side."""
-        rehearsal = _Rehearsal(self)
-        self._fill(rehearsal, image)
-        return [image.layers[position] for position in rehearsal.lacking]
+        """Returns the layers that `add_packed` is going to read."""
+        parts = [part for part in self._parts(image) if not is_whole(self.store.layer_path(part.key))]
+        return [layer for part in parts for layer in part.layers]
 
     def add_packed(self, image: Packed, image_id: str = "", base_layers: int = 0) -> Stored:
         """Adds an image. `image_id` is for Docker's containerd store, whose IDs are not the configs' digests."""
         stack = Stack(self)
-        self._fill(stack, image, base_layers)
         blobs = tuple(layer.blob for layer in image.layers if layer.blob)
+        # A registry's layers are files of their own, but those of an archive can be read only one at a time.
+        at_once = min(len(os.sched_getaffinity(0)), MAX_AT_ONCE) if len(blobs) == len(image.layers) else 1
+        stack.add_parts(self._parts(image, base_layers), at_once)
         return self._enter(Entry(image_id or _id_of(image.config), image.config.decode(), stack.publish(), blobs))
 
     def add_layer(self, base: Stored | None, config: bytes, source: Source) -> Stored:

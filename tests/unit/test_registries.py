@@ -1,7 +1,9 @@
 """The decisions of a pull and a push. skopeo is replaced by its answers, so nothing here reaches a registry."""
 
+import contextlib
 import hashlib
 import json
+import threading
 
 import pytest
 
@@ -101,12 +103,33 @@ def test_the_image_that_is_used_is_the_one_whose_signature_was_checked(answers, 
     answers.waiting = [{"layers": [LAYER]}, {}, None]
     remote = find(tmp_path)
     (tmp_path / "digest").write_text(remote.digest if is_same else LAYER["digest"])
-    if is_same:
-        remote.download(())
-    else:
-        with pytest.raises(skopeo.Failed, match="changed"):
-            remote.download(())
+    refusal = contextlib.nullcontext() if is_same else pytest.raises(skopeo.Failed, match="changed")
+    with refusal, remote.downloading(()):
+        assert is_same
     assert answers.sources()[-1] == "docker://registry.test/app:latest"
+
+
+@pytest.mark.parametrize("is_wanted", [True, False])
+def test_a_layer_can_be_read_while_another_is_downloaded(answers, tmp_path, monkeypatch, is_wanted):
+    answers.waiting = [{"layers": [LAYER, LAYER | {"digest": f"sha256:{'b' * 64}"}]}, {}]
+    remote = find(tmp_path)
+    first, second = remote.image.layers
+    may_go_on = threading.Event()
+
+    def download(_words, watch, **_):
+        (tmp_path / "blobs/sha256" / ("a" * 64)).write_text("1")
+        while not may_go_on.wait(0.01):
+            watch()
+        (tmp_path / "blobs/sha256" / ("b" * 64)).write_text("2")
+
+    monkeypatch.setattr(skopeo, "run", download)
+    with contextlib.suppress(KeyboardInterrupt), remote.downloading([first, second]):
+        assert b"".join(first.read()) == b"1" and next(second.read()) == b""
+        if not is_wanted:
+            raise KeyboardInterrupt
+        may_go_on.set()
+        assert b"".join(second.read()) == b"2"
+    assert (tmp_path / "blobs/sha256" / ("b" * 64)).exists() == is_wanted
 
 
 @pytest.mark.parametrize(("available", "kept", "converted"), [(0, 0, 3), (1, 0, 3), (2, 2, 2), (4, 2, 2), (6, 6, 0)])

@@ -1,12 +1,15 @@
 """Whatever way a random image takes through a store, it has the files that the reference says."""
 
 import io
+import itertools
 import os
 import random
 import shutil
 import stat
 import subprocess
 import tarfile
+import threading
+from functools import partial
 
 import pytest
 from lab import stacks
@@ -15,8 +18,9 @@ from slurm_docker.common import streams
 from slurm_docker.common.errors import SdockerError
 from slurm_docker.images import archives, cuts, exporting, layering, places, squashfs, writing
 from slurm_docker.images.index import Store
+from slurm_docker.images.packed import Layer, Packed
 from slurm_docker.wire.config import Config
-from slurm_docker.wire.store import MAX_FILES
+from slurm_docker.wire.store import MAX_FILES, Blob
 
 pytestmark = pytest.mark.skipif(not shutil.which("tar2sqfs"), reason="needs squashfs-tools-ng")
 SEEDS = int(os.environ.get("SDOCKER_TEST_SEEDS", "40"))
@@ -94,6 +98,38 @@ def test_an_image_comes_back_as_it_went_in(writer, tmp_path, seed):
     # Unpacked files are the caller's, and a user can't give them capabilities.
     as_callers = {path: (kind, mode, 0, text, {}, link) for path, (kind, mode, _, text, _, link) in wanted.items()}
     assert on_disk(tmp_path / "unpacked") == as_callers
+
+
+def as_pulled(layers, reads):
+    """Each layer claims to be large, so that it gets a file of its own."""
+    blob = Blob("test", "", "", cuts.WORTH_A_FILE)
+    return Packed(stacks.config(layers), [Layer(read, blob=blob) for read in reads])
+
+
+@pytest.fixture
+def many_cpus(monkeypatch):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(4))
+
+
+@pytest.mark.parametrize("seed", seeds(SEEDS // 5))
+def test_files_that_are_written_side_by_side_may_end_in_any_order(writer, many_cpus, seed):
+    layers = stacks.random_layers(seed, most=4)
+    was_read = [threading.Event() for _ in layers]
+
+    def after_the_one_above(number):
+        assert number == len(layers) - 1 or was_read[number + 1].wait(60)
+        yield layers[number]
+        was_read[number].set()
+
+    stored = writer.add_packed(as_pulled(layers, [partial(after_the_one_above, n) for n in range(len(layers))]))
+    assert len(stored.paths()) == len(layers) and mounted(stored.paths()) == stacks.reference(layers)
+
+
+def test_a_damaged_layer_ends_the_wait_for_another(writer, many_cpus):
+    layers = [stacks.layer("late"), stacks.layer("damaged")]
+    image = as_pulled(layers, [lambda: itertools.repeat(b""), lambda: [stacks.layer("other")]])
+    with pytest.raises(SdockerError, match="that the image says it is"):
+        writer.add_packed(image)
 
 
 @pytest.mark.parametrize("seed", seeds(SEEDS // 5))
