@@ -204,11 +204,11 @@ def engine(bench):
     work = "head -c 50M /dev/urandom > /data; for n in $(seq 12); do gzip < /data > /dev/null; done"
     user.write("Dockerfile", f"FROM lab/debian\nRUN {work}\n")
     user.write(".dockerignore", "*")
-    script = f"""
+    script = """
     timed 'its first answer' sdocker with-docker true
     sdocker engine put lab/debian; sleep 2
     cat $(pgrep -u $UID -f 'rootlesskit|slirp4netns|dockerd|containerd|exe' | sed 's|.*|/proc/&/smaps_rollup|') |
-        awk '/^Pss:/ {{ sum += $2 }} END {{ print sum / 1024 }}'
+        awk '/^Pss:/ { sum += $2 } END { print sum / 1024 }'
     export DOCKER_HOST=$(sdocker with-docker printenv DOCKER_HOST)
     for _ in 1 2 3; do
         timed "a run in root's Docker" env -u DOCKER_HOST docker run --rm lab/debian true
