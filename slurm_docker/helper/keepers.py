@@ -7,7 +7,7 @@ import socket
 
 from ..common import kernel, syscalls
 from ..keeper import server
-from ..slurm import cgroups, slurmd
+from ..slurm import cgroups, extern, slurmd
 from ..wire import protocol, site
 from ..wire.config import Config
 from . import callers, directories, namespaces, sweeping, users
@@ -103,8 +103,8 @@ def start(client: socket.socket, caller: Caller, config: Config) -> None:
         os.close(lock)
         protocol.send(client, protocol.Done(True))
         return
-    extern = cgroups.of_extern_step(caller.cgroups, place)
-    if extern is None:
+    in_extern_step = cgroups.of_extern_step(caller.cgroups, place)
+    if in_extern_step is None or not extern.outlasts_other_steps():
         os.close(lock)
         protocol.send(client, protocol.Done(False))
         return
@@ -116,11 +116,12 @@ def start(client: socket.socket, caller: Caller, config: Config) -> None:
     directories.provide(directory, caller.uid)
     listener = _bind(path, caller)
 
-    for cgroup in extern:
+    for cgroup in in_extern_step:
         # From Slurm 25.05 on, the extern step may have no task, and so no cgroup for one.
         with contextlib.suppress(FileExistsError):
             os.mkdir(cgroup.directory)
-    callers.join_cgroups(extern)
+    extern.keep_from_signals(place)
+    callers.join_cgroups(in_extern_step)
     account = caller.account()
     environment = _environment(caller, account, place.job)
     syscalls.rename_process(f"sdocker-keeper {place.job}")

@@ -20,6 +20,7 @@ import click
 from .. import __version__
 from ..common import syscalls
 from ..common.errors import SdockerError, report
+from ..slurm import extern
 from ..wire import protocol
 from ..wire.config import Limits
 from . import callers, directories, images, ranges, requests, users
@@ -169,6 +170,7 @@ def _serve() -> None:
     signal.signal(signal.SIGALRM, lambda *_: None)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     images.preload()
+    extern.learn_release()
     # This loads the name service's libraries, once for all forks.
     pwd.getpwuid(0)
     # Otherwise a fork's collector would write to, and so copy, every page that it shares with us.

@@ -83,6 +83,19 @@ def test_the_image_outlasts_signals_and_the_sigterm_before_a_checkpoint(either):
     assert either.read("stopped") == "/usr/bin/perl\n"
 
 
+def test_containers_outlast_a_signal_to_the_job_by_more_than_killwait(user):
+    """The control is a job without containers, whose extern step that signal ends."""
+    task = "sh -c 'trap : USR1; echo up; until [ -e go ]; do sleep 0.1; done; ls /bin/sh'"
+    job = user.batch(f"srun sdocker run lab/debian {task}")
+    control = user.batch(f"srun {task}")
+    user.wait_for("up\nup\n")
+    user.out(f"scancel --signal=USR1 {job}; sleep 1; scancel --signal=USR1 {control}")
+    driving.until(lambda: user.run(f"pgrep -f '^slurmstepd: .{control}.extern'").returncode, "the control's step")
+    user.write("go", "")
+    user.wait_job(control)
+    assert user.wait_job(job).count("/bin/sh\n") == 2
+
+
 def test_a_killed_keeper_ends_its_containers_and_the_next_run_works(either):
     script = f"""
     sdocker run -d --name c lab/busybox sleep 6543 > id
@@ -91,7 +104,7 @@ def test_a_killed_keeper_ends_its_containers_and_the_next_run_works(either):
     sdocker logs other 2> control || true
     kill -KILL {KEEPER}
     wait $! || echo $?
-    while pgrep -u $UID -f '^sleep 6543|squashfuse_l[l]' > /dev/null; do sleep 0.1; done
+    while pgrep -u $UID -f '^sleep 6543|squashfus[e]' > /dev/null; do sleep 0.1; done
     sdocker exec c true 2> later || true
     sdocker run --name c lab/busybox echo again
     """
