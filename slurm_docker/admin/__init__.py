@@ -1,4 +1,4 @@
 """Installing sdocker on a node, and checking it.
 
-May import: helper, task, direct, keeper, rootfs, images, devices, slurm, plan, launcher, wire, common.
+May import: helper, engine, task, direct, keeper, rootfs, images, devices, slurm, plan, launcher, wire, common.
 """

@@ -12,6 +12,7 @@ from .. import launcher
 from ..common import programs
 from ..common.errors import SdockerError
 from ..common.units import parse_size
+from ..engine.settings import NEWER_DOCKER, OLDEST_DOCKER
 from ..helper import directories, ranges
 from ..images import squashfs
 from ..keeper import callers, engines, own
@@ -152,6 +153,8 @@ def _engine(config: Config) -> Finding:
         cause, fix = lacking
         status: Status = "warn" if engines.is_allowed(config) else "skip"
         return Finding("engine", status, f"build, compose and with-docker can't run: {cause}", fix)
+    if programs.version("dockerd", "--version") < OLDEST_DOCKER:
+        return Finding("engine", "warn", "build, compose and with-docker can't run: Docker is too old", NEWER_DOCKER)
     return Finding("engine", "ok", "the node has the programs for build, compose and with-docker")
 
 

@@ -35,6 +35,16 @@ def find(name: str) -> str | None:
     return shutil.which(name, path=os.pathsep.join(directories))
 
 
+def version(name: str, option: str) -> tuple[int, ...]:
+    """Returns the numbers that a program prints for this option, or none if it is not installed."""
+    program = find(name)
+    if program is None:
+        return ()
+    printed = subprocess.run([program, option], capture_output=True, check=False).stdout
+    numbers = re.search(rb" (\d+(?:\.\d+)+)", printed)
+    return tuple(map(int, numbers[1].split(b"."))) if numbers else ()
+
+
 def how_to_get(package: str) -> str:
     # The environment that sdocker runs from may not be the active one.
     where = f"-p {sys.prefix} " if os.path.isdir(f"{sys.prefix}/conda-meta") else ""

@@ -118,6 +118,10 @@ class Engine:
         return self._keeper.handles.pop()
 
     def _failure(self) -> SdockerError:
+        if programs.version("dockerd", "--version") < settings.OLDEST_DOCKER:
+            return SdockerError(
+                "the job's Docker did not start: it is too old", f"for an admin: {settings.NEWER_DOCKER}"
+            )
         with open(self.log, errors="replace") as log:
             lines = [line for line in log if "level=info" not in line and "level=warn" not in line]
         cause = " ".join(lines[-3:]).strip()[-600:] or f"it did not answer within {START_SECONDS} s"

@@ -11,6 +11,9 @@ from ..wire.operations import EngineGpus, EnginePlaces
 from ..wire.store import Places
 
 Network = ipaddress.IPv4Network
+# The first that knows all of the settings here.
+OLDEST_DOCKER = (25,)
+NEWER_DOCKER = "install Docker 25 or later"
 HOOK = "nvidia-container-runtime-hook"
 
 

@@ -3,8 +3,6 @@
 import contextlib
 import functools
 import os
-import re
-import subprocess
 import tarfile
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
@@ -26,22 +24,12 @@ OLDEST_NG = (1, 1, 3)
 LATEST_TIME = 2**32 - 1
 
 
-def _version(name: str, option: str) -> tuple[int, ...]:
-    """Returns the numbers of a program's version, or none if it is not installed."""
-    program = programs.find(name)
-    if program is None:
-        return ()
-    printed = subprocess.run([program, option], capture_output=True, check=False).stdout
-    version = re.search(rb" (\d+(?:\.\d+)+)", printed)
-    return tuple(map(int, version[1].split(b"."))) if version else ()
-
-
 @functools.cache
 def toolset() -> ModuleType:
     """Returns the module for the programs that this node has, or raises an error that says what to install."""
-    if _version("unsquashfs", "-version") >= OLDEST_TOOLS:
+    if programs.version("unsquashfs", "-version") >= OLDEST_TOOLS:
         return squashfs_tools
-    if _version("tar2sqfs", "--version") >= OLDEST_NG:
+    if programs.version("tar2sqfs", "--version") >= OLDEST_NG:
         return squashfs_ng
     raise SdockerError(
         f"this needs squashfs-tools 4.6 or later, which is not installed on {os.uname().nodename}",

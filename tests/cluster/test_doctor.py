@@ -6,6 +6,7 @@ import re
 
 import pytest
 from lab import driving, nodes, overrides, versions
+from lab.settings import SUITE
 
 
 def doctor(user, launch=""):
@@ -18,10 +19,11 @@ def doctor(user, launch=""):
 
 def test_doctor_on_a_healthy_node(user):
     found = doctor(user)
-    assert {name: each["status"] for name, each in found.items() if each["status"] != "ok"} == {
-        "docker-group": "warn",
-        "isolation": "skip",
-    }
+    expected = {"docker-group": "warn", "isolation": "skip"}
+    if SUITE == "bookworm":
+        # Its squashfuse and its Docker are old.
+        expected |= {"squashfs": "warn", "engine": "warn"}
+    assert {name: each["status"] for name, each in found.items() if each["status"] != "ok"} == expected
     assert {"docker", "cgroups", "devices", "gres", "driver", "squashfs", "plugin", "prolog", "epilog"} <= set(found)
     assert {"namespaces", "stores", "network", "changes", "ranges", "engine", "mpi"} <= set(found)
     assert "docker1" in found["docker-group"]["detail"] and "570.86.15" in found["driver"]["detail"]

@@ -117,7 +117,12 @@ def test_a_login_pulls_for_its_user_alone(users, other, private_registry):
 def test_a_credential_helper_runs_as_the_user(users, private_registry):
     user = users("user1", "export DOCKER_CONFIG=$PWD PATH=$PWD:$PATH")
     user.write("config.json", json.dumps({"credHelpers": {"node1:5001": "lab"}, "other": 1}))
-    user.write("docker-credential-lab", "#!/bin/sh\nid -un >> callers\n[ $1 = store ] && cat > kept || cat kept", 0o755)
+    helper = """#!/bin/sh
+    id -un >> callers
+    if [ $1 = store ]; then exec cat > kept; fi
+    cat kept || { echo credentials not found in native keychain; exit 1; }
+    """
+    user.write("docker-credential-lab", helper, 0o755)
     user.out("echo secret | sdocker login -u ada --password-stdin http://node1:5001/v2/")
     assert "secret" not in user.read("config.json") and json.loads(user.read("config.json"))["other"] == 1
     assert "Downloaded newer image" in user.out(f"sdocker pull {private_registry}")

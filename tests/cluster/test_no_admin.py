@@ -4,7 +4,7 @@ from lab import cleanup, nodes, overrides
 
 STEP = "grep -o 'step_[a-z0-9]*' | sort -u"
 # Prints the step of each of the user's processes that serve an image. Those are a keeper's children.
-HOMES = f"for pid in $(pgrep -u $UID -x squashfuse_ll); do cat /proc/$pid/cgroup; done | {STEP}"
+HOMES = f"for pid in $(pgrep -u $UID squashfuse); do cat /proc/$pid/cgroup; done | {STEP}"
 SERVICE = """
 srun -n1 --gres=gpu:1 sdocker run -d --name c lab/debian sh -c 'echo kept > /tmp/f; nvidia-smi -L; sleep 600' > id
 until srun -n1 sdocker logs c | grep -q GPU; do sleep 0.1; done
@@ -70,7 +70,7 @@ def test_a_steps_keeper_is_gone_before_its_last_task(alone):
 def test_the_next_start_sweeps_what_a_killed_keeper_has_left(alone):
     job = alone.start("srun sdocker run lab/busybox sh -c 'mkdir -m 0 /d; echo job $SLURM_JOB_ID.; sleep 600'")
     number = job.expect(r"job (\d+)\.")[1]
-    alone.out("kill -KILL $(ps -o ppid= -p $(pgrep -u $UID -x squashfuse_ll))")
+    alone.out("kill -KILL $(ps -o ppid= -p $(pgrep -u $UID squashfuse))")
     job.finish()
     cleanup.settle()
     left = f"ls -A /tmp/sdocker-$UID | grep -c '^{number}[.-]'; true"

@@ -153,7 +153,7 @@ def test_a_squashfs_file_is_a_mount(either):
         sdocker run $data=/data,image-src=/out lab/busybox true 2>&1 | head -1 || true
         sdocker run $data=/data,image-src=/none lab/busybox true 2>&1 | head -1 || true
         sdocker run --mount type=image,source=job,target=/data lab/busybox true 2>&1 | head -1 || true
-        pgrep -c -u $UID -x squashfuse_ll
+        pgrep -c -u $UID squashfuse
     """
     *read, written, outside, missing, other, servers = either.job(script, "-n2")
     assert read == ["a", "a", "b", "b"] and "Read-only" in written
@@ -176,7 +176,7 @@ def test_the_task_ends_if_the_server_of_its_data_dies(user):
     run = "sdocker run --mount type=image,src=data.sqsh,dst=/data lab/busybox"
     job = user.batch(f"""for end in 600 0; do {run} sh -c "cat /data/a; sleep $end"; echo status $?; done""")
     user.wait_for("a\n")
-    server = nodes.admin("node1", "pgrep", "--newest", "--exact", "--uid", user.name, "squashfuse_ll")
+    server = nodes.admin("node1", "pgrep", "--newest", "--uid", user.name, "squashfuse")
     nodes.admin("node1", "kill", "-KILL", server.strip())
     assert "status 137\na\nstatus 0" in user.wait_job(job)
 

@@ -3,7 +3,7 @@
 import signal
 
 import pytest
-from lab import driving, nodes, overrides
+from lab import driving, nodes, overrides, versions
 
 SAVE = "srun --container-image=lab/busybox --container-save=./image.sqsh sh -c 'head -c 2000000 /dev/urandom > /late'"
 
@@ -15,7 +15,7 @@ def user(user):
 
 
 def servers():
-    return [*map(int, nodes.admin("node1", "sh", "-c", "pgrep -x squashfuse_ll || true").split())]
+    return [*map(int, nodes.admin("node1", "sh", "-c", "pgrep squashfuse || true").split())]
 
 
 def signal_server(pid, number):
@@ -51,6 +51,7 @@ def test_the_task_ends_with_a_message_if_its_server_dies(user):
 
 
 def test_a_server_that_hangs_stalls_only_its_own_job(user, other):
+    versions.require_slurm("24.05", "an extern step that can hold a keeper")
     job = user.batch(
         "sdocker run ./image.sqsh echo up; until [ -e go ]; do sleep 0.1; done\n"
         "sdocker run -w /a/b ./image.sqsh md5sum /late"

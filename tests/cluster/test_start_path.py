@@ -5,7 +5,7 @@ from lab import nodes, overrides
 # The first start leaves a keeper in the batch step, if there is no sdockerd.
 PROCESSES = """
     sdocker run --rm lab/busybox true
-    keeper=$(ps -o ppid= -p $(pgrep -u $UID -x squashfuse_ll) | xargs)
+    keeper=$(ps -o ppid= -p $(pgrep -u $UID squashfuse) | xargs)
     worker=$(pgrep -P $keeper -x sdocker-worker)
 """
 

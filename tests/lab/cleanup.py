@@ -32,7 +32,7 @@ def processes(node="node1"):
         with contextlib.suppress(OSError):
             words = path.read_bytes().decode(errors="replace").replace("\0", " ")
             if re.match(
-                r"sdocker-(keeper|worker)|sdocker (client|init)|\S*(sdocker-shim|squashfuse_ll|slirp4netns|pasta) ",
+                r"sdocker-(keeper|worker)|sdocker (client|init)|\S*(sdocker-shim|squashfuse(_ll)?|slirp4netns|pasta) ",
                 words,
             ):
                 found.append(f"{node}: {words}")
