@@ -203,7 +203,6 @@ static bool send_task(int keeper, int description)
     int fds[SENT_FDS] = {description, open(".", O_PATH | O_CLOEXEC), STDERR_FILENO, open("/", O_PATH | O_CLOEXEC)};
     union rights rights = {.header = {.cmsg_len = CMSG_LEN(sizeof fds), .cmsg_level = SOL_SOCKET, .cmsg_type = SCM_RIGHTS}};
     memcpy(CMSG_DATA(&rights.header), fds, sizeof fds);
-    /* This message is for the thread that speaks for us. */
     struct msghdr message = {
         .msg_iov = &(struct iovec){" ", 1}, .msg_iovlen = 1, .msg_control = &rights, .msg_controllen = sizeof rights};
     return request(keeper, "Delegate") && sendmsg(keeper, &message, MSG_NOSIGNAL) > 0;
@@ -275,8 +274,11 @@ static void delegate(int keeper, const char *directory, const char *called, int 
         if (*answer == 'T')
             tell_terminal(keeper);
     } while (*answer == 'P' || *answer == 'T');
-    if (*answer == 'F')
+    if (*answer == 'F') {
+        /* A keeper in this step may end now, and has to be gone before we are, or Slurm sleeps for a second. */
+        poll(&(struct pollfd){keeper, POLLIN, 0}, 1, 1000);
         exit(is_apptainer(called) ? 255 : 125);
+    }
     if (*answer == 'S' || *answer == 'N')
         become_client(answer, &rights.header);
 }

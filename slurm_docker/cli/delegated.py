@@ -1,9 +1,9 @@
 """Reads a task's command line and gets its container, so that the task itself never starts Python.
 
-This runs in a thread of the keeper's, which has the task's mounts but not its device filter: see common/delegation.py.
-It answers entry.c with what the shim's client needs, or with an exit status. In any case that is out of the ordinary it
-just hangs up, and entry.c then starts Python in the task. What other modules import lazily is imported here, so that a
-keeper that is a fork of sdockerd has it already.
+This runs in the keeper's thread for that task, which has the task's mounts but not its device filter: see
+common/delegation.py. It answers entry.c with what the shim's client needs, or with an exit status. In any case that is
+out of the ordinary it just hangs up, and entry.c then starts Python in the task. What other modules import lazily is
+imported here, so that a keeper that is a fork of sdockerd has it already.
 """
 
 import contextlib
@@ -19,15 +19,18 @@ from typing import Any, NoReturn
 from .. import launcher
 from ..common import delegation, syscalls
 from ..common.delegation import Declined
-from ..common.errors import NotFound, SdockerError, report
+from ..common.errors import NotFound, SdockerError, report, tell
 from ..devices import observe
 from ..images import finder  # noqa: F401
 from ..images.callbacks import User
-from ..keeper.client import Keeper, need_of
+from ..keeper.client import need_of, with_volumes_located
+from ..keeper.connection import Connection
 from ..mpi import ranks
 from ..rootfs import sources
 from ..task import run as client
-from ..wire import protocol, shim_protocol
+from ..wire import protocol, schema, shim_protocol
+from ..wire.run import Description, RunRequest, Sources, Started
+from ..wire.values import Image
 from . import exec as exec_command
 from . import flags, het_steps, is_apptainer, run, spank
 from .options import parse
@@ -76,9 +79,6 @@ class DelegatedUser(User):
         """Fetching takes the task's logins, and has to end when the task is signalled."""
         raise Declined
 
-    def inventory(self) -> NoReturn:
-        raise Declined
-
 
 def _probe(task: socket.socket, paths: Sequence[str]) -> list[tuple[int, int]]:
     errors = b""
@@ -94,20 +94,25 @@ def _terminal(task: socket.socket) -> bytes:
     return task.recv(1)
 
 
-def _described(task: socket.socket, pid: int, data: int, warnings: list[bytes]) -> tuple[delegation.Task, list[str]]:
-    """Takes on the task's umask. Returns the task, and the program with its arguments."""
+@functools.cache
+def _own_programs() -> tuple[str, str]:
+    return os.path.realpath(os.path.dirname(sys.executable)), launcher.scripts_directory()
+
+
+def _read_task(connection: Connection, data: int) -> tuple[delegation.Task, int, list[str]]:
+    """Returns the task, its umask, and its program with the arguments. `data` is the file from entry.c."""
     size = os.fstat(data).st_size
     if size > MAX_BYTES:
         raise Declined
     mask, parent, programs, count, *words = os.fsdecode(os.pread(data, size, 0)).split("\0")
     # Another installation's program may be of another release.
-    if programs != os.path.realpath(os.path.dirname(sys.executable)) and programs != launcher.scripts_directory():
+    if programs not in _own_programs():
         raise Declined
-    os.umask(int(mask))
     program, called, *arguments = words[: int(count)]
-    host = dict(entry.split("=", 1) for entry in words[int(count) :] if "=" in entry[1:])
-    questions = functools.partial(_probe, task), functools.partial(_terminal, task)
-    return delegation.Task(pid, int(parent), called, host, warnings.append, *questions), [program, *arguments]
+    host = dict([entry.split("=", 1) for entry in words[int(count) :] if "=" in entry[1:]])
+    probe, terminal = functools.partial(_probe, connection.socket), functools.partial(_terminal, connection.socket)
+    task = delegation.Task(connection.pid, int(parent), called, host, lambda _: None, probe, terminal)
+    return task, int(mask), [program, *arguments]
 
 
 def _wanted(words: Sequence[str], host: Mapping[str, str]) -> tuple[client.ContainerSpec, bytes]:
@@ -133,52 +138,130 @@ def _wanted(words: Sequence[str], host: Mapping[str, str]) -> tuple[client.Conta
     return run.from_words(options, rest, host, arguments[1:]), answer
 
 
-def _speak(task: socket.socket, keeper: socket.socket, pid: int, is_lasting: bool, held: contextlib.ExitStack) -> None:
-    fds = socket.recv_fds(task, 1, 4)[1]
-    held.callback(protocol.close_all, fds)
-    for fd in fds:
-        os.set_inheritable(fd, False)
-    data, directory, errors, root = fds
-    if not os.path.samestat(os.fstat(root), os.stat("/")):
-        raise Declined
-    syscalls.unshare(syscalls.DIRECTORIES)
-    os.fchdir(directory)
-    # They wait until it is clear that the task won't do all this again.
-    warnings: list[bytes] = []
-    described, words = _described(task, pid, data, warnings)
-    delegation.task.set(described)
-    host = described.variables
-    wanted, answer = _wanted(words, host)
-    is_misplaced = need_of(wanted.request) != "step" and not is_lasting
-    if client.needs_the_task(wanted) or ranks.has_own_order(host) or is_misplaced:
-        raise Declined
-    sources.check(wanted.request.mounts, wanted.process.creatable)
-    if warnings:
-        os.write(errors, b"".join(warnings))
-    if answer == STARTED_WITHOUT_STDIN:
-        described = described._replace(terminal=lambda: observe.NO_TERMINAL)
-    delegation.task.set(described._replace(write=lambda lines: os.write(errors, lines)))
-    node = Keeper(DelegatedUser(quiet=wanted.request.quiet), connection=keeper)
-    held.callback(protocol.close_all, node.handles)
-    try:
-        handles, spec, options, container = client.start_for(pid, wanted, host, node)
-    except SdockerError as error:
+class Delegate(Connection):
+    """Does the task's part of a start, in the keeper's thread. Leaving its `with` block tells the task of any error."""
+
+    def __init__(self, connection: Connection) -> None:
+        super().__init__(connection.socket, connection.own_place)
+        self.place = connection.place
+        self._held = contextlib.ExitStack()
+        # The task's description, directory, stderr and root.
+        self._fds: list[int] = []
+        self._run: client.ContainerSpec | None = None
+
+    def __enter__(self) -> "Delegate":
+        if not isinstance(os.environ, Variables):
+            os.environ = Variables(os.environ)  # type: ignore[assignment]  # noqa: B003
+        return self
+
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> bool:
+        try:
+            # This removes the mounts' sources that were made for a start that has failed.
+            self._held.__exit__(type(error) if error else None, error, None)
+            if isinstance(error, SdockerError) and self._is_final(error):
+                with contextlib.suppress(Declined), self._as_task():
+                    report(error)
+                    self.socket.send(FAILED)
+        finally:
+            protocol.close_all(self._fds)
+        return isinstance(error, SdockerError | Declined)
+
+    def _is_final(self, error: SdockerError) -> bool:
+        """Whether to report it. Otherwise the task starts Python, and tries for itself."""
+        if self._run is None or not self._fds or isinstance(error, protocol.Hangup):
+            return False
         # The task may find the container with another keeper, and otherwise `exec` has a status of its own for this.
-        if isinstance(error, protocol.Hangup) or (isinstance(error, NotFound) and wanted.request.reuse == "guest"):
+        return not (isinstance(error, NotFound) and self._run.request.reuse == "guest")
+
+    @contextlib.contextmanager
+    def _as_task(self) -> Iterator[None]:
+        """Gives this thread the task's directory, umask and variables."""
+        token = delegation.task.set(self._task)
+        own_mask = os.umask(self._mask)
+        try:
+            os.fchdir(self._fds[1])
+            yield
+        except SdockerError:
+            raise
+        except Exception:
+            # Whatever has gone wrong, the task meets it again, and reports it.
             raise Declined from None
-        report(error)
-        task.send(FAILED)
-        return
-    held.callback(protocol.close_all, handles)
-    handles.insert(0, shim_protocol.as_file(spec))
-    printed = container if wanted.request.detach and wanted.request.reuse != "guest" else ""
-    socket.send_fds(task, [answer + f"{options}\0{launcher.PROGRAM}\0{printed}".encode()], handles)
+        finally:
+            os.chdir("/")
+            os.umask(own_mask)
+            delegation.task.reset(token)
 
+    def request(self, is_lasting: bool) -> RunRequest:
+        """Reads the command line. `is_lasting` says whether the keeper outlasts steps."""
+        self._fds = protocol.receive_fds(self.socket, 4)
+        if len(self._fds) < 4 or not os.path.samestat(os.fstat(self._fds[3]), os.stat("/")):
+            raise Declined
+        syscalls.unshare(syscalls.DIRECTORIES)
+        task, self._mask, words = _read_task(self, self._fds[0])
+        # They wait until it is clear that the task won't do all this again.
+        warnings: list[bytes] = []
+        self._task = task._replace(write=warnings.append)
+        with self._as_task():
+            wanted, self._answer = _wanted(words, task.variables)
+            is_misplaced = need_of(wanted.request) != "step" and not is_lasting
+            if client.needs_the_task(wanted) or ranks.has_own_order(task.variables) or is_misplaced:
+                raise Declined
+            sources.check(wanted.request.mounts, wanted.process.creatable)
+            wanted = client.with_rank_zero(wanted, task.variables)
+            request = with_volumes_located(wanted.request)
+            # The limits of a request hold, whichever way it comes.
+            schema.check_limits(request)
+            self._task = task._replace(write=functools.partial(os.write, self._fds[2]))
+            if warnings:
+                self._task.write(b"".join(warnings))
+        if self._answer == STARTED_WITHOUT_STDIN:
+            self._task = self._task._replace(terminal=lambda: observe.NO_TERMINAL)
+        self._run = wanted
+        self._user = DelegatedUser(request.quiet)
+        return request
 
-def act(task: socket.socket, keeper: socket.socket, pid: int, is_lasting: bool) -> None:
-    """Must have a thread to itself. `pid` is the task's, and `is_lasting` says whether the keeper outlasts steps."""
-    if not isinstance(os.environ, Variables):
-        os.environ = Variables(os.environ)  # type: ignore[assignment]  # noqa: B003
-    # Whatever has gone wrong, the task meets it again, and reports it.
-    with task, keeper, contextlib.suppress(Declined, Exception), contextlib.ExitStack() as held:
-        _speak(task, keeper, pid, is_lasting, held)
+    def tell(self, progress: protocol.Progress) -> None:
+        with self._as_task():
+            (tell if progress.is_warning else self._user.progress)(progress.line)
+
+    def inventory(self) -> NoReturn:
+        raise Declined
+
+    def usable(self, paths: Sequence[str]) -> Sequence[str]:
+        with self._as_task():
+            return self._user.usable(paths)
+
+    def image(self, request: RunRequest) -> tuple[Image, list[int]]:
+        with self._as_task():
+            return self._user.image(request)
+
+    def sources(self, plan: Description, users: int) -> tuple[Sources, list[int]]:
+        assert self._run
+        self._plan = plan
+        with self._as_task():
+            client.accept_plan(self._run, plan)
+            opened = self._held.enter_context(client.opened_sources(self._run, plan))
+            variables = client.variables_for_exec(self._run.command, plan)
+            return Sources(sources.described(opened), {**variables}, self._run.process), []
+
+    def started(self, started: Started, fds: Sequence[int] = ()) -> None:
+        """Has the task become the shim's client."""
+        assert self._run
+        request = self._run.request
+        self._held.close()
+        with self._as_task():
+            for warning in started.warnings:
+                tell(f"warning: {warning}")
+            if started.cpus:
+                os.sched_setaffinity(self.pid, started.cpus)
+            spec = client.shim_spec(self._run, started, self._plan, self._task.variables)
+            options = client.shim_options(self._run, self._plan)
+            printed = started.id if request.detach and request.reuse != "guest" else ""
+            answer = self._answer + f"{options}\0{launcher.PROGRAM}\0{printed}".encode()
+            spec_fd = shim_protocol.as_file(spec)
+            try:
+                socket.send_fds(self.socket, [answer], [spec_fd, *fds], socket.MSG_NOSIGNAL)
+            finally:
+                os.close(spec_fd)
+        # A reader of the task's stderr must not wait for our copy.
+        protocol.close_all(self._fds)

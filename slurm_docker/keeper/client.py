@@ -16,7 +16,7 @@ from ..slurm import cgroups
 from ..wire import addresses, protocol, schema, sdockerd
 from ..wire.run import Description, Process, RunRequest, Sources, Started, TaskView
 from ..wire.store import MAX_FILES
-from ..wire.values import Mount, Port, Selection
+from ..wire.values import Port, Selection
 
 if TYPE_CHECKING:
     from ..wire.operations import Operation
@@ -40,6 +40,15 @@ def need_of(request: RunRequest) -> Need:
     if request.reuse == "start" or (request.reuse in ("guest", "exec") and not request.detach):
         return "any"
     return "lasting" if request.detach or request.only_creates or request.name or networks.uses_own(request) else "step"
+
+
+def with_volumes_located(request: RunRequest) -> RunRequest:
+    if not any(mount.volume for mount in request.mounts):
+        return request
+    # Only a container with a volume pays for loading this.
+    from ..images import volumes
+
+    return volumes.located(request)
 
 
 def _call(address: str) -> socket.socket | None:
@@ -119,7 +128,7 @@ class Keeper:
         connection: socket.socket | None = None,
         is_anywhere: bool = False,
     ) -> None:
-        """With a `connection`, this is a thread of that keeper's, and has its mounts. `is_anywhere` needs no job."""
+        """With a `connection`, this is a child of that keeper's, and has its mounts. `is_anywhere` needs no job."""
         self.user = user or User()
         self.mode = "site" if sdockerd.is_installed() else "user"
         # The descriptors that came with the answers.
@@ -230,12 +239,8 @@ class Keeper:
         return self.ask(LocateRankZero())
 
     def plan(self, request: RunRequest) -> Description:
-        if any(mount.volume for mount in request.mounts):
-            from ..images import volumes
-
-            request = volumes.located(request)
-        self._request = request
-        frame = self._open(request)
+        self._request = with_volumes_located(request)
+        frame = self._open(self._request)
         self.handles += frame.fds
         return schema.load(Description, frame.body)
 
@@ -255,7 +260,7 @@ class Keeper:
 
     def start(
         self,
-        opened: Mapping[Mount, sources.Source | None],
+        opened: sources.Opened,
         variables: Mapping[str, str],
         process: Process,
         ports: tuple[Port, ...],

@@ -253,7 +253,7 @@ def stop_engine_with_job(context: Context, _: op.StopEngineWithJob) -> None:
         warning = context.job.services.add(engine.stop)
         engine.is_service = True
         if warning:
-            context.connection.send(protocol.Progress(f"warning: {warning}", is_warning=True))
+            context.connection.warn(warning)
 
 
 def plan_engine_gpus(context: Context, _: op.PlanEngineGpus) -> op.EngineGpus:

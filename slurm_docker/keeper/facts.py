@@ -62,14 +62,12 @@ class TaskFacts:
             # NVML shows only what a process may open, and we may be under another task's filter.
             known, devices = self._memory.inventories, self.task.usable_devices
             if devices not in known:
-                self._connection.send(protocol.AskInventory())
-                known[devices] = self._connection.receive(Inventory)[0]
+                known[devices] = self._connection.inventory()
             self._inventory = known[devices]
         return self._inventory
 
     def usable(self, paths: Sequence[str]) -> Sequence[str]:
-        self._connection.send(protocol.UsableDevices(tuple(paths)))
-        return self._connection.receive(protocol.UsableDevices)[0].paths
+        return self._connection.usable(paths)
 
     def file_with(self, text: str) -> str:
         return self._storage.file_with(text)
@@ -86,8 +84,7 @@ class TaskFacts:
         return below
 
     def _ask_for_image(self, request: RunRequest) -> Image:
-        self._connection.send(protocol.AskImage())
-        image, fds = self._connection.receive(Image)
+        image, fds = self._connection.image(request)
         self._cleanup.callback(protocol.close_all, fds)
         self._parts = fds
         if not request.is_squashfs:

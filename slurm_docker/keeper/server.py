@@ -66,18 +66,6 @@ class Keeper:
         self._winding_down = threading.Lock()
         self._awaits_first_step = self._is_sites
 
-    def _hand_to_delegate(self, connection: Connection, cleanup: contextlib.ExitStack) -> None:
-        """The task stays the caller, and from here on another thread speaks for it."""
-        if not policy.read().tasks.delegate or not _has_our_mounts(connection.pid):
-            raise protocol.Hangup("the task has to read its command line itself")
-        ours, theirs = socket.socketpair()
-        task = socket.socket(fileno=connection.socket.detach())
-        speaker = threading.Thread(target=delegated.act, args=(task, theirs, connection.pid, self._is_lasting))
-        speaker.start()
-        # If we ended first, it could not tell the task why we have refused.
-        cleanup.callback(speaker.join)
-        connection.socket = cleanup.enter_context(ours)
-
     def _converse(self, connection: Connection, cleanup: contextlib.ExitStack, farewell: contextlib.ExitStack) -> None:
         frame = protocol.receive(connection.socket, protocol.MAX_REQUEST)
         if connection.uid != 0 or not frame.holds(ListContainers):
@@ -87,21 +75,25 @@ class Keeper:
             if self._awaits_first_step:
                 self._awaits_first_step = False
                 self._end_with_lone_step(connection)
-        if frame.holds(protocol.Delegate):
-            self._hand_to_delegate(connection, cleanup)
-            frame = protocol.receive(connection.socket, protocol.MAX_REQUEST)
         config = references.checked(policy.read())
-        context = Context(
-            config, connection, self.job, self._memory, not self._is_ending, self._is_sites, cleanup, farewell
-        )
+
+        def context_of(client: Connection) -> Context:
+            is_lasting = not self._is_ending
+            return Context(config, client, self.job, self._memory, is_lasting, self._is_sites, cleanup, farewell)
+
+        if frame.holds(protocol.Delegate):
+            # If we just hang up, the task reads its command line itself.
+            if config.tasks.delegate and _has_our_mounts(connection.pid):
+                with delegated.Delegate(connection) as delegate:
+                    start.run(context_of(delegate), delegate.request(self._is_lasting))
+            return
         if frame.holds(RunRequest):
-            context.facts.task = (request := frame.request(RunRequest)).task
-            start.run(context, request)
+            start.run(context_of(connection), frame.request(RunRequest))
             return
         kind = next(filter(frame.holds, HANDLERS), None)
         if kind is None:
             raise SdockerError(f"the keeper knows no request {frame.kind[:40]!r}", "start a new job after an upgrade")
-        connection.send(protocol.Done(HANDLERS[kind](context, frame.request(kind))))
+        connection.send(protocol.Done(HANDLERS[kind](context_of(connection), frame.request(kind))))
 
     def _attend(self, peer: socket.socket) -> None:
         with contextlib.ExitStack() as farewell:

@@ -23,7 +23,7 @@ from ..rootfs.lower import Lower
 from ..wire import protocol, schema
 from ..wire import shim_protocol as shim
 from ..wire.driver import Attachment
-from ..wire.run import Description, RunRequest, Source, Sources, Started
+from ..wire.run import Description, RunRequest, Source, Started
 from ..wire.values import Account, Mount
 from . import health, network_handlers, output, volumes
 from .container import Container, Task
@@ -207,19 +207,19 @@ def _hand_over(context: Context, container: Container, task: Task, seen_as: Desc
     monitor, line = container.admit(context.job.storage, task, seen_as)
     with monitor, line:
         if not task.request.detach:
-            context.connection.send(started, [monitor.fileno(), line.fileno()])
+            context.connection.started(started, [monitor.fileno(), line.fileno()])
             return
         process = subprocess.Popen([PROGRAM, "enter", str(line.fileno())], pass_fds=[line.fileno()], env={})
         # The container's first process can't end while one of its own has not been collected.
         threading.Thread(target=process.wait, daemon=True).start()
-        context.connection.send(started, [monitor.fileno()])
+        context.connection.started(started, [monitor.fileno()])
 
 
 def _stop_with_job(context: Context, container: Container) -> None:
     stop = functools.partial(context.job.stop_within, container)
     context.cleanup.callback(context.job.services.discard, stop)
     if warning := context.job.services.add(stop):
-        context.connection.send(protocol.Progress(f"warning: {warning}", is_warning=True))
+        context.connection.warn(warning)
 
 
 def _release(container: Container, task: Task) -> None:
@@ -255,7 +255,7 @@ def _create(context: Context, container: Container, task: Task) -> None:
         _finish(context, container, task)
         raise
     context.job.hold(container)
-    context.connection.send(Started(container.id))
+    context.connection.started(Started(container.id))
 
 
 def _keeping(context: Context, request: RunRequest) -> "Keeping | None":
@@ -270,6 +270,7 @@ def _keeping(context: Context, request: RunRequest) -> "Keeping | None":
 def run(context: Context, request: RunRequest) -> None:
     connection, job = context.connection, context.job
     context.is_quiet = request.quiet
+    context.facts.task = request.task
     if request.reuse != "guest":
         request = front_ends.with_defaults(request)
         network_handlers.check(context, request)
@@ -280,10 +281,10 @@ def run(context: Context, request: RunRequest) -> None:
         request = replace(request, mounts=(*request.mounts, *more))
         decision = Start(Planner(context.config, connection.caller(), context.facts).plan(request, decision.plan.image))
     seen_as = decision.description if isinstance(decision, Join) else decision.plan.describe()
-    connection.send(seen_as, [job.storage.namespaces.users])
     if request.dry_run:
+        connection.send(seen_as)
         return
-    sources, mounts = connection.receive(Sources)
+    sources, mounts = connection.sources(seen_as, job.storage.namespaces.users)
     context.cleanup.callback(protocol.close_all, mounts)
     if isinstance(decision, Join):
         container = decision.container
@@ -292,8 +293,9 @@ def run(context: Context, request: RunRequest) -> None:
     else:
         lower = context.facts.lower(decision.plan.image, decision.plan.ids)
         task = Task(request, connection.place, "main")
+        attachments = _attachments(decision.plan, sources.binds)
         container = job.place(context.config, decision.plan, task, lower, sources, decision.earlier)
-        container.attachments = container.attachments or _attachments(container.plan, sources.binds)
+        container.attachments = container.attachments or attachments
     if request.only_creates:
         _create(context, container, task)
         return

@@ -23,6 +23,10 @@ class Source:
         return os.readlink(f"/proc/self/fd/{self.fd}")
 
 
+# None stands for a source that is left out.
+Opened = Mapping[Mount, Source | None]
+
+
 def _open(path: str) -> Source:
     fd = os.open(path, os.O_PATH)
     try:
@@ -67,7 +71,7 @@ def is_left_out(mount: Mount) -> bool:
     return False
 
 
-def described(sources: Mapping[Mount, Source | None]) -> dict[str, run.Source]:
+def described(sources: Opened) -> dict[str, run.Source]:
     """For the keeper. The site's rules hold for where a source really leads, whatever path the request named."""
     policy, found = config.read(), {}
     for mount, source in sources.items():
@@ -93,7 +97,7 @@ def _remove_if_empty(path: str) -> None:
 
 
 @contextlib.contextmanager
-def opened(mounts: Sequence[Mount], creatable: Sequence[str]) -> Iterator[dict[Mount, Source | None]]:
+def opened(mounts: Sequence[Mount], creatable: Sequence[str]) -> Iterator[Opened]:
     """A handle for each bind. As with Docker's -v, a missing source is created, and removed again on failure."""
     with contextlib.ExitStack() as handles, contextlib.ExitStack() as undo:
         sources: dict[Mount, Source | None] = {}

@@ -22,7 +22,7 @@ from ..rootfs import sources
 from ..slurm import conf
 from ..wire import config, protocol, shim_protocol
 from ..wire.run import Description, Process, RunRequest, Settings, Started, TaskView
-from ..wire.values import Mount, Port, Selection
+from ..wire.values import Port, Selection
 from . import services, surroundings
 
 if TYPE_CHECKING:
@@ -77,7 +77,7 @@ class Backend(Protocol):
     def plan(self, request: RunRequest) -> Description: ...
     def start(
         self,
-        opened: Mapping[Mount, sources.Source | None],
+        opened: sources.Opened,
         variables: Mapping[str, str],
         process: Process,
         ports: tuple[Port, ...],
@@ -126,20 +126,29 @@ def become_client(
     )
 
 
-def _for_exec(command: commands.Command, plan: Description) -> dict[str, str]:
+def variables_for_exec(command: commands.Command, plan: Description) -> dict[str, str]:
     zone = {name: value for name, value in command.defaults.items() if name.startswith("TZ")}
     return command.env if "TZ" in plan.image.env else zone | command.env
+
+
+def accept_plan(run: ContainerSpec, plan: Description) -> None:
+    """Shows the plan's warnings, and raises if there is no command to run."""
+    for warning in plan.warnings:
+        tell(f"warning: {warning}")
+    commands.argv(run.command, plan)
+
+
+def opened_sources(run: ContainerSpec, plan: Description) -> contextlib.AbstractContextManager[sources.Opened]:
+    return sources.opened(() if plan.joins else plan.mounts, run.process.creatable)
 
 
 def _ask_node(run: ContainerSpec, node: Backend | None = None) -> tuple[list[int], Started, Description]:
     node = node or backend(User(run.request.quiet), client.need_of(run.request))
     plan = node.plan(run.request)
-    for warning in plan.warnings:
-        tell(f"warning: {warning}")
-    commands.argv(run.command, plan)
+    accept_plan(run, plan)
     listeners = _listen(run.request, plan)
-    with sources.opened(() if plan.joins else plan.mounts, run.process.creatable) as opened:
-        fds, started = node.start(opened, _for_exec(run.command, plan), run.process, tuple(listeners))
+    with opened_sources(run, plan) as opened:
+        fds, started = node.start(opened, variables_for_exec(run.command, plan), run.process, tuple(listeners))
     for port, listener in listeners.items():
         with listener:
             _tell_monitor(fds[0], shim_protocol.PORT, port.inside, listener.fileno())
@@ -179,7 +188,7 @@ def _cidfile(path: str) -> Iterator[Callable[[str], object]]:
         os.close(fd)
 
 
-def _options(run: ContainerSpec, plan: Description, is_served: bool = False) -> str:
+def shim_options(run: ContainerSpec, plan: Description, is_served: bool = False) -> str:
     """Returns the options of the shim's client, which launcher/client.c explains."""
     if run.request.detach:
         wanted = {"d": True, "t": run.process.tty, "r": plan.front_end == "docker"}
@@ -259,22 +268,11 @@ def needs_the_task(run: ContainerSpec) -> bool:
     return any(stays) or any(is_within(path, "/dev", "/proc") for path in sources)
 
 
-def _spec(run: ContainerSpec, started: Started, plan: Description, host: Mapping[str, str]) -> bytes:
+def shim_spec(run: ContainerSpec, started: Started, plan: Description, host: Mapping[str, str]) -> bytes:
     command = replace(run.command, env=started.variables | run.command.env)
     argv, env = commands.argv(command, plan), commands.environment(command, plan, host)
     argv, env = commands.with_scripts(command, plan, argv, env)
     return shim_protocol.spec(argv, env, plan.workdir, status=front_ends.DEFAULTS[run.request.front_end].status)
-
-
-def start_for(
-    task: int, run: ContainerSpec, host: Mapping[str, str], node: Backend
-) -> tuple[list[int], bytes, str, str]:
-    """Starts the container for the process `task`. Returns what `become_client` takes, and the container's ID."""
-    run = with_rank_zero(run, host)
-    fds, started, plan = _ask_node(run, node)
-    if started.cpus:
-        os.sched_setaffinity(task, started.cpus)
-    return fds, _spec(run, started, plan, host), _options(run, plan), started.id
 
 
 def spawn(run: ContainerSpec, host: Mapping[str, str], node: Backend, stdio: tuple[int, int, int]) -> int:
@@ -285,7 +283,7 @@ def spawn(run: ContainerSpec, host: Mapping[str, str], node: Backend, stdio: tup
     own = os.sched_getaffinity(0)
     os.sched_setaffinity(0, chosen or run.process.cpuset[: len(started.cpus) or None] or own)
     try:
-        return _spawn_client(fds, _spec(run, started, plan, host), _options(run, plan, is_served=True), stdio)
+        return _spawn_client(fds, shim_spec(run, started, plan, host), shim_options(run, plan, is_served=True), stdio)
     finally:
         os.sched_setaffinity(0, own)
 
@@ -320,9 +318,9 @@ def start(run: ContainerSpec, host: Mapping[str, str], node: Backend | None = No
     argv, env = commands.with_scripts(command, plan, commands.argv(command, plan), env)
     spec = shim_protocol.spec(argv, env, plan.workdir, run.files, front_ends.DEFAULTS[run.request.front_end].status)
     if run.request.detach:
-        _detach(fds, spec, _options(run, plan))
+        _detach(fds, spec, shim_options(run, plan))
         return started.id
     withhold(run.withheld)
     if run.afterwards:
-        become_client(fds, spec, _options(run, plan), run.afterwards(plan, started), host)
-    become_client(fds, spec, _options(run, plan))
+        become_client(fds, spec, shim_options(run, plan), run.afterwards(plan, started), host)
+    become_client(fds, spec, shim_options(run, plan))

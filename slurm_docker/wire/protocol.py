@@ -226,6 +226,13 @@ def receive(
         raise
 
 
+def receive_fds(peer: socket.socket, count: int) -> list[int]:
+    """Returns those that come with the next byte."""
+    reader = _Reader(peer, None, count)
+    reader.read(1)
+    return reader.fds
+
+
 def send_data(peer: socket.socket, data: bytes, stream: int = 1) -> None:
     for start in range(0, len(data), MAX_CHUNK):
         chunk = data[start : start + MAX_CHUNK]

@@ -3,9 +3,11 @@
 msgspec, cattrs and pydantic do this too, but every task would have to import them: see docs/performance.md.
 """
 
+import functools
 import json
 import types
 import typing
+from collections.abc import Sized
 from typing import Annotated, Any, Literal, TypeVar
 
 from ..common.errors import SdockerError, suggest
@@ -28,6 +30,28 @@ def load(kind: type[T], value: object) -> T:
 def load_strictly(kind: type[T], value: object) -> T:
     """For requests and the policy. Refuses unknown keys, and more entries than `Annotated[..., LIMIT]` allows."""
     return typing.cast(T, _Loader(strict=True).any(kind, value, ""))
+
+
+def check_limits(record: object) -> None:
+    """Holds a request that was never sent to the limits that `load_strictly` would."""
+    kind: Any = type(record)
+    for name, limit in _limits(kind).items():
+        _check_length(getattr(record, name) or (), limit, name)
+    for value in vars(record).values():
+        if hasattr(value, "__dict__"):
+            check_limits(value)
+
+
+@functools.cache
+def _limits(kind: type) -> dict[str, int]:
+    fields = kind.__annotations__.items()
+    return {name: each.__metadata__[0] for name, each in fields if hasattr(each, "__metadata__")}
+
+
+def _check_length(entries: Sized, limit: int, name: str) -> None:
+    if len(entries) > limit:
+        what = name.replace("_", " ")
+        raise SdockerError(f"the request has {len(entries)} {what}, and the limit is {limit}", "give fewer at a time")
 
 
 def encode(value: object) -> bytes:
@@ -85,20 +109,20 @@ class _Loader:
     def any(self, kind: Any, value: object, where: str) -> object:
         if kind in SCALARS:
             return _scalar(kind, value, where)
+        if type(kind) is type:
+            return value if kind is object else self._record(kind, value, where)
         origin, parts = typing.get_origin(kind), typing.get_args(kind)
         if origin in (types.UnionType, typing.Union):
             return None if value is None else self.any(parts[0], value, where)
         if origin is Literal:
             return _choice(parts, value, where)
-        if origin:
-            return {Annotated: self._limited, tuple: self._tuple, dict: self._dict}[origin](parts, value, where)
-        return value if kind is object else self._record(kind, value, where)
+        readers: dict[object, Any] = {Annotated: self._limited, tuple: self._tuple, dict: self._dict}
+        return readers[origin](parts, value, where)
 
     def _limited(self, parts: tuple[Any, ...], value: object, where: str) -> object:
         kind, limit = parts
-        if self.strict and isinstance(value, list | dict) and len(value) > limit:
-            what = where.rpartition(".")[2].replace("_", " ")
-            raise SdockerError(f"the request has {len(value)} {what}, and the limit is {limit}", "give fewer at a time")
+        if self.strict and isinstance(value, list | dict):
+            _check_length(value, limit, where.rpartition(".")[2])
         return self.any(kind, value, where)
 
     def _tuple(self, parts: tuple[Any, ...], value: object, where: str) -> object:
