@@ -32,7 +32,7 @@ def _checked(result: int) -> int:
 
 
 def _call(*arguments: int | bytes | None) -> int:
-    return _checked(_syscall(*(ctypes.c_long(word) if isinstance(word, int) else word for word in arguments)))
+    return _checked(_syscall(*[ctypes.c_long(word) if isinstance(word, int) else word for word in arguments]))
 
 
 def complete_python() -> None:

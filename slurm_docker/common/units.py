@@ -56,7 +56,7 @@ def clean_path(path: str) -> str:
 
 def is_within(path: str, *directories: str) -> bool:
     """Compares whole components of clean paths: /data2 is not within /data."""
-    return any(path == directory or path.startswith(directory.rstrip("/") + "/") for directory in directories)
+    return path in directories or path.startswith(tuple([directory.rstrip("/") + "/" for directory in directories]))
 
 
 def has_label(labels: Mapping[str, str], text: str) -> bool:

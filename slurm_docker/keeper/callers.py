@@ -1,5 +1,6 @@
 """Who a task is, and what Slurm has given it."""
 
+import functools
 import os
 import resource
 
@@ -18,12 +19,16 @@ def own_identity() -> Identity:
     return Identity(uid, gid, groups, *names.user(uid), group_names)
 
 
+@functools.cache
+def _hard_limits() -> tuple[int, ...]:
+    return tuple(resource.getrlimit(number)[1] for number in range(LIMITS))
+
+
 def describe(pid: int, place: cgroups.Place) -> Caller:
     """Describes a process that has this one's identity."""
     allocation = cgroups.allocation(cgroups.of_process(pid), place.job, place.step)
-    limits = tuple(resource.getrlimit(number)[1] for number in range(LIMITS))
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    return Caller(own_identity(), allocation, limits, memory)
+    return Caller(own_identity(), allocation, _hard_limits(), memory)
 
 
 def own_caller() -> Caller:

@@ -4,6 +4,7 @@ import glob
 import os
 from collections.abc import Callable, Iterator, Sequence
 
+from ..common import caching
 from ..devices import cdi, driver, drm
 from ..plan.model import Device
 from ..slurm import conf, controller, gres
@@ -20,11 +21,17 @@ def share(allocation: Allocation, name: str) -> controller.Share:
     return controller.shares(allocation.job, conf.node_name(), allocation.run).get(name, controller.Share())
 
 
+@caching.for_seconds(2)
+def _configured() -> tuple[dict[str, list[tuple[str, ...]]], bool]:
+    """Returns the node's devices in gres.conf, and whether Slurm filters them. Its files may be on a file server."""
+    return gres.devices(conf.node_name()), conf.is_on("cgroup.conf", "ConstrainDevices")
+
+
 def _of_gres(allocation: Allocation, filtered: bool) -> tuple[list[Device], set[str]]:
     """The devices that may be the task's, and the real paths of all that Slurm hands out."""
     own = []
     managed: set[str] = set()
-    for name, devices in gres.devices(conf.node_name()).items():
+    for name, devices in _configured()[0].items():
         for index, files in enumerate(devices):
             managed.update(map(os.path.realpath, files))
             is_gpu = name == "gpu" and (files[0].startswith("/dev/nvidia") or os.path.exists(drm.KFD))
@@ -63,7 +70,7 @@ def of_task(
     """`can_open` returns those of some paths that the task may open."""
     if allocation.job == NO_JOB:
         return []
-    found, managed = _of_gres(allocation, conf.is_on("cgroup.conf", "ConstrainDevices"))
+    found, managed = _of_gres(allocation, filtered=_configured()[1])
     found += [*_by_pattern(policy.files, managed), *_of_cdi(policy.cdi_kinds, specs, allocation, named)]
     paths = sorted({path for each in found for path in each.files if driver.is_reachable(path)})
     usable = {*can_open(paths)} & {*paths} if paths else set()

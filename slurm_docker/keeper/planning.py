@@ -5,7 +5,7 @@ import functools
 from collections.abc import Sequence
 from typing import Protocol
 
-from ..common import mountinfo
+from ..common import caching, mountinfo
 from ..common.errors import SdockerError
 from ..common.frozen import replace
 from ..devices import cdi, driver
@@ -26,6 +26,7 @@ PROLOG_RECORDS = "/run/sdocker/jobs"
 EMPTY_IN_PROC = ("/proc/sys/fs/binfmt_misc", "/proc/fs/nfsd", "/proc/openprom", "/proc/xen")
 
 
+@caching.for_seconds(2)
 def _is_proc_covered() -> bool:
     """If the node covers a part of /proc, as lxcfs does, the kernel lets no user mount another."""
     return any(entry.point not in EMPTY_IN_PROC for entry in mountinfo.read(below="/proc"))

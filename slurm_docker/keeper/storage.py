@@ -8,7 +8,6 @@ texts/       Small files that plans name.
 
 import contextlib
 import functools
-import glob
 import itertools
 import os
 import shutil
@@ -90,9 +89,9 @@ class Storage:
     def remove(self, path: str) -> None:
         with contextlib.suppress(OSError, RecursionError):
             # overlayfs gives its own directories no rights at all.
-            for inner in ("work", "work/incompat", "work/incompat/volatile"):
-                for each in glob.glob(f"{glob.escape(path)}/work-*/{inner}"):
-                    os.chmod(each, 0o700)
+            for work in (name for name in os.listdir(path) if name.startswith("work-")):
+                for inner in ("work", "work/incompat", "work/incompat/volatile"):
+                    os.chmod(f"{path}/{work}/{inner}", 0o700)
             shutil.rmtree(path)
         # A container can close a directory to its owner, give it to an id of the range, or nest it too deep.
         if os.path.lexists(path):

@@ -62,8 +62,8 @@ def has_own_order(env: Mapping[str, str]) -> bool:
 
 
 def is_first_of_mpirun(env: Mapping[str, str]) -> bool:
-    own = rank(env)
-    return _is_mpiruns(env) and own is not None and own.rank == "0" and len(expand(own.nodes)) > 1
+    own = rank(env) if _is_mpiruns(env) else None
+    return own is not None and own.rank == "0" and len(expand(own.nodes)) > 1
 
 
 def rendezvous(env: Mapping[str, str], nodes: str, launch: str) -> dict[str, str]:

@@ -1,5 +1,6 @@
 """The command line and environment of a task. This half of the plan never leaves the user's processes."""
 
+import functools
 import os
 import re
 from collections.abc import Mapping
@@ -82,6 +83,7 @@ def argv(command: Command, plan: Description) -> list[str]:
     return words
 
 
+@functools.lru_cache(maxsize=1024)
 def _is_inherited(name: str) -> bool:
     # Paths into the host's MPI would break the image's, and the plugin's options would start a container in this one.
     if name.startswith("SLURM_SPANK_") or (name.endswith(PATH_ENDS) and name != "SLURM_SUBMIT_DIR"):
@@ -112,9 +114,8 @@ def with_search_paths(env: dict[str, str], plan: Description) -> dict[str, str]:
 
 
 def _inherited(command: Command, host: Mapping[str, str]) -> dict[str, str]:
-    return {
-        name: value for name, value in host.items() if _is_inherited(name) and not re.fullmatch(command.hidden, name)
-    }
+    is_hidden = re.compile(command.hidden).fullmatch
+    return {name: value for name, value in host.items() if _is_inherited(name) and not is_hidden(name)}
 
 
 def _usable(passed: Mapping[str, str], plan: Description) -> dict[str, str]:

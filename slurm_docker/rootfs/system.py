@@ -41,14 +41,16 @@ def _tmpfs(mode: int, size: int = 0) -> int:
 
 
 def _put(tree: int, path: str) -> None:
-    """Attaches a tree at a path that it creates."""
-    os.makedirs(posixpath.dirname(path), exist_ok=True)
-    mode = os.fstat(tree).st_mode
-    if stat.S_ISDIR(mode):
-        os.makedirs(path, exist_ok=True)
-    elif not os.path.lexists(path):
-        # A listing, such as find's, shows the type of the mount point. Anyone may make the character device 0:0.
-        os.mknod(path, 0o600 | (stat.S_IFCHR if stat.S_ISCHR(mode) else stat.S_IFREG))
+    """Attaches a tree at a path, which it creates if that is missing."""
+    if not os.path.lexists(path):
+        mode = os.fstat(tree).st_mode
+        if not os.path.isdir(directory := posixpath.dirname(path)):
+            os.makedirs(directory)
+        if stat.S_ISDIR(mode):
+            os.mkdir(path)
+        else:
+            # A listing, such as find's, shows the type of the mount point. Anyone may make the character device 0:0.
+            os.mknod(path, 0o600 | (stat.S_IFCHR if stat.S_ISCHR(mode) else stat.S_IFREG))
     targets.attach(tree, path)
     os.close(tree)
 

@@ -29,7 +29,7 @@ class Cgroup:
         directory = start or self.directory
         while is_within(directory, self.mount_point):
             yield directory
-            directory = os.path.dirname(directory)
+            directory = directory.rpartition("/")[0]
 
 
 class Place(NamedTuple):
@@ -144,6 +144,12 @@ def read(path: str) -> str:
         return ""
 
 
+@caching.for_seconds(2)
+def _setting(path: str) -> str:
+    """A step's ranks have most of theirs in common."""
+    return read(path)
+
+
 def _values(cgroups: list[Cgroup], controller: str, v1_file: str, v2_file: str) -> Iterator[str]:
     """A setting at every level from the task's upwards: Slurm puts limits on the step and the job."""
     v1 = [cgroup for cgroup in cgroups if controller in cgroup.controllers]
@@ -151,7 +157,7 @@ def _values(cgroups: list[Cgroup], controller: str, v1_file: str, v2_file: str) 
         value
         for cgroup in v1 or [cgroup for cgroup in cgroups if not cgroup.controllers]
         for directory in cgroup.upwards()
-        if (value := read(f"{directory}/{v1_file if v1 else v2_file}"))
+        if (value := _setting(f"{directory}/{v1_file if v1 else v2_file}"))
     )
 
 

@@ -42,7 +42,7 @@ def _local_servers(env: Mapping[str, str]) -> list[Mount]:
     if local and os.path.exists(socket := f"/tmp/.X11-unix/X{local[1]}"):
         mounts.append(_mount(socket, socket))
     pipes = env.get("CUDA_MPS_PIPE_DIRECTORY") or MPS_PIPES
-    if any(name.startswith("CUDA_MPS_") for name in env) and pipes.startswith("/") and os.path.isdir(pipes):
+    if pipes.startswith("/") and os.path.isdir(pipes) and any(name.startswith("CUDA_MPS_") for name in env):
         mounts.append(_mount(clean_path(pipes), clean_path(pipes)))
     return mounts
 

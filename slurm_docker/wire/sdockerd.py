@@ -15,6 +15,8 @@ from .values import IdMaps
 
 # Long enough for `systemctl restart`.
 PATIENCE_SECONDS = 4
+# For starts that ask at the same time.
+MAX_SPARES = 4
 # Inside a user namespace, root shows as nobody.
 ROOT_UIDS = (0, 65534)
 
@@ -84,7 +86,7 @@ def _answer(request: object) -> Iterator[tuple[socket.socket, protocol.Frame]]:
 
 
 class _Spare:
-    """A connection that sdockerd's fork still listens to. Using it again spares a start the fork."""
+    """Connections that sdockerd's forks still listen to. Using one again spares a start the fork."""
 
     def __init__(self) -> None:
         self._is_wanted = False
@@ -101,7 +103,7 @@ class _Spare:
             self.keep(connection)
 
     def keep(self, connection: socket.socket) -> None:
-        if self._is_wanted and not self._held:
+        if self._is_wanted and len(self._held) < MAX_SPARES:
             self._held.append((connection.dup(), time.monotonic() + requests.REQUEST_SECONDS / 2))
 
     def ask(self, request: object) -> protocol.Frame | None:

@@ -32,7 +32,7 @@ def spec(
     entries += [f"F{text}" for file in (files or {}).items() for text in file]
     if status:
         entries.append(f"S{status}")
-    return b"".join(os.fsencode(entry) + b"\0" for entry in entries)
+    return os.fsencode("\0".join(entries) + "\0")
 
 
 def parse_spec(data: bytes) -> tuple[list[str], dict[str, str], str]:
