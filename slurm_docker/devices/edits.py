@@ -2,13 +2,13 @@
 
 import contextlib
 import functools
-import glob
 import os
 import posixpath
 import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from ..common import caching
 from ..common.units import clean_path
 from ..plan.model import Edits
 from ..plan.mounts import is_reserved
@@ -33,13 +33,22 @@ def _start(path: str, size: int) -> bytes:
     return b""
 
 
+@caching.for_seconds(2)
+def _listing(directory: str) -> list[str]:
+    """A driver has some fifty libraries, among thousands."""
+    with contextlib.suppress(OSError):
+        return os.listdir(directory)
+    return []
+
+
 @functools.lru_cache(maxsize=1024)
 def _library_names(path: str) -> tuple[str, ...]:
     """For a 64-bit library, its own name and those that lead to it here, as ldconfig would make them inside."""
     directory, name = posixpath.split(path)
     if not re.fullmatch(r"lib.+\.so[.0-9]*", name) or _start(path, 5) != b"\x7fELF\x02":
         return ()
-    similar = glob.glob(f"{glob.escape(directory)}/{glob.escape(name.partition('.so')[0])}.so.*")
+    start = f"{name.partition('.so')[0]}.so."
+    similar = [f"{directory}/{each}" for each in _listing(directory) if each.startswith(start)]
     return name, *sorted(
         posixpath.basename(each)
         for each in similar

@@ -5,6 +5,7 @@ it do only what the container's command could.
 """
 
 import contextlib
+import functools
 import glob
 import os
 import re
@@ -67,6 +68,12 @@ def read_facts(user: str) -> ImageFacts:
     return ImageFacts(image, accounts.find(user, _text("/etc/passwd"), _text("/etc/group")) if user else None)
 
 
+@functools.lru_cache(maxsize=4)
+def _loaders_cache(added: tuple[str, ...], images_cache: bytes) -> bytes:
+    """A large image's has thousands of entries, and is the same for each of its containers."""
+    return libraries.cache(added, libraries.parse_cache(images_cache), os.uname().machine)
+
+
 def _aside(path: str) -> str:
     """Returns where a library or a program goes in a directory that is changed in place, and "" for another file."""
     directory, name = os.path.split(path)
@@ -115,16 +122,18 @@ class Files:
 
     def _loader(self, driver: DriverSetup, image: str) -> tuple[set[str], tuple[str, ...]]:
         """Returns the paths of the driver's libraries that the image's newer ones replace, and warnings."""
-        cached = libraries.parse_cache(_content("/etc/ld.so.cache"))
+        images_cache = _content("/etc/ld.so.cache")
         newer = []
         if driver.version and driver.forward_compatible:
             found = sorted(glob.glob(f"{libraries.COMPATIBILITY}/*.so*")[:100])
             newer = libraries.compatibility(found, driver.version, _notes)
         replaced = libraries.replaced_by(newer, driver.libraries)
         added = [*newer, *(path for path in driver.libraries if path not in replaced)]
-        self._write("/etc/ld.so.cache", libraries.cache(added, cached, os.uname().machine))
+        self._write("/etc/ld.so.cache", _loaders_cache(tuple(added), images_cache))
         self._write("/etc/ld.so.conf.d/00-sdocker.conf", os.fsencode(libraries.search_path(added)))
-        return replaced, libraries.graphics_warnings(cached, image) if driver.graphics else ()
+        if not driver.graphics:
+            return replaced, ()
+        return replaced, libraries.graphics_warnings(libraries.parse_cache(images_cache), image)
 
     def driver(self, driver: DriverSetup, image: str) -> tuple[str, ...]:
         """Returns warnings."""
