@@ -142,8 +142,10 @@ class Delegate(Connection):
     """Does the task's part of a start, in the keeper's thread. Leaving its `with` block tells the task of any error."""
 
     def __init__(self, connection: Connection) -> None:
-        super().__init__(connection.socket, connection.own_place)
+        super().__init__(connection.socket, connection.place)
         self.place = connection.place
+        self.cleanup = connection.cleanup
+        self.farewell = connection.farewell
         self._held = contextlib.ExitStack()
         # The task's description, directory, stderr and root.
         self._fds: list[int] = []

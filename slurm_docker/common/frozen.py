@@ -39,7 +39,7 @@ if TYPE_CHECKING:
     from dataclasses import dataclass, field, replace
 else:
 
-    def dataclass(*, frozen: bool) -> Any:
+    def dataclass(*, frozen: bool, kw_only: bool = False) -> Any:
         return _record
 
     def field(*, default_factory: Any) -> Any:

@@ -5,7 +5,6 @@ Root reads only Docker's lists of names. An image's bytes pass through it unread
 """
 
 import contextlib
-import importlib
 import os
 import socket
 import time
@@ -24,12 +23,6 @@ UPDATED = f"{directories.PRIVATE}/store-updated"
 UPDATE_SECONDS = 3600
 # For the rest of one connection. Nothing makes private images any more.
 _not_private: set[tuple[int, Reference]] = set()
-
-
-def preload() -> None:
-    """Compiles the patterns of image names, and loads what a keeper reads CDI specs with, once for all forks."""
-    importlib.import_module("yaml")
-    references.is_id(references.private_tag(0, references.parse("a")))
 
 
 def _tags(entry: dict[str, Any]) -> list[str]:

@@ -1,12 +1,14 @@
 """Starts a job's keeper in the job's extern step. The fork that serves the request turns into the keeper."""
 
 import contextlib
+import importlib
 import os
 import shutil
 import socket
 
 from ..common import kernel, syscalls
 from ..keeper import server
+from ..plan import references
 from ..slurm import cgroups, extern, slurmd
 from ..wire import protocol, site
 from ..wire.config import Config
@@ -15,6 +17,26 @@ from .callers import Account, Caller
 
 SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 PASSED_VARIABLES = ("SLURM_CONF", "SLURM_CLUSTER_NAME")
+LOADED_LATE = (
+    "yaml",
+    ".cli.apptainer.actions",
+    ".images.squashfs",
+    ".images.volumes",
+    ".keeper.data_images",
+    ".keeper.kept",
+    ".keeper.networks",
+    ".plan.apptainer",
+    ".plan.scripts",
+    ".rootfs.volumes",
+)
+
+
+def preload() -> None:
+    """Loads, once for all keepers, what each would load at its first use. An upgrade then changes none that runs."""
+    for name in LOADED_LATE:
+        importlib.import_module(name, "slurm_docker")
+    # This compiles the patterns of image names.
+    references.is_id(references.private_tag(0, references.parse("a")))
 
 
 def _answers(path: str) -> bool:

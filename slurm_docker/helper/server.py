@@ -23,7 +23,7 @@ from ..common.errors import SdockerError, report
 from ..slurm import extern
 from ..wire import protocol
 from ..wire.config import Limits
-from . import callers, directories, images, ranges, requests, users
+from . import callers, directories, keepers, ranges, requests, users
 from .policy import Policy
 from .sweeping import Schedule
 
@@ -169,8 +169,8 @@ def _serve() -> None:
     signal.signal(signal.SIGINT, _stop)
     signal.signal(signal.SIGALRM, lambda *_: None)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
-    images.preload()
     extern.learn_release()
+    keepers.preload()
     # This loads the name service's libraries, once for all forks.
     pwd.getpwuid(0)
     # Otherwise a fork's collector would write to, and so copy, every page that it shares with us.

@@ -9,14 +9,18 @@ import os
 import re
 import stat
 import struct
-import tarfile
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from ..common import programs
 from ..common.errors import SdockerError
+from ..common.frozen import dataclass, field
 from . import sif
-from .layering import Member
+
+if TYPE_CHECKING:
+    import tarfile
+
+    from .layering import Member
 
 MARK = b"sdocker survey 1\n"
 MAX_SIZE = 16 * 2**20
@@ -47,7 +51,7 @@ def _nearest_the_top(paths: Iterable[str]) -> list[str]:
     return sorted(paths, key=lambda path: (path.count("/"), path))[:MAX_CLOSED]
 
 
-@dataclass
+@dataclass(frozen=True)
 class Survey:
     closed: list[str] = field(default_factory=list)
     uids: set[int] = field(default_factory=set)
@@ -57,13 +61,13 @@ class Survey:
     # Whether a file's tree has been left unlisted, so that its ids are missing.
     lacks_ids: bool = False
 
-    def _note(self, info: tarfile.TarInfo) -> None:
+    def _note(self, info: "tarfile.TarInfo") -> None:
         self.uids.add(info.uid)
         self.gids.add(info.gid)
         if (info.isdir() or info.isreg() or info.islnk()) and needed_bits(info.isdir()) & ~info.mode:
             self.closed.append(info.name)
 
-    def noting(self, members: Iterable[Member]) -> Iterator[Member]:
+    def noting(self, members: Iterable["Member"]) -> Iterator["Member"]:
         for info, content in members:
             self._note(info)
             yield info, content
@@ -85,39 +89,43 @@ def _listed(fd: int, offset: int, *options: str) -> Survey:
     return Survey(closed, {int(uid) for uid, _ in owners}, {int(gid) for _, gid in owners})
 
 
-def _of_file(fd: int, whole: Survey, needs_ids: bool) -> Survey:
-    """Notes the file's offset in `whole`, which has to hold even if the listing fails."""
+def _offset(fd: int) -> int:
     with open(f"/proc/self/fd/{fd}", "rb") as file:
-        superblock = file.read(SUPERBLOCK.size)
-        if not superblock.startswith(sif.SQUASHFS_MAGIC):
-            whole.offset = file.seek(sif.offset_in(file.name))
-            superblock = file.read(SUPERBLOCK.size)
-        inodes, id_count, length = SUPERBLOCK.unpack(superblock)
-        file.seek(whole.offset + length)
+        return 0 if file.read(SUPERBLOCK.size).startswith(sif.SQUASHFS_MAGIC) else sif.offset_in(file.name)
+
+
+def _of_file(fd: int, offset: int, needs_ids: bool) -> Survey:
+    with open(f"/proc/self/fd/{fd}", "rb") as file:
+        file.seek(offset)
+        inodes, id_count, length = SUPERBLOCK.unpack(file.read(SUPERBLOCK.size))
+        file.seek(offset + length)
         if file.read(len(MARK)) == MARK:
             with contextlib.suppress(ValueError, TypeError):
                 closed, uids, gids = json.loads(file.read(MAX_SIZE).rstrip(b"\0"))
                 return Survey([*map(str, closed)], {*map(int, uids)}, {*map(int, gids)})
     # Apptainer opens no closed path either, so a SIF file's start need not wait for a listing.
-    if whole.offset and not needs_ids:
+    if offset and not needs_ids:
         return Survey(lacks_ids=True)
     if inodes > MAX_LISTED and id_count <= 1:
         # unsquashfs 4.4 lacks this option.
         with contextlib.suppress(programs.Failed):
-            return _listed(fd, whole.offset, "-max-depth", str(LISTED_DEPTH))
-    return _listed(fd, whole.offset)
+            return _listed(fd, offset, "-max-depth", str(LISTED_DEPTH))
+    return _listed(fd, offset)
 
 
 def of_image(parts: Iterable[int], needs_ids: bool = False) -> Survey:
     """`parts` are descriptors of its files. A higher one may have opened or removed a path that a lower one lists."""
-    whole = Survey()
+    found = []
+    offset = 0
     for fd in parts:
         # A damaged file is reported when it is mounted, and a directory has no survey.
         with contextlib.suppress(SdockerError, OSError, ValueError, struct.error):
-            part = _of_file(fd, whole, needs_ids)
-            whole.lacks_ids |= part.lacks_ids
-            whole.closed += part.closed
-            whole.uids |= part.uids
-            whole.gids |= part.gids
-    whole.closed = _nearest_the_top({*whole.closed})
-    return whole
+            offset = _offset(fd)
+            found.append(_of_file(fd, offset, needs_ids))
+    return Survey(
+        closed=_nearest_the_top({path for part in found for path in part.closed}),
+        uids={uid for part in found for uid in part.uids},
+        gids={gid for part in found for gid in part.gids},
+        offset=offset,
+        lacks_ids=any(part.lacks_ids for part in found),
+    )

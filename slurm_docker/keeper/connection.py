@@ -1,5 +1,6 @@
 """The keeper's side of one client's connection."""
 
+import contextlib
 import functools
 import select
 import socket
@@ -29,21 +30,25 @@ class Connection:
         self.pid, self.uid, _ = CREDENTIALS.unpack(
             peer.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, CREDENTIALS.size)
         )
-        self.own_place = own_place
+        self._own_place = own_place
+        # This is closed when the request has been dealt with.
+        self.cleanup = contextlib.ExitStack()
+        # This is closed after that, once it is clear that the keeper goes on.
+        self.farewell = contextlib.ExitStack()
 
     @functools.cached_property
     def place(self) -> cgroups.Place:
         """The client's step. A process of the user's that is not in the job must not get its GPUs."""
-        if self.own_place.job == addresses.NO_JOB:
+        if self._own_place.job == addresses.NO_JOB:
             # What such a keeper starts for a job would be outside the job's limits.
             if cgroups.locate(cgroups.of_process(self.pid)):
                 raise SdockerError("this keeper serves only processes that are in no job")
-            return self.own_place
-        if not self.own_place.step_cgroup:
+            return self._own_place
+        if not self._own_place.step_cgroup:
             # Slurm uses no cgroups here, so a process can have all that the job has in any case.
-            return self.own_place._replace(step=cgroups.step_by_variables(self.pid))
+            return self._own_place._replace(step=cgroups.step_by_variables(self.pid))
         place = cgroups.locate(cgroups.of_process(self.pid))
-        if place is None or place.job != self.own_place.job:
+        if place is None or place.job != self._own_place.job:
             raise OutsideJob
         return place
 

@@ -8,7 +8,6 @@ import signal
 import socket
 import threading
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 from typing import Literal
 
 from ..common import syscalls
@@ -40,20 +39,20 @@ def now() -> str:
     return datetime.datetime.now(datetime.timezone.utc).isoformat()
 
 
-@dataclass(eq=False)
 class Task:
     """One command. Its monitor and its client hold the other end of its line."""
 
-    request: RunRequest
-    place: Place
-    role: Role
-    cpus: tuple[int, ...] = ()
-    line: socket.socket | None = None
-    monitor: int = 0
-    # As a shell has it. None while the command runs.
-    status: int | None = None
-    # What its user is to be told when it has ended.
-    notices: list[str] = field(default_factory=list)
+    def __init__(self, request: RunRequest, place: Place, role: Role) -> None:
+        self.request = request
+        self.place = place
+        self.role = role
+        self.cpus: tuple[int, ...] = ()
+        self.line: socket.socket | None = None
+        self.monitor = 0
+        # As a shell has it. None while the command runs.
+        self.status: int | None = None
+        # What its user is to be told when it has ended.
+        self.notices: list[str] = []
 
     @property
     def launch(self) -> tuple[str, str] | None:
@@ -90,26 +89,26 @@ def _driver_setup(plan: Plan) -> DriverSetup:
     return driver.setup(plan.driver, plan.gpus, others, {mount.target for mount in plan.mounts})
 
 
-@dataclass(eq=False)
 class Record:
     """What stays of a container when it starts again."""
 
-    id: str
-    name: str
-    settings: Settings
-    # The container of its latest start.
-    latest: "Container" = field(init=False)
-    created: str = field(default_factory=now)
-    log: Log | None = None
-    # How often its command has ended, and the last status.
-    exits: int = 0
-    status: int = 0
-    # The paths of its pins in the user's store.
-    pins: set[str] = field(default_factory=set)
-    # When it was last sent a signal, or told to stop. No restart policy holds for a run that began before.
-    signalled: str = ""
-    is_restarting: bool = False
-    is_removed: bool = False
+    def __init__(self, container_id: str, name: str, settings: Settings, first: "Container") -> None:
+        self.id = container_id
+        self.name = name
+        self.settings = settings
+        # The container of its latest start.
+        self.latest = first
+        self.created = now()
+        self.log: Log | None = None
+        # How often its command has ended, and the last status.
+        self.exits = 0
+        self.status = 0
+        # The paths of its pins in the user's store.
+        self.pins: set[str] = set()
+        # When it was last sent a signal, or told to stop. No restart policy holds for a run that began before.
+        self.signalled = ""
+        self.is_restarting = False
+        self.is_removed = False
 
 
 class Container:
@@ -119,8 +118,7 @@ class Container:
         if record is None:
             new_id = first.request.kept_id or plan.new_id()
             name = plan.name or f"job{plan.allocation.job}_{new_id[:6]}"
-            record = Record(new_id, name, Settings(first.request, sources.process))
-            record.latest = self
+            record = Record(new_id, name, Settings(first.request, sources.process), self)
         self.record = record
         self.id = record.id
         self.plan = plan

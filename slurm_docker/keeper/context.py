@@ -1,8 +1,6 @@
 """What a handler has at hand: the keeper's long-lived parts, and one client."""
 
-import contextlib
 import socket
-from dataclasses import dataclass, field
 
 from ..wire.config import Config
 from .connection import Connection
@@ -10,24 +8,20 @@ from .facts import Memory, TaskFacts
 from .job import Job
 
 
-@dataclass
 class Context:
-    config: Config
-    connection: Connection
-    job: Job
-    memory: Memory
-    # Whether the keeper goes on after its last client, and whether its directory is on a disk of the site's.
-    is_lasting: bool
-    is_sites: bool
-    # This is closed when the handler has returned.
-    cleanup: contextlib.ExitStack
-    # This is closed after that, once it is clear that the keeper goes on.
-    farewell: contextlib.ExitStack
-    is_quiet: bool = False
-    facts: TaskFacts = field(init=False)
-
-    def __post_init__(self) -> None:
-        self.facts = TaskFacts(self.connection, self.job.storage, self.memory, self.progress, self.cleanup)
+    def __init__(
+        self, config: Config, connection: Connection, job: Job, memory: Memory, is_lasting: bool, is_sites: bool
+    ) -> None:
+        self.config = config
+        self.connection = connection
+        self.job = job
+        self.memory = memory
+        # Whether the keeper goes on after its last client, and whether its directory is on a disk of the site's.
+        self.is_lasting = is_lasting
+        self.is_sites = is_sites
+        self.is_quiet = False
+        self.cleanup = connection.cleanup
+        self.facts = TaskFacts(connection, job.storage, memory, self.progress)
 
     def progress(self, line: str) -> None:
         self.connection.progress("" if self.is_quiet else line)
@@ -37,4 +31,4 @@ class Context:
         if self.is_lasting:
             line.close()
         else:
-            self.farewell.enter_context(line)
+            self.connection.farewell.enter_context(line)

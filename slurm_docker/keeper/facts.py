@@ -4,7 +4,6 @@ import contextlib
 import threading
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 
 from ..common.frozen import replace
 from ..devices import cdi, published
@@ -22,25 +21,20 @@ from .storage import Storage
 RANKS_SECONDS = 2
 
 
-@dataclass
 class Memory:
     """What one task has found out, and others can use."""
 
-    # By the devices that the task could open.
-    inventories: dict[tuple[str, ...], Inventory] = field(default_factory=dict)
-    # For each launch, until when its image holds, and that image with the descriptors of its parts.
-    launches: dict[object, tuple[float, Image, Lower]] = field(default_factory=dict)
-    lock: threading.Lock = field(default_factory=threading.Lock)
+    def __init__(self) -> None:
+        # By the devices that the task could open.
+        self.inventories: dict[tuple[str, ...], Inventory] = {}
+        # For each launch, until when its image holds, and that image with the descriptors of its parts.
+        self.launches: dict[object, tuple[float, Image, Lower]] = {}
+        self.lock = threading.Lock()
 
 
 class TaskFacts:
     def __init__(
-        self,
-        connection: Connection,
-        storage: Storage,
-        memory: Memory,
-        progress: Callable[[str], None],
-        cleanup: contextlib.ExitStack,
+        self, connection: Connection, storage: Storage, memory: Memory, progress: Callable[[str], None]
     ) -> None:
         self.specs = cdi.Specs(cdi.DIRECTORIES)
         self.sees_all_gpus = False
@@ -49,7 +43,6 @@ class TaskFacts:
         self._storage = storage
         self._memory = memory
         self._progress = progress
-        self._cleanup = cleanup
         self._inventory: Inventory | None = None
         self._parts: Sequence[int] = ()
 
@@ -85,7 +78,7 @@ class TaskFacts:
 
     def _ask_for_image(self, request: RunRequest) -> Image:
         image, fds = self._connection.image(request)
-        self._cleanup.callback(protocol.close_all, fds)
+        self._connection.cleanup.callback(protocol.close_all, fds)
         self._parts = fds
         if not request.is_squashfs:
             return image

@@ -264,7 +264,9 @@ class Job:
             container.close(shares_files=len(files.users) > 1)
             if self.made_networks:
                 self.made_networks.leave(container)
-            self.storage.stop_using(files, container)
+            # An unmount takes milliseconds. The task need not wait for it if nothing will use the files again.
+            if container.is_kept or not container.first.request.metadata.remove or container.last_save:
+                self.storage.stop_using(files, container)
             save = container.last_save or functools.partial(output.save, container, files, self.storage.namespaces)
             if not container.failure and (notice := save()):
                 last.notices.append(notice)
@@ -309,6 +311,7 @@ class Job:
         with self._changed:
             files, container.files = container.files, None
         if files:
+            self.storage.stop_using(files, container)
             self.storage.disown(files, container)
         if log_too and container.record.latest is container:
             if container.log:

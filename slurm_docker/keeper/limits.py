@@ -14,7 +14,6 @@ import signal
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
 
 from ..common import forks
 from ..common.errors import SdockerError
@@ -59,16 +58,17 @@ def _kill_largest(container: Container, pids: set[int]) -> None:
         time.sleep(SHORTEST_PAUSE)
 
 
-@dataclass
 class Watched:
-    container: Container
-    # The bytes that it had left at the last look. It is due again at this rise of the job's memory, or at this time.
-    room: int
-    due_rise: int = 0
-    due_time: float = 0
-    # Its processes that have left their monitor, and when they were searched for.
-    strays: frozenset[int] = frozenset()
-    searched: float = 0
+    def __init__(self, container: Container) -> None:
+        self.container = container
+        # The bytes that it had left at the last look.
+        self.room = container.plan.memory_limit
+        # It is due again at this rise of the job's memory, or at this time.
+        self.due_rise = 0
+        self.due_time = 0.0
+        # Its processes that have left their monitor, and when they were searched for.
+        self.strays: frozenset[int] = frozenset()
+        self.searched = 0.0
 
     def look(self) -> None:
         container = self.container
@@ -92,7 +92,7 @@ class MemoryWatch:
         with self._lock:
             if not self._watched:
                 threading.Thread(target=self._run, daemon=True).start()
-            self._watched.append(Watched(container, container.plan.memory_limit))
+            self._watched.append(Watched(container))
             self._has_new.set()
 
     def _look_at_those_due(self, rise: int) -> list[Watched]:

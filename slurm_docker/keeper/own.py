@@ -131,6 +131,9 @@ def start_here(job: int, scope: str, is_whole_step: bool = False) -> None:
         is_outside = job == addresses.NO_JOB
         namespace, ids = namespaces.make_own(callers.own_identity()) if is_outside else make_namespace()
         listener, directory, lock = _prepare(job, address)
+    # Only now, as loading it takes most of a start. The task needs some of the same modules.
+    from . import server
+
     script = os.pidfd_open(_first_of_step()) if scope == addresses.BATCH else None
     if is_whole_step:
         os.write(1, b"\n")
@@ -153,9 +156,6 @@ def start_here(job: int, scope: str, is_whole_step: bool = False) -> None:
         syscalls.rename_process(f"sdocker-keeper {job}")
         # Slurm gives a step of its own none of its variables.
         os.environ["SLURM_JOB_ID"] = str(job)
-        # Only now, as loading it takes most of a start, and all the ranks that find no keeper come to this module.
-        from . import server
-
         server.serve(listener, directory, namespace, ids, scope, script, lock)
     finally:
         os._exit(0)

@@ -66,7 +66,7 @@ class Keeper:
         self._winding_down = threading.Lock()
         self._awaits_first_step = self._is_sites
 
-    def _converse(self, connection: Connection, cleanup: contextlib.ExitStack, farewell: contextlib.ExitStack) -> None:
+    def _converse(self, connection: Connection) -> None:
         frame = protocol.receive(connection.socket, protocol.MAX_REQUEST)
         if connection.uid != 0 or not frame.holds(ListContainers):
             if connection.uid != os.getuid():
@@ -78,8 +78,7 @@ class Keeper:
         config = references.checked(policy.read())
 
         def context_of(client: Connection) -> Context:
-            is_lasting = not self._is_ending
-            return Context(config, client, self.job, self._memory, is_lasting, self._is_sites, cleanup, farewell)
+            return Context(config, client, self.job, self._memory, not self._is_ending, self._is_sites)
 
         if frame.holds(protocol.Delegate):
             # If we just hang up, the task reads its command line itself.
@@ -96,11 +95,11 @@ class Keeper:
         connection.send(protocol.Done(HANDLERS[kind](context_of(connection), frame.request(kind))))
 
     def _attend(self, peer: socket.socket) -> None:
-        with contextlib.ExitStack() as farewell:
-            connection = Connection(farewell.enter_context(peer), self._place)
-            with contextlib.ExitStack() as cleanup:
+        connection = Connection(peer, self._place)
+        with peer, connection.farewell:
+            with connection.cleanup:
                 try:
-                    self._converse(connection, cleanup, farewell)
+                    self._converse(connection)
                 except protocol.Hangup:
                     pass
                 except SdockerError as error:

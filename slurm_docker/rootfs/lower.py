@@ -14,7 +14,6 @@ from ..common import forks, syscalls
 from ..common.errors import SdockerError
 from ..common.forks import Answer, doing
 from ..common.units import is_within
-from ..images import squashfs
 from ..images.attributes import MOUNTING_USER
 from ..images.survey import Survey
 from ..plan.model import is_in_place
@@ -194,6 +193,9 @@ class Lower:
         self.layers = [*map(str, range(len(self.parts))), "empty"]
 
     def unpack(self, waiting: Callable[[], None]) -> None:
+        # Only a node without FUSE pays for loading this.
+        from ..images import squashfs
+
         def extract() -> Answer:
             os.makedirs(path := f"{self.directory}/unpacked", exist_ok=True)
             squashfs.unpack([squashfs.source(f"/proc/self/fd/{file}", [file]) for file in reversed(self.parts)], path)

@@ -4,10 +4,10 @@ A reader passes over keys that it doesn't know, so a new key with a default need
 """
 
 import json
-from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from ..common.errors import SdockerError
+from ..common.frozen import dataclass
 from ..common.units import parse_ranges
 from . import schema
 

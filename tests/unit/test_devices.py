@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from slurm_docker.admin.gpu_comparison import compared
 
+from slurm_docker.admin.gpu_comparison import compared
 from slurm_docker.common.errors import SdockerError
 from slurm_docker.plan import devices, libraries
 from slurm_docker.plan.model import Device
