@@ -19,6 +19,7 @@ from .index import Store, listed
 
 # No job is taken to last longer.
 LONGEST_SECONDS = 60 * 24 * 3600
+MAX_UNCLEANED = 2000
 
 
 def _cluster() -> str:
@@ -52,8 +53,8 @@ def _link(store: Store, name: str, text: str) -> str:
         os.symlink(text, path)
     except FileExistsError:
         return os.readlink(path)
-    # A user who never removes an image would otherwise collect them for ever.
-    if os.urandom(1) == b"\0":
+    # A user who never removes an image would otherwise collect them for ever. Cleaning asks the controller.
+    if os.urandom(1) == b"\0" and len(listed(f"{store.path}/pins")) > MAX_UNCLEANED:
         remove_ended(store)
     return text
 

@@ -38,6 +38,11 @@ def _recorded_indices(job: int) -> tuple[int, ...] | None:
     return None
 
 
+@functools.cache
+def _controllers_indices(job: int, _run: int) -> tuple[int, ...]:
+    return controller.gpu_indices(job, conf.node_name())
+
+
 class Facts(Protocol):
     """What a keeper and direct mode find out in different ways."""
 
@@ -77,7 +82,8 @@ def task_gpus(node: Facts, caller: Caller, task: TaskView) -> Selection:
 
     def job_indices() -> tuple[int, ...]:
         if recorded is None:
-            return controller.gpu_indices(job, conf.node_name())
+            # A task with all of the node's GPUs sees no filter. A thousand such nodes must not all ask.
+            return gpus.indices_by_variables(task, job, step) or _controllers_indices(job, caller.allocation.run)
         # Of a job with GPUs of several types, Slurm tells the prolog only one type's.
         if recorded and len(gres.type_order(conf.node_name())) > 1:
             return tuple({*recorded, *devices.share(caller.allocation, "gpu").indices})

@@ -55,6 +55,21 @@ def _visible(task: TaskView, step: str) -> tuple[str, ...] | None:
     return None
 
 
+def indices_by_variables(task: TaskView, job: int, step: str) -> tuple[int, ...]:
+    """Returns the indices that Slurm has given this step, if its variables tell them and the task wants no others."""
+    variables = task.variables
+    if step.isdigit():
+        listed = variables.get("SLURM_STEP_GPUS", "") if variables.get("SLURM_STEP_ID") == step else ""
+    else:
+        # This one is for the first node alone, and steps on others inherit it.
+        listed = variables.get("SLURM_JOB_GPUS", "") if step in ("batch", "interactive") else ""
+    given = split_names(listed)
+    is_this_jobs = variables.get("SLURM_JOB_ID") == str(job)
+    if is_this_jobs and all(map(str.isdecimal, given)) and {*(_visible(task, step) or ())} <= {*given}:
+        return tuple(map(int, given))
+    return ()
+
+
 def _usable_and_allowed(
     task: TaskView, node: Sequence[Gpu], bound: Sequence[int] | None
 ) -> tuple[dict[str, Gpu], list[Gpu]]:

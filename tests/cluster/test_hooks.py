@@ -102,9 +102,10 @@ def test_a_cgroup_that_was_busy_when_its_job_ended_is_removed(user, run):
 
 def test_without_the_prolog_the_controller_answers(user, other):
     """With no device filter, only the job's indices can bound what its container gets."""
-    look = "srun --gres=gpu:2 sdocker run lab/debian sh -c 'echo /dev/nvidia[0-9]'"
+    look = "srun --gres=gpu:2 env -u SLURM_STEP_GPUS sdocker run lab/debian sh -c 'echo /dev/nvidia[0-9]'"
     with overrides.reconfigured("/etc/slurm/cgroup.conf", lambda text: text.replace("Devices=yes", "Devices=no")):
         other.start(HOLD.format(1)).expect("job")
         with_prolog = user.out(look)
         with overrides.replaced("/etc/sdocker/prolog", "#!/bin/sh", mode=0o755):
             assert user.out(look) == with_prolog == "/dev/nvidia0 /dev/nvidia3"
+            assert user.out(look.replace("env -u SLURM_STEP_GPUS", "")) == with_prolog

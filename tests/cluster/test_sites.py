@@ -66,7 +66,7 @@ def test_slurm_under_a_prefix(user, root):
     undo = """mv /opt/slurm/cgroup.conf /opt/slurm/etc; mv /opt/slurm/etc /etc/slurm; mv /opt/slurm/bin/* /usr/bin
     sed -i 's|^include |&/etc/slurm/|' /etc/slurm/plugstack.conf; rm -r /opt/slurm; sed -i 2d /etc/sdocker/prolog"""
     with slurmd_of_node2(root, prepare, "SLURM_CONF=/opt/slurm/etc/slurm.conf setsid /opt/slurm/sbin/slurmd", undo):
-        assert user.out(f"ON=-wnode2 srun --gres=gpu:2 {GPUS}") == "2"
+        assert user.out(f"ON=-wnode2 srun --gres=gpu:2 env -u SLURM_STEP_GPUS {GPUS}") == "2"
         report = root.run("sdocker doctor --json", "node2").stdout
         assert failed_checks(report) == [] and "built for Slurm" in report
         assert "/opt/slurm/etc/plugstack.conf.d/sdocker.conf" in root.out("sdocker admin install --dry-run", "node2")

@@ -6,9 +6,9 @@ import secrets
 import shutil
 import statistics
 
-from . import bench_api, bench_images, bench_sif, build, cgroups, chart, driving, host, nodes, overrides
+from . import bench_api, bench_calls, bench_images, bench_sif, build, cgroups, chart, driving, host, nodes, overrides
 from .bench_images import DOCKER, PAUSE
-from .settings import say
+from .settings import LabError
 
 PARTS = (
     "start",
@@ -16,6 +16,7 @@ PARTS = (
     "rate",
     "output",
     "cost",
+    "calls",
     "growth",
     "mpi",
     "files",
@@ -25,6 +26,13 @@ PARTS = (
     "api",
     "sandboxes",
 )
+# This way runs while the nodes have no sdockerd, prolog or epilog.
+NO_ADMIN = "no-admin"
+RATIOS = {
+    "/docker": ("sdocker", "docker"),
+    "/apptainer": ("sdocker", "apptainer"),
+    "no-admin/a.": (NO_ADMIN, "apptainer"),
+}
 
 
 class Bench:
@@ -32,25 +40,38 @@ class Bench:
         self.rounds, self.user = rounds, driving.User("docker1", f"bench-{secrets.token_hex(4)}")
         self.user.program("timer.c")
         self.rows = {}
+        self._unpack()
+        self.user.out("sdocker tag lab/debian own")
         self.ways = {
             "none": "",
+            "bubblewrap": self._bubblewrap(),
             "docker": f"{DOCKER} lab/debian",
             "apptainer": self._apptainer(),
             "sdocker": "sdocker run --rm lab/debian",
+            NO_ADMIN: "sdocker run --rm own",
             "direct": "env SDOCKER_MODE=direct sdocker run --rm lab/debian",
         }
 
-    def _apptainer(self):
-        if not shutil.which("micromamba"):
-            say("Apptainer is left out, as there is no micromamba to fetch it from conda-forge")
-            return None
-        program = build.apptainer() / "env/bin/apptainer"
-        if not nodes.path("node1", program).exists():
-            nodes.path("node1", program.parents[2]).mkdir(parents=True)
-            host.run("cp", "-a", program.parents[1], nodes.path("node1", program.parents[2]))
+    def _unpack(self):
         shutil.copy(build.image("lab/debian"), self.user.files / "debian.tar")
-        unpack = "mkdir tree; tar -xf debian.tar -C tree --exclude=./dev"
-        nodes.admin("node1", "sh", "-ec", f"cd {self.user.directory}; {unpack}; {program} build debian.sif tree")
+        self.user.out("mkdir tree; tar -xf debian.tar -C tree --exclude='./dev/*'")
+
+    def program(self, environment, name):
+        """Puts a conda environment on node1, at the path that it has here. Returns one of its programs."""
+        program = environment / "env/bin" / name
+        if not nodes.path("node1", program).exists():
+            nodes.path("node1", environment).mkdir(parents=True)
+            host.run("cp", "-a", environment / "env", nodes.path("node1", environment))
+        return program
+
+    def _bubblewrap(self):
+        """The floor: the same kinds of namespaces and an overlay, on a directory that is unpacked already."""
+        root = "--overlay-src tree --tmp-overlay / --proc /proc --dev /dev --ro-bind /sys /sys --bind $PWD $PWD"
+        return f"{self.program(build.measuring_tools(), 'bwrap')} --unshare-user --unshare-pid --unshare-ipc {root}"
+
+    def _apptainer(self):
+        program = self.program(build.apptainer(), "apptainer")
+        nodes.admin("node1", "sh", "-ec", f"cd {self.user.directory}; {program} build debian.sif tree")
         # Without its squashfuse on the PATH, it would unpack the image at each start.
         return f"env PATH={program.parent}:/usr/bin apptainer --silent exec debian.sif"
 
@@ -69,44 +90,51 @@ class Bench:
         found = self.turns(*arguments, **options)
         return {label: statistics.median(row[0] for row in rows) for label, rows in found.items()}
 
-    def each_way(self, template, **other):
-        ways = {name: way for name, way in (self.ways | other).items() if way is not None}
-        return [template.format(name=name, way=way) for name, way in ways.items()]
+    def compare(self, template, options="", rounds=None, **other):
+        """Runs a script for each way that is not None, and returns the medians of each label's numbers."""
+        ways = self.ways | other
+        scripts = {name: template.format(name=name, way=way) for name, way in ways.items() if way is not None}
+        alone = scripts.pop(NO_ADMIN, None)
+        found = self.turns([*scripts.values()], options, rounds)
+        if alone:
+            with overrides.no_admin():
+                found |= self.turns([alone], options, rounds)
+        return {label: [*map(statistics.median, zip(*rows, strict=True))] for label, rows in found.items()}
 
-    def row(self, title, times, suffix=""):
-        got = {name: times.get(name + suffix) for name in self.ways}
-        self.rows[title] = got
-        cells = [f"{time:.0f}" if time is not None else "" for time in got.values()]
-        cells += [f"{got['sdocker'] / got[name]:.2f}" if got[name] else "" for name in ("docker", "apptainer")]
-        print(f"{title:24}" + "".join(f"{cell:>11}" for cell in cells), flush=True)
+    def row(self, title, results, suffix=""):
+        """Prints the times, and below them the node's CPU times if there are any."""
+        found = {name: results.get(name + suffix, []) for name in self.ways}
+        self.rows[title] = {name: numbers[0] for name, numbers in found.items() if numbers}
+        for index, heading in enumerate((title, "  the node's CPU")[: len(found["sdocker"])]):
+            got = {name: numbers[index] for name, numbers in found.items() if numbers}
+            cells = [f"{got[name]:.0f}" if name in got else "" for name in self.ways]
+            cells += [f"{got[a] / got[b]:.2f}" if a in got and b in got else "" for a, b in RATIOS.values()]
+            print(f"{heading:24}" + "".join(f"{cell:>11}" for cell in cells), flush=True)
+
+    def first_and_later(self, options="", **other):
+        step = "srun ./timer --cpu {name}%s {way} true"
+        # Single starts vary by a fifth, and the ways lie closer together than that.
+        return self.compare(f"{step % ''}; {step % '-later'}", options, 3 * self.rounds, **other)
 
     def start(self):
-        step = "srun ./timer {name}%s {way} true"
-        # Single starts vary by a fifth, and the ways lie closer together than that.
-        rounds = 3 * self.rounds
-        both = self.medians(self.each_way(f"{step % ''}; {PAUSE}; {step % '-later'}"), rounds=rounds)
+        both = self.first_and_later()
         self.row("a job's first start", both)
         self.row("a later step", both, "-later")
-        self.user.out("sdocker tag lab/debian own")
-        with overrides.no_admin():
-            self.row(
-                "with no admin", self.medians(self.each_way(step % "", sdocker="sdocker run --rm own", direct=None))
-            )
-        with_gpu = {"docker": f"{DOCKER} --device nvidia.com/gpu=0 lab/debian"}
-        with_gpu["apptainer"] = self.ways["apptainer"] and self.ways["apptainer"].replace(" exec", " exec --nv")
-        self.row("with a GPU", self.medians(self.each_way(step % "", **with_gpu), "--gres=gpu:1", rounds))
+        docker = f"{DOCKER} --device nvidia.com/gpu=0 lab/debian"
+        apptainer = self.ways["apptainer"].replace(" exec", " exec --nv")
+        both = self.first_and_later("--gres=gpu:1", docker=docker, apptainer=apptainer, bubblewrap=None, direct=None)
+        self.row("first, with a GPU", both)
+        self.row("later, with a GPU", both, "-later")
 
     def ranks(self):
-        self.row("16 ranks, with srun", self.medians(self.each_way("./timer {name} srun {way} true"), "-n16"))
-        many = self.each_way(
-            "./timer {name} srun --overcommit -n64 {way} true", docker=None, apptainer=None, direct=None
-        )
-        self.row("64 ranks, with srun", self.medians(many, "-n16"))
+        self.row("16 ranks, with srun", self.compare("./timer --cpu {name} srun {way} true", "-n16", direct=None))
+        many = "./timer --cpu {name} srun --overcommit -n64 {way} true"
+        self.row("64 ranks, with srun", self.compare(many, "-n16", docker=None, apptainer=None, direct=None))
 
     def rate(self):
         self.user.write("lines", "true\n" * 40)
-        many = self.each_way("./timer {name} xargs -a lines -P4 -n1 {way}", none="env", direct=None)
-        self.row("40 through xargs -P4", self.medians(many, "-c2", rounds=min(self.rounds, 3)))
+        many = "./timer --cpu {name} xargs -a lines -P4 -n1 {way}"
+        self.row("40 through xargs -P4", self.compare(many, "-c2", min(self.rounds, 3), none="env", direct=None))
 
     def _peak_memory(self, way):
         """Of a task's cgroup, in KiB."""
@@ -116,17 +144,15 @@ class Bench:
         return statistics.median(map(int, self.user.out("srun -Q -w node1 -n16 sh peak").split())) / 1024
 
     def output(self):
-        commands = self.each_way(
-            "./timer {name} {way} head -c 1G /dev/zero", docker=f"{DOCKER} --log-driver none lab/debian"
-        )
-        self.row("1 GiB to stdout", self.medians(commands))
+        others = {"bubblewrap": None, NO_ADMIN: None}
+        whole = "./timer {name} {way} head -c 1G /dev/zero"
+        self.row("1 GiB to stdout", self.compare(whole, docker=f"{DOCKER} --log-driver none lab/debian", **others))
         # From its first byte to its last, and so without the start.
+        others |= {"docker": None, "direct": None}
         timed = "{way} head -c 1G /dev/zero | {{ head -c 1 > /dev/null; ./timer {name} wc -c; }}"
-        flowing = self.each_way(timed, docker=None, direct=None)
-        self.row("the same, once flowing", self.medians(flowing, rounds=3 * self.rounds))
+        self.row("the same, once flowing", self.compare(timed, rounds=3 * self.rounds, **others))
         # As a task's output usually goes: by way of slurmstepd, which would take a minute for each GiB.
-        relayed = self.each_way(f"srun {timed.replace('1G', '32M')}", docker=None, direct=None)
-        self.row("32 MiB flowing via srun", self.medians(relayed))
+        self.row("32 MiB flowing via srun", self.compare(f"srun {timed.replace('1G', '32M')}", **others))
 
     def cost(self):
         def resident(pids, field="Rss"):
@@ -207,6 +233,9 @@ class Bench:
     def sandboxes(self):
         bench_api.sandboxes(self)
 
+    def calls(self):
+        bench_calls.calls(self)
+
     def sif(self):
         bench_sif.sif(self)
 
@@ -233,9 +262,11 @@ class Bench:
 
 
 def run(parts, rounds, chart_path):
+    if not shutil.which("micromamba"):
+        raise LabError("the benchmark needs micromamba, to fetch Apptainer and bubblewrap from conda-forge")
     bench = Bench(rounds)
     try:
-        print(f"{'medians, ms':24}" + "".join(f"{name:>11}" for name in (*bench.ways, "/docker", "/apptainer")))
+        print(f"{'medians, ms':24}" + "".join(f"{name:>11}" for name in (*bench.ways, *RATIOS)))
         for part in parts or PARTS:
             getattr(bench, part)() if hasattr(bench, part) else getattr(bench_images, part)(bench)
         if chart_path:

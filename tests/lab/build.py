@@ -223,6 +223,10 @@ def apptainer():
     return _conda("apptainer", "apptainer")
 
 
+def measuring_tools():
+    return _conda("measuring", "bubblewrap", "strace")
+
+
 def users_environment():
     """What the README tells a user with no admin to make."""
     return _conda("environment", "python", "pip", "squashfuse", "squashfs-tools", "skopeo", "slirp4netns")

@@ -1,15 +1,20 @@
 """The README's chart of start times."""
 
-ROWS = ("a job's first start", "with no admin", "16 ranks, with srun")
-WAYS = {"sdocker": ("sdocker", "#1a7f64"), "apptainer": ("Apptainer", "#8c959f"), "docker": ("docker run", "#8c959f")}
-LEFT, LONGEST, LINE = 100, 420, 22
+ROWS = ("a job's first start", "a later step", "16 ranks, with srun")
+WAYS = {
+    "sdocker": ("sdocker", "#1a7f64"),
+    "no-admin": ("with no admin", "#1a7f64"),
+    "apptainer": ("Apptainer", "#8c959f"),
+    "docker": ("docker run", "#8c959f"),
+}
+LEFT, LONGEST, LINE = 110, 410, 20
 
 
 def draw(rows):
     """Each group has a scale of its own."""
     parts, y = [], 0
     for title in filter(rows.__contains__, ROWS):
-        times = {way: rows[title][way] for way in WAYS if rows[title][way]}
+        times = {way: rows[title][way] for way in WAYS if way in rows[title]}
         y += LINE + 6
         parts.append(f'<text x="10" y="{y}" font-weight="bold">{title[0].upper()}{title[1:]}</text>')
         for way, time in times.items():

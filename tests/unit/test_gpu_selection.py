@@ -100,3 +100,20 @@ def test_only_a_lenient_choice_may_name_a_stranger():
     for choice in (GpuChoice("x", names=("0", "9")), GpuChoice("x", names=("9",), strict=False), GpuChoice("x", 3)):
         with pytest.raises(SdockerError):
             gpus.narrow(selection, choice)
+
+
+@pytest.mark.parametrize(
+    ("step", "variables", "expected"),
+    [
+        ("0", {"SLURM_STEP_ID": "0", "SLURM_STEP_GPUS": "1,3", "CUDA_VISIBLE_DEVICES": "3"}, (1, 3)),
+        ("batch", {"SLURM_JOB_GPUS": "0,1", "CUDA_VISIBLE_DEVICES": "0,1"}, (0, 1)),
+        # The job may have that one too.
+        ("0", {"SLURM_STEP_ID": "0", "SLURM_STEP_GPUS": "1", "CUDA_VISIBLE_DEVICES": "2"}, ()),
+        ("1", {"SLURM_STEP_ID": "0", "SLURM_STEP_GPUS": "1", "SLURM_JOB_GPUS": "1"}, ()),
+        ("extern", {"SLURM_JOB_GPUS": "1"}, ()),
+        ("batch", {"SLURM_JOB_ID": "6", "SLURM_JOB_GPUS": "1"}, ()),
+    ],
+)
+def test_slurms_variables_stand_in_for_the_controller_only_if_they_are_this_steps(step, variables, expected):
+    task = TaskView(variables={"SLURM_JOB_ID": "7"} | variables)
+    assert gpus.indices_by_variables(task, 7, step) == expected
