@@ -19,7 +19,7 @@ from ..wire import operations as op
 from ..wire import protocol, schema, shim_protocol
 from ..wire.run import Sources
 from ..wire.values import Selection
-from . import api, engines, network_handlers, pause, planning, processes
+from . import api, engines, network_handlers, pause, planning, processes, signals
 from .container import Container
 from .context import Context
 from .logs import Log
@@ -107,8 +107,8 @@ def resize_terminal(context: Context, request: op.ResizeTerminal) -> None:
 def pause_container(context: Context, request: op.PauseContainer) -> None:
     container = context.job.running(request.name)
     if request.paused:
-        context.job.pause(container)
-    elif not context.job.resume(container):
+        signals.suspend(context.job, container)
+    elif not signals.resume(context.job, container):
         raise Conflict(f"container {request.name} is not paused", "there is nothing to do")
 
 
@@ -121,17 +121,17 @@ def list_processes(context: Context, request: op.ListProcesses) -> tuple[int, ..
 
 
 def kill_container(context: Context, request: op.KillContainer) -> None:
-    context.job.signal(context.job.running(request.name), request.signal, context.connection.progress)
+    signals.send(context.job, context.job.running(request.name), request.signal, context.connection.progress)
 
 
 def stop_container(context: Context, request: op.StopContainer) -> None:
     container = context.job.find(request.name)
     container.record.is_restarting |= request.restarts
-    context.job.stop(container, request.signal, request.seconds, context.connection.progress)
+    signals.stop(context.job, container, request.signal, request.seconds, context.connection.progress)
 
 
 def remove_container(context: Context, request: op.RemoveContainer) -> None:
-    context.job.remove(context.job.find(request.name), request.force, context.connection.progress)
+    signals.remove(context.job, context.job.find(request.name), request.force, context.connection.progress)
 
 
 def read_logs(context: Context, request: op.ReadLogs) -> None:

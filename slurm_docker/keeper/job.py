@@ -14,7 +14,6 @@ import contextlib
 import functools
 import math
 import os
-import signal
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -22,14 +21,14 @@ from typing import TYPE_CHECKING
 
 from ..common.errors import EXIT_FAILED, AlreadyRunning, Conflict, NotFound, NotRunning, SdockerError
 from ..common.frozen import replace
-from ..common.units import parse_signal, parse_size
+from ..common.units import parse_size
 from ..plan.container import check_name
 from ..plan.model import Plan
 from ..rootfs.lower import Lower
 from ..rootfs.namespaces import Namespaces
 from ..wire.config import Config
 from ..wire.run import Sources
-from . import output, pause, processes, volumes
+from . import output, volumes
 from .audit import Audit
 from .container import KILLED, Container, Task, now
 from .events import Events
@@ -389,59 +388,20 @@ class Job:
                 record.settings = replace(record.settings, request=replace(record.settings.request, name=name))
             self.events.add(container, "rename", oldName=f"/{old_name}")
 
-    def pause(self, container: Container) -> None:
+    def mark_paused(self, container: Container) -> list[int]:
+        """Returns the list for the processes that are stopped for it."""
         with self._changed:
             if container.stopped is not None:
                 raise Conflict(f"container {container.name} is already paused", "`sdocker unpause` lets it go on")
-            container.stopped = stopped = []
-        stopped += pause.stop(lambda: processes.oldest_first(container.commands_pids()))
-        self.events.add(container, "pause")
+            container.stopped = []
+            return container.stopped
 
-    def resume(self, container: Container) -> bool:
-        """Returns whether it was paused."""
+    def mark_resumed(self, container: Container) -> list[int] | None:
+        """Returns the processes that were stopped, or None if it was not paused."""
         with self._changed:
-            stopped, container.stopped = container.stopped, None
-        pause.resume(stopped or [])
-        if stopped is not None:
-            self.events.add(container, "unpause")
-        return stopped is not None
-
-    def signal(self, container: Container, number: int, waiting: Waiting) -> None:
-        if number in (signal.SIGSTOP, signal.SIGCHLD) or not 0 < number < signal.NSIG:
-            raise SdockerError(f"signal {number} can't be sent to a container", "to pause it, use `sdocker pause`")
-        container.record.signalled = now()
-        if not container.is_idle:
-            self.events.add(container, "kill", signal=str(int(number)))
-        if number == signal.SIGKILL:
-            # A rank that is just starting has no line yet.
-            container.kill()
-            while not self.ends_within(container, 0.5, waiting):
-                container.kill()
-                # A sandbox's command can stop its monitor, which then obeys no order.
-                if container.plan.is_sandbox:
-                    processes.send(container.monitors(), signal.SIGKILL)
-        for task in container.tasks:
-            if task.role == "main":
-                task.signal(number)
-        # As in Docker, it is to get the signal now.
-        self.resume(container)
-
-    def stop(self, container: Container, number: int | None, seconds: float | None, waiting: Waiting) -> None:
-        """With None, what the container was started with holds."""
-        metadata = container.first.request.metadata
-        seconds = metadata.stop_seconds if seconds is None else seconds
-        was_idle = container.is_idle
-        usual = container.plan.image.stop_signal or "TERM"
-        self.signal(container, number or metadata.stop_signal or parse_signal(usual, "the image's STOPSIGNAL"), waiting)
-        if not self.ends_within(container, seconds if seconds >= 0 else math.inf, waiting):
-            self.signal(container, signal.SIGKILL, waiting)
-        if not was_idle:
-            self.events.add(container, "stop")
-
-    def stop_within(self, container: Container, seconds: float) -> None:
-        """Stops it as it was started to be stopped, but in no more time than this."""
-        own = container.first.request.metadata.stop_seconds
-        self.stop(container, None, min(own, seconds) if own >= 0 else seconds, lambda: None)
+            stopped = container.stopped
+            container.stopped = None
+        return stopped
 
     def stop_services(self) -> None:
         """For the job's end. One that waits for its restart is no service, and must not start again either."""
@@ -449,16 +409,5 @@ class Job:
             container.record.signalled = now()
         self.services.stop()
 
-    def _is_starting_again(self, container: Container) -> bool:
+    def is_starting_again(self, container: Container) -> bool:
         return any(each.record is container.record and each.state == "starting" for each in self._containers)
-
-    def remove(self, container: Container, force: bool, waiting: Waiting) -> None:
-        """Removes it with the containers of its other ranks, which have its name too."""
-        self.wait_until(lambda: not self._is_starting_again(container), waiting)
-        same = [each for each in self.containers() if each.name == container.name]
-        if not force and any(each.state == "running" for each in same):
-            hint = "stop the container before removing it, or add --force"
-            raise Conflict(f"container {container.name} is running", hint)
-        for each in same:
-            self.signal(each, signal.SIGKILL, waiting)
-        self.forget(same)

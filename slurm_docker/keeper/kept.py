@@ -22,7 +22,7 @@ from ..wire import protocol, schema, shim_protocol
 from ..wire.lasting import SAVED
 from ..wire.operations import ContainerInfo
 from ..wire.run import RunRequest
-from . import processes, sole_use
+from . import processes, signals, sole_use
 from .container import Container, now
 from .context import Context
 
@@ -105,9 +105,9 @@ class Keeping:
         self._is_urgent = True
         # A task has had Slurm's own SIGTERM.
         if task.request.detach or task.place.step == "batch":
-            job.stop_within(container, seconds / 2)
+            signals.stop_within(job, container, seconds / 2)
         elif not job.ends_within(container, seconds / 2, lambda: None):
-            job.signal(container, signal.SIGKILL, lambda: None)
+            signals.send(job, container, signal.SIGKILL, lambda: None)
 
     def _unsaved(self, container: Container) -> tuple[int, IO[bytes]]:
         """Returns the bytes that it has gained, or -1 if nothing has changed, and the list of the changes."""

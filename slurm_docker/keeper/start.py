@@ -25,7 +25,7 @@ from ..wire import shim_protocol as shim
 from ..wire.driver import Attachment
 from ..wire.run import Description, RunRequest, Source, Started
 from ..wire.values import Account, Mount
-from . import health, network_handlers, output, volumes
+from . import health, network_handlers, output, signals, volumes
 from .container import Container, Task
 from .context import Context
 from .job import name_taken
@@ -216,7 +216,7 @@ def _hand_over(context: Context, container: Container, task: Task, seen_as: Desc
 
 
 def _stop_with_job(context: Context, container: Container) -> None:
-    stop = functools.partial(context.job.stop_within, container)
+    stop = functools.partial(signals.stop_within, context.job, container)
     context.cleanup.callback(context.job.services.discard, stop)
     if warning := context.job.services.add(stop):
         context.connection.warn(warning)

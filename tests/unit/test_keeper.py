@@ -12,7 +12,7 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 from slurm_docker.common.errors import NotFound, SdockerError
 from slurm_docker.common.frozen import replace
 from slurm_docker.keeper import job as jobs
-from slurm_docker.keeper import logs
+from slurm_docker.keeper import logs, signals
 from slurm_docker.keeper.container import KILLED, Task
 from slurm_docker.keeper.services import Services
 from slurm_docker.plan import container, front_ends
@@ -110,11 +110,11 @@ def test_a_container_waits_for_members_and_not_for_guests(node, role, state):
 def test_a_name_is_taken_until_its_container_is_removed(node):
     running, task = node.start(name="c")
     with pytest.raises(SdockerError, match="is running"):
-        node.job.remove(running, False, lambda: None)
+        signals.remove(node.job, running, False, lambda: None)
     node.end(running, task)
     with pytest.raises(SdockerError, match="already in use"):
         node.start(name="c", step="1")
-    node.job.remove(node.job.find("c"), False, lambda: None)
+    signals.remove(node.job, node.job.find("c"), False, lambda: None)
     assert not node.upper_directories() and node.start(name="c", step="1")
 
 
