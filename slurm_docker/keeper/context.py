@@ -15,7 +15,6 @@ class Context:
         self.config = config
         self.connection = connection
         self.job = job
-        self.memory = memory
         # Whether the keeper goes on after its last client, and whether its directory is on a disk of the site's.
         self.is_lasting = is_lasting
         self.is_sites = is_sites

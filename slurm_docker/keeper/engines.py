@@ -19,7 +19,7 @@ from typing import Any, NoReturn
 from ..common import files, forks, programs, syscalls
 from ..common.errors import SdockerError
 from ..common.frozen import replace
-from ..devices import inventory, observe
+from ..devices import observe
 from ..plan import ids
 from ..rootfs import driver
 from ..wire import addresses, protocol
@@ -260,8 +260,6 @@ def plan_engine_gpus(context: Context, _: op.PlanEngineGpus) -> op.EngineGpus:
     """The keeper's step has all of the job's GPUs on this node, and the client's may have fewer."""
     facts = context.facts
     facts.task = task = observe.task({})
-    if task.usable_devices and not context.is_sites:
-        context.memory.inventories[task.usable_devices] = inventory.query(context.config.gpus.nvml_timeout_seconds)
     planner = planning.Planner(context.config, callers.own_caller(), facts)
     selection = planner.task_gpus(task)
     if not selection.gpus or selection.gpus[0].vendor != "nvidia":

@@ -6,11 +6,11 @@ import time
 from collections.abc import Callable, Sequence
 
 from ..common.frozen import replace
-from ..devices import cdi, published
+from ..devices import cdi, inventory, observe, published
 from ..plan import accounts
 from ..rootfs import lower
 from ..rootfs.lower import Lower
-from ..wire import protocol, sdockerd
+from ..wire import config, protocol, sdockerd
 from ..wire.driver import Inventory
 from ..wire.run import RunRequest, TaskView
 from ..wire.values import Account, IdMaps, Image
@@ -27,6 +27,7 @@ class Memory:
     def __init__(self) -> None:
         # By the devices that the task could open.
         self.inventories: dict[tuple[str, ...], Inventory] = {}
+        self.asking_nvml = threading.Lock()
         # For each launch, until when its image holds, and that image with the descriptors of its parts.
         self.launches: dict[object, tuple[float, Image, Lower]] = {}
         self.lock = threading.Lock()
@@ -52,12 +53,20 @@ class TaskFacts:
                 self._inventory = published.of_site()
             self.sees_all_gpus = self._inventory is not None
         if self._inventory is None:
-            # NVML shows only what a process may open, and we may be under another task's filter.
-            known, devices = self._memory.inventories, self.task.usable_devices
-            if devices not in known:
-                known[devices] = self._connection.inventory()
-            self._inventory = known[devices]
+            self._inventory = self._tasks_inventory()
         return self._inventory
+
+    def _tasks_inventory(self) -> Inventory:
+        """NVML shows only what a process may open. If the task's filter is not ours, it has to ask for itself."""
+        known, devices = self._memory.inventories, self.task.usable_devices
+        # Only one rank has us ask. If NVML hangs, the others must not each wait for it in turn.
+        is_first = not self._memory.asking_nvml.locked()
+        with self._memory.asking_nvml:
+            if is_first and devices not in known and devices == observe.task({}).usable_devices:
+                known[devices] = inventory.query(config.read().gpus.nvml_timeout_seconds)
+        if devices not in known:
+            known[devices] = self._connection.inventory()
+        return known[devices]
 
     def usable(self, paths: Sequence[str]) -> Sequence[str]:
         return self._connection.usable(paths)

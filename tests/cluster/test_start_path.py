@@ -1,5 +1,6 @@
 """Starts share the keeper, its worker and one connection to sdockerd. None may see or keep anything of another's."""
 
+import pytest
 from lab import nodes, overrides
 
 # The first start leaves a keeper in the batch step, if there is no sdockerd.
@@ -64,12 +65,13 @@ def test_a_retag_in_the_nodes_docker_holds_for_the_jobs_next_start(docker):
         nodes.admin("node1", "docker", "rmi", "moving")
 
 
-def test_with_no_admin_most_ranks_start_no_python(alone):
+@pytest.mark.parametrize("gpus", ["", "--gres=gpu:2"])
+def test_with_no_admin_most_ranks_start_no_python(alone, gpus):
     script = nodes.path("node1", "/opt/sdocker/bin/_sdocker").read_text()
     counting = script.replace("import sys\n", "import sys\nprint('python', flush=True)\n", 1)
     # The step's keeper ends with its last task, so each rank stays until all have come.
     together = "touch rank$SLURM_PROCID; until [ $(ls rank? | wc -l) = 8 ]; do sleep 0.1; done; echo ran"
     with overrides.replaced("/opt/sdocker/bin/_sdocker", counting, mode=0o755):
-        lines = alone.out(f"srun -n8 sdocker run --rm lab/busybox sh -c '{together}'").split()
+        lines = alone.out(f"srun -n8 {gpus} sdocker run --rm lab/busybox sh -c '{together}'").split()
     # One that comes just as another takes the turn goes on alone.
     assert lines.count("ran") == 8 and 1 <= lines.count("python") <= 3

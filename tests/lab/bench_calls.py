@@ -8,6 +8,8 @@ import subprocess
 from . import build, driving, host, nodes, overrides
 
 RANKS = 8
+# For the requests with which a job ends.
+PAUSE = "sleep 3"
 # With no admin the installation is on the file server too. Here it stands for one in the user's home.
 SHARED = {"home": "/home/", "installation": "/opt/sdocker/", "Python": "/usr/lib/python3", "slurm.conf": "/etc/slurm/"}
 READS = ("read", "pread64")
@@ -54,11 +56,11 @@ def _count(lines, top):
 def _measure(bench, title, command, daemons):
     strace, traces = bench.program(build.measuring_tools(), "strace"), f"/tmp/{title.replace(' ', '-')}"
     step = f"srun -w node1 -n{RANKS} --gres=gpu:4 {command}"
-    bench.user.out(step)
+    bench.user.out(f"{step}; {PAUSE}")
     nodes.admin("node1", "mkdir", traces)
     before = _requests()
     with _traced(strace, daemons, f"{traces}/trace"):
-        bench.user.out(step)
+        bench.user.out(f"{step}; {PAUSE}")
     asked = _requests() - before
     lines = [line for path in nodes.path("node1", traces).iterdir() for line in path.read_text().splitlines()]
     host.run("rm", "-r", nodes.path("node1", traces))
