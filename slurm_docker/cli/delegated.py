@@ -110,7 +110,8 @@ def _read_task(connection: Connection, data: int) -> tuple[delegation.Task, int,
         raise Declined
     program, called, *arguments = words[: int(count)]
     host = dict([entry.split("=", 1) for entry in words[int(count) :] if "=" in entry[1:]])
-    probe, terminal = functools.partial(_probe, connection.socket), functools.partial(_terminal, connection.socket)
+    probe = functools.partial(_probe, connection.socket)
+    terminal = functools.partial(_terminal, connection.socket)
     task = delegation.Task(connection.pid, int(parent), called, host, lambda _: None, probe, terminal)
     return task, int(mask), [program, *arguments]
 

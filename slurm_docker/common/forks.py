@@ -54,7 +54,8 @@ def close_all_but(kept: Iterable[int | None]) -> None:
 
 def respond(channel: socket.socket, work: Callable[[], Answer]) -> None:
     """Does the work, and sends its answer or its failure."""
-    answer, failure = Answer(), None
+    answer = Answer()
+    failure = None
     try:
         answer = work()
     except SdockerError as error:
@@ -88,7 +89,8 @@ def killed() -> SdockerError:
 
 def receive(channel: socket.socket) -> Answer:
     """Returns what `respond` has sent, or raises the failure."""
-    fds, text = [], b""
+    fds = []
+    text = b""
     with contextlib.suppress(ConnectionError), channel.makefile("rb") as rest:
         fds = socket.recv_fds(channel, 1, MAX_FDS)[1]
         text = rest.read()

@@ -28,7 +28,9 @@ def _record(kind: Any) -> Any:
     kind._factories = {name: value for name, value in usual.items() if callable(value)}
     kind._required = kind.__annotations__.keys() - usual.keys()
     kind._in_order = dict.fromkeys(kind.__annotations__) | usual
-    kind.__init__, kind.__setattr__, kind.__delattr__ = _init, _refuse, _refuse
+    kind.__init__ = _init
+    kind.__setattr__ = _refuse
+    kind.__delattr__ = _refuse
     kind.__eq__ = lambda self, other: type(other) is kind and vars(self) == vars(other)
     kind.__hash__ = lambda self: hash((*vars(self).values(),))
     kind.__repr__ = lambda self: f"{kind.__name__}({', '.join(f'{k}={v!r}' for k, v in vars(self).items())})"

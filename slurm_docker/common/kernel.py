@@ -7,7 +7,8 @@ import os
 
 
 def read(path: str) -> bytes:
-    fd, chunks = os.open(path, os.O_RDONLY), []
+    fd = os.open(path, os.O_RDONLY)
+    chunks = []
     try:
         while chunk := os.read(fd, 65536):
             chunks.append(chunk)

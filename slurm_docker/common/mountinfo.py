@@ -36,7 +36,8 @@ def read(pid: int | str = "self", kind: str = "", below: str = "") -> list[Entry
     A node may have thousands, so the others are not even parsed.
     """
     lines = kernel.read(f"/proc/{pid}/mountinfo").split(b"\n")[:-1]
-    of_kind, start = f" - {kind}".encode(), f"{below}/".encode()
+    of_kind = f" - {kind}".encode()
+    start = f"{below}/".encode()
     return parse(
         b"".join(line + b"\n" for line in lines if of_kind in line and line.split(b" ", 5)[4].startswith(start))
     )

@@ -11,7 +11,8 @@ TAR_END = bytes(2 * tarfile.BLOCKSIZE)
 
 class _Chunks(io.RawIOBase):
     def __init__(self, chunks: Iterable[bytes]) -> None:
-        self._chunks, self._rest = iter(chunks), memoryview(b"")
+        self._chunks = iter(chunks)
+        self._rest = memoryview(b"")
 
     def readable(self) -> bool:
         return True
@@ -81,7 +82,9 @@ def entry(info: tarfile.TarInfo, content: Iterable[bytes] = ()) -> Iterator[byte
 
 def header(name: str, size: int, uid: int = 0, gid: int = 0) -> tarfile.TarInfo:
     info = tarfile.TarInfo(name)
-    info.size, info.uid, info.gid = size, uid, gid
+    info.size = size
+    info.uid = uid
+    info.gid = gid
     return info
 
 

@@ -83,7 +83,10 @@ def set_process_option(option: int, value: int) -> None:
 
 def pass_on_right_to_mount() -> None:
     """Lets the programs that this thread starts keep CAP_SYS_ADMIN, which they would lose as they are not root's."""
-    version_3, sys_admin, ambient, to_raise = 0x20080522, 21, 47, 2
+    version_3 = 0x20080522
+    sys_admin = 21
+    ambient = 47
+    to_raise = 2
     header = (ctypes.c_uint32 * 2)(version_3, 0)
     # Effective, permitted and inheritable, for the lower capabilities and then for the upper.
     sets = (ctypes.c_uint32 * 6)()
@@ -104,7 +107,8 @@ def rename_process(title: str) -> None:
 
 def add_filter(program: bytes) -> None:
     """Adds a seccomp filter, given as BPF instructions of eight bytes."""
-    set_seccomp, by_filter = 22, 2
+    set_seccomp = 22
+    by_filter = 2
     instructions = ctypes.create_string_buffer(program)
     header = struct.pack("HP", len(program) // 8, ctypes.addressof(instructions))
     _checked(_prctl(set_seccomp, ctypes.c_ulong(by_filter), header, None, None))

@@ -21,7 +21,8 @@ class Audit:
             usual = "killed" if container.status == KILLED else f"exit {container.status}"
             result = f"failed: {container.failure.message}" if container.failure else usual
             gpus = tuple(gpu.uuid for gpu in plan.gpus)
-            step, name = plan.allocation.step, container.name
+            step = plan.allocation.step
+            name = container.name
             self._unsent.append(
                 AppendAudit(step, name, plan.image.name, plan.image.id, gpus, container.started, result)
             )

@@ -14,7 +14,9 @@ from ..wire.values import Identity
 
 @caching.for_seconds(60)
 def own_identity() -> Identity:
-    uid, gid, groups = os.getuid(), os.getgid(), tuple(sorted({*os.getgroups()}))
+    uid = os.getuid()
+    gid = os.getgid()
+    groups = tuple(sorted({*os.getgroups()}))
     group_names = tuple((number, names.group(number)) for number in sorted({gid, *groups}))
     return Identity(uid, gid, groups, *names.user(uid), group_names)
 
@@ -32,7 +34,7 @@ def describe(pid: int, place: cgroups.Place) -> Caller:
 
 
 def own_caller() -> Caller:
-    """For direct mode, where the task plans for itself."""
+    """Describes this process, for direct mode and for the job's own Docker."""
     place = cgroups.own_place()
     if place is None:
         raise OutsideJob(os.environ.get("SLURM_JOB_ID", ""))

@@ -183,7 +183,8 @@ class Container:
 
     def make_log(self, storage: Storage) -> None:
         """A command without a client needs one even if nothing is to be kept, so that a client can attach."""
-        request, is_stored = self.first.request, self.plan.log_driver != "none"
+        request = self.first.request
+        is_stored = self.plan.log_driver != "none"
         if self.log is None and (is_stored or request.detach or request.only_creates):
             size = request.metadata.log_size if is_stored else 0
             self.record.log = Log(f"{storage.directory}/logs/{self.id}", size)

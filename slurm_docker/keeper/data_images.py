@@ -19,7 +19,8 @@ def _lower(storage: Storage, path: str) -> Lower:
         if not os.path.isfile(path):
             raise OSError(0, "it is not a regular file")
         with open(path, "rb") as file:
-            extent, status = sif.locate(file, path, as_data=True), os.fstat(file.fileno())
+            extent = sif.locate(file, path, as_data=True)
+            status = os.fstat(file.fileno())
             if extent is None:
                 raise SdockerError(f"{path} is no squashfs or SIF file", "make one: mksquashfs DIRECTORY data.sqsh")
             part = f"data:{status.st_dev}-{status.st_ino}-{status.st_size}-{status.st_mtime_ns}"

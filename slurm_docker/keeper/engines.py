@@ -160,7 +160,7 @@ class Engine:
             subprocess.run(argv, cwd=f"{self.runtime}/docker/containerd", input=event, timeout=10, check=False)
 
     def _execute(self, request: op.StartEngine, users: int) -> NoReturn:
-        """For a child."""
+        """Turns this process, a child of the keeper's, into the engine."""
         log = os.open(f"{self.data}/log", os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
         os.dup2(log, 1)
         os.dup2(log, 2)

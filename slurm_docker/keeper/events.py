@@ -20,7 +20,8 @@ class Events:
         self._count = 0
 
     def add(self, container: Container, action: str, **details: str) -> None:
-        labels, image = container.first.request.metadata.labels, container.plan.image.name
+        labels = container.first.request.metadata.labels
+        image = container.plan.image.name
         with self._added:
             self._latest.append(Event(time.time_ns(), action, container.id, container.name, image, labels, details))
             self._count += 1

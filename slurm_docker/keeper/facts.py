@@ -58,7 +58,8 @@ class TaskFacts:
 
     def _tasks_inventory(self) -> Inventory:
         """NVML shows only what a process may open. If the task's filter is not ours, it has to ask for itself."""
-        known, devices = self._memory.inventories, self.task.usable_devices
+        known = self._memory.inventories
+        devices = self.task.usable_devices
         # Only one rank has us ask. If NVML hangs, the others must not each wait for it in turn.
         is_first = not self._memory.asking_nvml.locked()
         with self._memory.asking_nvml:

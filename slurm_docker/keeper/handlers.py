@@ -58,7 +58,8 @@ def inspect_container(context: Context, request: op.InspectContainer) -> op.Cont
 
 def wait_container(context: Context, request: op.WaitContainer) -> int:
     container = context.job.find(request.name)
-    record, exits = container.record, container.record.exits
+    record = container.record
+    exits = container.record.exits
     context.connection.data(b" ", 0)
     if request.until == "not-running":
         context.job.ends_within(container, math.inf, context.connection.progress)
@@ -72,11 +73,15 @@ def wait_container(context: Context, request: op.WaitContainer) -> int:
 
 
 def attach_container(context: Context, request: op.AttachContainer) -> int:
-    container, connection = context.job.find(request.name), context.connection
-    log, record, process = _log_of(container), container.record, container.process
+    container = context.job.find(request.name)
+    connection = context.connection
+    log = _log_of(container)
+    record = container.record
+    process = container.process
     with log.listening() as listener:
         # One that is ending has left no output to wait for.
-        exits, is_ending = record.exits, record.latest.state == "ending"
+        exits = record.exits
+        is_ending = record.latest.state == "ending"
         if request.stdin and process.open_stdin:
             fds = log.stdin(is_last_writer=process.stdin_once and not process.tty)
             context.cleanup.callback(protocol.close_all, fds)
@@ -135,7 +140,8 @@ def remove_container(context: Context, request: op.RemoveContainer) -> None:
 
 
 def read_logs(context: Context, request: op.ReadLogs) -> None:
-    container, connection = context.job.find(request.name), context.connection
+    container = context.job.find(request.name)
+    connection = context.connection
     log = _log_of(container)
     if container.plan.log_driver == "none":
         raise SdockerError(f"{container.name} keeps no log", "start it without --log-driver none")
@@ -191,7 +197,8 @@ def _root_with_mounts(context: Context, container: Container, files: Files, stac
 
 def open_files(context: Context, request: op.OpenFiles) -> None:
     """The client's own programs then read and write them. It gets its result early, and closes when it is done."""
-    container, storage = context.job.find(request.name), context.job.storage
+    container = context.job.find(request.name)
+    storage = context.job.storage
     if request.purpose == "save":
         _await_other_tasks(context, container)
     with context.job.holding(container, context.progress) as files, contextlib.ExitStack() as stack:

@@ -71,7 +71,8 @@ def _start(job: Job, container: Container, task: Task, argv: list[str], output: 
 def _probe(job: Job, container: Container, check: HealthCheck) -> Probe:
     kind, *words = check.test
     argv = ["/bin/sh", "-c", *words] if kind == "CMD-SHELL" else words
-    seconds, started = check.timeout / settings.SECOND, now()
+    seconds = check.timeout / settings.SECOND
+    started = now()
     task = Task(RunRequest(""), container.first.place, "guest")
     timer = threading.Timer(seconds, task.signal, [signal.SIGKILL])
     output = bytearray()

@@ -271,7 +271,8 @@ class Job:
                 last.notices.append(notice)
         finally:
             self.audit.note(container)
-            request, record = container.first.request, container.record
+            request = container.first.request
+            record = container.record
             is_removed = request.kept or (request.metadata.remove and not (container.is_kept or record.is_restarting))
             if (is_removed or container.failure) and record.latest is container and not container.has_unsaved_output:
                 volumes.release(container)

@@ -101,7 +101,8 @@ class Keeping:
 
     def _stop(self, container: Container, seconds: float) -> None:
         """For the job's end. The command gets half of the time, and the last save the rest."""
-        job, task = self._context.job, container.first
+        job = self._context.job
+        task = container.first
         self._is_urgent = True
         # A task has had Slurm's own SIGTERM.
         if task.request.detach or task.place.step == "batch":
@@ -112,7 +113,8 @@ class Keeping:
     def _unsaved(self, container: Container) -> tuple[int, IO[bytes]]:
         """Returns the bytes that it has gained, or -1 if nothing has changed, and the list of the changes."""
         assert container.files
-        directory, spaces = container.files.directory, self._context.job.storage.namespaces
+        directory = container.files.directory
+        spaces = self._context.job.storage.namespaces
         monitors = container.monitors()
 
         def compare() -> forks.Answer:
@@ -167,7 +169,8 @@ class Keeping:
         pause: float = LOOK_SECONDS
         told = ""
         while not container.has_ended.wait(pause):
-            began, worked = time.monotonic(), self._due
+            began = time.monotonic()
+            worked = self._due
             try:
                 with self._lock:
                     if not container.has_ended.is_set() and not self._is_merging():
@@ -214,7 +217,8 @@ class Keeping:
         except (SdockerError, OSError) as error:
             container.has_unsaved_output = True
             threading.Thread(target=self._try_until_saved, args=(container,), daemon=True).start()
-            name, hint = self.record.name, getattr(error, "hint", "") or "check the store's file system"
+            name = self.record.name
+            hint = getattr(error, "hint", "") or "check the store's file system"
             rescue = f"until this job ends, sdocker keeps trying, and `sdocker cp {name}:PATH .` gets its files"
             return f"error: can't save {name}: {error}\nhint: {hint}\nhint: {rescue}"
         return ""

@@ -36,9 +36,11 @@ def _memory_gauge() -> Callable[[], int]:
     paths = [f"{directory}/memory.stat" for directory in cgroups.job_directories(cgroups.of_process(os.getpid()))]
     path = next(filter(os.path.exists, paths), "/proc/meminfo")
     if path == "/proc/meminfo":
-        keys, unit = "AnonPages:|Shmem:", 1024
+        keys = "AnonPages:|Shmem:"
+        unit = 1024
     else:
-        keys, unit = "total_rss|total_shmem" if "total_rss" in cgroups.read(path) else "anon|shmem", 1
+        keys = "total_rss|total_shmem" if "total_rss" in cgroups.read(path) else "anon|shmem"
+        unit = 1
     pattern = re.compile(rf"\n(?:{keys}) +(\d+)")
     return lambda: unit * sum(map(int, pattern.findall(f"\n{cgroups.read(path)}")))
 
@@ -73,8 +75,10 @@ class Watched:
     def look(self) -> None:
         container = self.container
         if container.built.init or time.monotonic() > self.searched + LONGEST_PAUSE:
-            self.strays, self.searched = frozenset(container.strays()), time.monotonic()
-        monitors, limit = container.monitors(), container.plan.memory_limit
+            self.strays = frozenset(container.strays())
+            self.searched = time.monotonic()
+        monitors = container.monitors()
+        limit = container.plan.memory_limit
         pids = {*self.strays, *processes.descendants(monitors | self.strays)} - monitors
         used = processes.memory(pids, is_exact=False)
         if used > limit and (used := processes.memory(pids, is_exact=True)) > limit:
@@ -117,9 +121,11 @@ class MemoryWatch:
 
     def _run(self) -> None:
         gauge = _memory_gauge()
-        held, rise = gauge(), 0
+        held = gauge()
+        rise = 0
         while watched := self._look_at_those_due(rise):
-            due_rise, due_time = min(each.due_rise for each in watched), min(each.due_time for each in watched)
+            due_rise = min(each.due_rise for each in watched)
+            due_time = min(each.due_time for each in watched)
             while True:
                 pause = min((due_rise - rise) / BYTES_PER_SECOND, due_time - time.monotonic())
                 has_new = self._has_new.wait(max(pause, SHORTEST_PAUSE))

@@ -91,7 +91,8 @@ class Log:
     @contextlib.contextmanager
     def listening(self) -> Iterator[Listener]:
         """Listens to the command that runs, or else to the next."""
-        listeners, listener = self._listeners, Listener()
+        listeners = self._listeners
+        listener = Listener()
         listeners.append(listener)
         try:
             yield listener
@@ -153,7 +154,8 @@ class Log:
 
     def _lines(self) -> Iterator[Line | None]:
         """Yields None whenever it has caught up."""
-        number, offset = max(self._newest - 1, 0), 0
+        number = max(self._newest - 1, 0)
+        offset = 0
         while True:
             is_complete = number < self._newest
             with contextlib.suppress(FileNotFoundError), open(f"{self._path}.{number}", "rb") as file:

@@ -40,7 +40,8 @@ def parse(query: bytes) -> Question | None:
     """Returns None for anything but one plain question."""
     with contextlib.suppress(struct.error, IndexError):
         number, flags, questions, *_ = HEADER.unpack_from(query)
-        labels, at = [], HEADER.size
+        labels = []
+        at = HEADER.size
         while 0 < query[at] < 64:
             labels.append(query[at + 1 : at + 1 + query[at]])
             at += 1 + query[at]

@@ -168,7 +168,8 @@ class Networks:
         return plug
 
     def _plug_in(self, plug: Plug) -> None:
-        network, inside = plug.network, self._insides[plug.container]
+        network = plug.network
+        inside = self._insides[plug.container]
         assert self._router
         with forks.doing(f"connect the container to the network {network.name}", KERNEL_HINT):
             if not network.asked.is_internal:
@@ -225,7 +226,8 @@ class Networks:
 
     def connect(self, container: Container, endpoint: Endpoint) -> None:
         with container.lock, self._lock:
-            network, wanted = self._bridged(endpoint.network), endpoints(container.record.settings.request)
+            network = self._bridged(endpoint.network)
+            wanted = endpoints(container.record.settings.request)
             if not is_bridged(container.plan.network):
                 raise SdockerError(
                     f"{container.name} has --network {container.plan.network}, which goes with no other",

@@ -69,7 +69,8 @@ class Facts(Protocol):
 
 
 def task_gpus(node: Facts, caller: Caller, task: TaskView) -> Selection:
-    job, step = caller.allocation.job, caller.allocation.step
+    job = caller.allocation.job
+    step = caller.allocation.step
     if job == addresses.NO_JOB:
         return Selection()
     recorded = _recorded_indices(job)
@@ -109,7 +110,7 @@ class Planner:
         return task_gpus(self.node, self.caller, task)
 
     def driver(self, request: RunRequest, image: Image, selection: Selection) -> tuple[Driver, tuple[str, ...]]:
-        """With warnings."""
+        """Returns the driver's files for these GPUs, and warnings about the image's requirements."""
         if not selection.gpus:
             return Driver(), ()
         found = self.node.inventory()

@@ -6,17 +6,17 @@ import os
 import subprocess
 import threading
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from ..common import forks, mountinfo
 from ..common.errors import SdockerError
 from ..common.frozen import replace
-from ..common.units import clean_path, is_within
+from ..common.units import is_within
 from ..launcher import PROGRAM
 from ..plan import front_ends, join
 from ..plan.container import Caller
 from ..plan.model import Plan
-from ..plan.mounts import HARMLESS_DEVICES, is_reserved
+from ..plan.mounts import HARMLESS_DEVICES
 from ..rootfs import fitting
 from ..rootfs.fitting import ImageFacts
 from ..rootfs.lower import Lower
@@ -141,10 +141,8 @@ def _decide_by_name(context: Context, planner: Planner, request: RunRequest) -> 
 
 def _attachments(plan: Plan, binds: dict[str, Source]) -> list[Attachment]:
     # As in Docker, an image's volumes exist, and stay writable when the rest is not.
-    covered = [mount.target for mount in plan.mounts if mount.kind != "directory"]
-    volumes = sorted({*map(clean_path, plan.image.volumes)})
-    free = [path for path in volumes if not is_reserved(path) and not is_within(path, *covered)]
-    attachments = [Attachment(Mount("scratch" if plan.read_only else "directory", path)) for path in free[:64]]
+    kind: Literal["scratch", "directory"] = "scratch" if plan.read_only else "directory"
+    attachments = [Attachment(Mount(kind, path)) for path in volumes.uncovered(plan)]
     # Below these, what is mounted later has to show inside, or a path that is not yet triggered would fail there.
     automounts = [entry.point for entry in mountinfo.read(kind="autofs")]
     for mount in plan.mounts:
@@ -165,7 +163,8 @@ def _attachments(plan: Plan, binds: dict[str, Source]) -> list[Attachment]:
 
 def _build_once(context: Context, container: Container, lower: Lower, mounts: int | None) -> None:
     """With its lock held. The first of its tasks builds it. If that one has gone meanwhile, the next does."""
-    storage, files = context.job.storage, container.files
+    storage = context.job.storage
+    files = container.files
     if container.failure:
         raise SdockerError(container.failure.message, container.failure.hint)
     if container.state != "starting" or files is None:
@@ -268,7 +267,8 @@ def _keeping(context: Context, request: RunRequest) -> "Keeping | None":
 
 
 def run(context: Context, request: RunRequest) -> None:
-    connection, job = context.connection, context.job
+    connection = context.connection
+    job = context.job
     context.is_quiet = request.quiet
     context.facts.task = request.task
     if request.reuse != "guest":

@@ -102,7 +102,7 @@ class Storage:
             each.unmount()
 
     def empty(self) -> None:
-        """For the keeper's start and end."""
+        """Unmounts the images, and removes everything in the directory."""
         self.unmount_all()
         for name in os.listdir(self.directory):
             path = f"{self.directory}/{name}"
@@ -138,7 +138,8 @@ class Storage:
         """Returns the maps in which the user has these ids. They have the range only if that can hold the image's."""
         key = image.files, uid, gid
         if key not in self._maps:
-            maps, user = self.namespaces.maps(uid, gid), self.namespaces.user
+            maps = self.namespaces.maps(uid, gid)
+            user = self.namespaces.user
             if maps.has_range:
                 used = self._survey(image, parts, needs_ids=True)
                 maps = ids.with_strays(maps, used.uids, used.gids, user) or ids.maps(uid, gid, user)

@@ -67,14 +67,18 @@ def resolved(job: "Job", request: RunRequest) -> RunRequest:
     return replace(request, mounts=tuple(mounts), volumes_from=())
 
 
+def uncovered(plan: Plan) -> list[str]:
+    """Returns the paths of the image's VOLUMEs that no mount covers."""
+    covered = [mount.target for mount in plan.mounts if mount.kind != "directory"]
+    paths = sorted({*map(clean_path, plan.image.volumes)})
+    return [path for path in paths if not is_reserved(path) and not is_within(path, *covered)][:MAX_REPEATS]
+
+
 def of_image(storage: Storage, request: RunRequest, plan: Plan) -> tuple[Mount, ...]:
     """Returns a new volume for each VOLUME of a sandbox's image that no mount covers, as Docker makes them."""
     if not plan.is_sandbox or request.reuse != "never" or request.task.launch or request.kept:
         return ()
-    covered = [mount.target for mount in plan.mounts if mount.kind != "directory"]
-    paths = sorted({*map(clean_path, plan.image.volumes)})[:MAX_REPEATS]
-    free = [path for path in paths if not is_reserved(path) and not is_within(path, *covered)]
-    return tuple(_anonymous(storage, Mount("scratch", path)) for path in free)
+    return tuple(_anonymous(storage, Mount("scratch", path)) for path in uncovered(plan))
 
 
 def _directories(container: "Container") -> set[str]:

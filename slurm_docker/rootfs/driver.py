@@ -28,8 +28,10 @@ def setup(
     names = {target: os.path.basename(source) for source, target in driver.files}
     aliases = {path: name for path, name in names.items() if f"{DRIVER_LIBRARIES}/{name}" in names.keys() - {path}}
     sources = [(source, target) for source, target in driver.files if target not in aliases]
-    # Or a saved container would keep an empty file for each library.
-    mounts = [Mount("tmpfs", DRIVER_LIBRARIES, mode=0o755)] * (driver.route == "binds")
+    mounts = []
+    if driver.route == "binds":
+        # Or a saved container would keep an empty file for each library.
+        mounts.append(Mount("tmpfs", DRIVER_LIBRARIES, mode=0o755))
     mounts += [mount for each in edits for mount in each.mounts]
     mounts += [Mount("bind", target, source, read_only=True) for source, target in sources]
     by_target = {mount.target: mount for mount in mounts if mount.target not in taken}

@@ -63,7 +63,8 @@ def _own_range(path: str, user: Identity) -> range:
 def make_own(user: Identity) -> tuple[int, IdMaps]:
     """Makes a job's namespace with no sdockerd. Every id in it has the number that it has on the node."""
     alone = IdMaps(((user.uid, user.uid, 1),), ((user.gid, user.gid, 1),))
-    uids, gids = _own_range("/etc/subuid", user), _own_range("/etc/subgid", user)
+    uids = _own_range("/etc/subuid", user)
+    gids = _own_range("/etc/subgid", user)
     if uids and gids:
         maps = IdMaps(
             (*alone.users, (uids.start, uids.start, len(uids))), (*alone.groups, (gids.start, gids.start, len(gids)))
@@ -153,7 +154,7 @@ class Namespaces:
             return self._inner[maps]
 
     def enter_stage(self) -> None:
-        """For a child."""
+        """Moves this process, a child of the keeper's, into the job's user namespace and onto the stage."""
         syscalls.enter_namespace(self.users, syscalls.USER_NAMESPACE)
         syscalls.enter_namespace(self.stage)
 

@@ -51,7 +51,9 @@ def resolver(network: str, asked: Networking, nodes: str) -> str:
     """Returns /etc/resolv.conf, given the node's. On a bridge, the keeper stands in for the node's servers."""
     if network == "host" and not (asked.dns or asked.dns_search or asked.dns_options):
         return nodes
-    servers, domains, options = [], [], []
+    servers = []
+    domains = []
+    options = []
     for key, *values in rows("" if network == "none" else nodes):
         if key == "nameserver":
             servers.append(values[0])

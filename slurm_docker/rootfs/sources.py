@@ -73,7 +73,8 @@ def is_left_out(mount: Mount) -> bool:
 
 def described(sources: Opened) -> dict[str, run.Source]:
     """For the keeper. The site's rules hold for where a source really leads, whatever path the request named."""
-    policy, found = config.read(), {}
+    policy = config.read()
+    found = {}
     for mount, source in sources.items():
         if source:
             if refusal := source_refusal(source.path, mount.origin, policy):

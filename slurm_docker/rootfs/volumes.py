@@ -42,7 +42,8 @@ def _copy_status(source: str, target: str) -> None:
 def _copy_entries(source: str, target: str, linked: dict[tuple[int, int], str]) -> None:
     """Leaves out devices and sockets. `linked` has the copy of each file that has several names."""
     for name in os.listdir(source):
-        path, copy = f"{source}/{name}", f"{target}/{name}"
+        path = f"{source}/{name}"
+        copy = f"{target}/{name}"
         status = os.lstat(path)
         if stat.S_ISDIR(status.st_mode):
             os.mkdir(copy)

@@ -74,7 +74,8 @@ def _answer(agent: Agent, connection: socket.socket) -> NoReturn:
         file.seek(0)
         argv, env, directory = shim_protocol.parse_spec(file.read())
     try:
-        status, reply = 0, agent.translate(argv, env, directory)
+        status = 0
+        reply = agent.translate(argv, env, directory)
     except SdockerError as error:
         status = EXIT_SSH_FAILED if argv[0] == "ssh" else EXIT_FAILED
         reply = os.fsencode(f"sdocker: error: {error.message}\nsdocker: hint: {error.hint}\n")

@@ -48,7 +48,8 @@ class ContainerSpec:
 
 def for_this_task(settings: Settings, host: Mapping[str, str]) -> ContainerSpec:
     """Adds what the task's variables and its node imply to what the user has asked for."""
-    request, process = settings.request, settings.process
+    request = settings.request
+    process = settings.process
     request = replace(request, mounts=(*request.mounts, *ranks.mounts(host)))
     request, display = services.connected(request, host, process.env)
     defaults = ranks.variables({**host, **process.env}, (request.image, *process.arguments))
@@ -270,7 +271,8 @@ def needs_the_task(run: ContainerSpec) -> bool:
 
 def shim_spec(run: ContainerSpec, started: Started, plan: Description, host: Mapping[str, str]) -> bytes:
     command = replace(run.command, env=started.variables | run.command.env)
-    argv, env = commands.argv(command, plan), commands.environment(command, plan, host)
+    argv = commands.argv(command, plan)
+    env = commands.environment(command, plan, host)
     argv, env = commands.with_scripts(command, plan, argv, env)
     return shim_protocol.spec(argv, env, plan.workdir, status=front_ends.DEFAULTS[run.request.front_end].status)
 

@@ -53,7 +53,9 @@ def connected(
     """The request with the mounts for these, and the variables to set under those that are `given`."""
     if front_ends.is_sandbox(request.front_end):
         return request, {}
-    now, env, mounts = {**host, **given}, {}, []
+    now = {**host, **given}
+    env = {}
+    mounts = []
     if display := now.get("DISPLAY"):
         env["DISPLAY"] = display
         if mounts := _cookie(host, given):

@@ -54,7 +54,8 @@ def provided(request: RunRequest, command: Command, host: Mapping[str, str]) -> 
     taken = [clean_path(mount.target) for mount in request.mounts if mount.kind == "bind"]
     if is_within(ZONES_INSIDE, *taken):
         # With the node's /etc, the container has its zone as the node does.
-        mounts, zone = [], {} if given is None else {"TZ": given}
+        mounts = []
+        zone = {} if given is None else {"TZ": given}
     named = _named_paths(passed, taken)
     mounts += [each for each in named if each.kind != "bind" or not is_within(each.target, *request.unmounts)]
     if given is None:

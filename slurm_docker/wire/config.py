@@ -220,7 +220,8 @@ def _check_pool(ranges: Ranges) -> None:
     for key, value in vars(ranges).items():
         if value < (key != "pool_start"):
             raise SdockerError(f"ranges.{key} can't be {value}", "give a positive number")
-    pool, last_uid = ranges.pool, ranges.pool_first_uid + ranges.pool_users - 1
+    pool = ranges.pool
+    last_uid = ranges.pool_first_uid + ranges.pool_users - 1
     if pool and (pool.start < 65536 or (pool.start <= last_uid and ranges.pool_first_uid < pool.stop)):
         raise SdockerError(
             f"ranges.pool_start = {pool.start} would hand out the ids of real users",

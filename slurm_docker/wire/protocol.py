@@ -143,7 +143,9 @@ def _other_release(version: int) -> SdockerError:
 def decode(text: bytes) -> tuple[str, Any]:
     try:
         envelope = json.loads(text)
-        version, kind, body = envelope["version"], envelope["kind"], envelope["body"]
+        version = envelope["version"]
+        kind = envelope["kind"]
+        body = envelope["body"]
     except (ValueError, TypeError, KeyError, RecursionError):
         raise _malformed() from None
     if type(version) is not int or not isinstance(kind, str):
@@ -173,7 +175,9 @@ class _Reader:
     """Gathers the descriptors that come with the bytes."""
 
     def __init__(self, peer: socket.socket, seconds: float | None, max_fds: int) -> None:
-        self.peer, self.seconds, self.max_fds = peer, seconds, max_fds
+        self.peer = peer
+        self.seconds = seconds
+        self.max_fds = max_fds
         self.started = time.monotonic()
         self.fds: list[int] = []
 

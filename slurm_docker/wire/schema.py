@@ -59,7 +59,7 @@ def encode(value: object) -> bytes:
 
 
 def dump(value: object) -> Any:
-    """As `load` takes it."""
+    """Returns it as lists, tables and scalars, which `load` takes."""
     return json.loads(encode(value))
 
 
@@ -91,7 +91,7 @@ def _choice(choices: tuple[str, ...], value: object, where: str) -> object:
 
 
 def _table(value: object, where: str) -> tuple[dict[str, object], str]:
-    """With the start of its keys' names."""
+    """Returns the table, and what goes before its keys' names in a message."""
     if not isinstance(value, dict):
         raise _wrong(where, value, "a table")
     return value, f"{where}." if where else ""
@@ -111,7 +111,8 @@ class _Loader:
             return _scalar(kind, value, where)
         if type(kind) is type:
             return value if kind is object else self._record(kind, value, where)
-        origin, parts = typing.get_origin(kind), typing.get_args(kind)
+        origin = typing.get_origin(kind)
+        parts = typing.get_args(kind)
         if origin in (types.UnionType, typing.Union):
             return None if value is None else self.any(parts[0], value, where)
         if origin is Literal:

@@ -93,7 +93,7 @@ class _Spare:
         self._held: collections.deque[tuple[socket.socket, float]] = collections.deque()
 
     def want(self) -> None:
-        """For a keeper, which asks again and again."""
+        """Keeps connections from now on. That pays for a keeper, which asks again and again."""
         self._is_wanted = True
         os.register_at_fork(after_in_child=self._held.clear)
 
