@@ -133,6 +133,12 @@ def stop_container(context: Context, request: op.StopContainer) -> None:
     container = context.job.find(request.name)
     container.record.is_restarting |= request.restarts
     signals.stop(context.job, container, request.signal, request.seconds, context.connection.progress)
+    # A detached one has no task that could fail for this.
+    if container.first.request.kept and container.has_unsaved_output:
+        raise SdockerError(
+            f"{container.name} has stopped, but its changes are not saved",
+            f"`sdocker logs {container.name}` says why; sdocker keeps trying until this job ends",
+        )
 
 
 def remove_container(context: Context, request: op.RemoveContainer) -> None:

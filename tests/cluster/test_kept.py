@@ -178,6 +178,18 @@ def test_a_store_that_cannot_be_written_loses_nothing(user):
     assert "can't save dev: can't write to the image store" in user.read("refusal")
 
 
+def test_stop_fails_if_a_detached_one_cannot_be_saved(user):
+    lines = user.job("""
+        sdocker run -qd --keep --name dev lab/busybox sleep 600 > /dev/null
+        sdocker exec dev touch /first; sdocker stop dev
+        sdocker start dev; sdocker exec dev touch /second
+        chmod 500 .store/layers; sdocker stop dev 2> refusal || echo $?
+        sdocker logs dev 2> log; chmod 700 .store/layers
+    """)
+    assert lines == ["dev", "dev", "1"] and "dev has stopped, but its changes are not saved" in user.read("refusal")
+    assert "can't write to the image store" in user.read("log")
+
+
 @contextlib.contextmanager
 def small_store(user, size):
     store = f"{user.directory}/.store"
