@@ -71,6 +71,11 @@ def _is_passing(container: Container) -> bool:
     return not (request.name or request.detach or request.only_creates)
 
 
+def _has_lost_image(container: Container) -> bool:
+    files = container.files
+    return files is not None and any(each.has_lost_server() for each in (files.lower, *files.data))
+
+
 class Job:
     def __init__(self, number: int, directory: str, namespaces: Namespaces, services: Services) -> None:
         self.number = number
@@ -243,6 +248,9 @@ class Job:
 
     def leave(self, container: Container, task: Task) -> bool:
         """Takes out a task that has ended. Returns whether the container has ended with it, and is to be `tidy`-ed."""
+        # A command may fail for want of its files before we have heard of their server's death.
+        if task.status and FILES_LOST not in task.notices and _has_lost_image(container):
+            task.notices.append(FILES_LOST)
         with self._changed:
             container.tasks = [each for each in container.tasks if each is not task]
             container.may_have_strays |= task.status is None

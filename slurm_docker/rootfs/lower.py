@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from ..common import forks, syscalls
+from ..common import forks, kernel, syscalls
 from ..common.errors import SdockerError
 from ..common.forks import Answer, doing
 from ..common.units import is_within
@@ -145,12 +145,21 @@ class Lower:
         self._on_death = on_death
         # The thread that waits for each server, by the server's pid.
         self._servers: dict[int, threading.Thread] = {}
+        # Those of the latest mount, also if they have ended.
+        self._server_pids: list[int] = []
         self._facts: dict[str, ImageFacts] = {}
         # An overlay needs two layers, and an image may have none.
         os.makedirs(f"{directory}/empty")
 
     def is_mounted(self) -> bool:
         return bool(self._servers)
+
+    def has_lost_server(self) -> bool:
+        """A process that ends loses its command line first, before its readers fail and before we can wait for it."""
+        try:
+            return not all(kernel.read(f"/proc/{pid}/cmdline") for pid in self._server_pids)
+        except OSError:
+            return True
 
     def stack(self) -> Stack:
         return Stack(self.directory, self.layers, bool(self.modes), self.is_in_place)
@@ -190,6 +199,7 @@ class Lower:
             for server in servers:
                 trees.append(server.answer())
             self._namespaces.in_worker(functools.partial(_attach, self.directory, trees), *trees, waiting=waiting)
+        self._server_pids = [server.pid for server in servers]
         self.layers = [*map(str, range(len(self.parts))), "empty"]
 
     def unpack(self, waiting: Callable[[], None]) -> None:
@@ -239,6 +249,7 @@ class Lower:
     def unmount(self) -> None:
         """Ends its servers, and waits for them."""
         self.layers = []
+        self._server_pids = []
         servers, self._servers = self._servers, {}
         for server, watcher in servers.items():
             with contextlib.suppress(ProcessLookupError):

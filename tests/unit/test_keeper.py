@@ -2,6 +2,7 @@
 
 import os
 import socket
+import subprocess
 import types
 
 import pytest
@@ -84,6 +85,22 @@ def test_the_status_is_the_first_failure_of_a_main_task(node):
         assert running.state == "running"
         node.end(*rank, status)
     assert (running.state, running.status) == ("exited", 3)
+
+
+@pytest.mark.parametrize("server", ["alive", "dead", "collected"])
+def test_a_command_that_fails_before_its_servers_death_is_heard_of_is_told_why(node, server):
+    running, task = node.start()
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0) as process:
+        process.stdin.write(b"up")
+        process.stdout.read(1)
+        running.files.lower._server_pids = [process.pid]
+        if server != "alive":
+            process.kill()
+            os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOWAIT)
+        if server == "collected":
+            process.wait()
+        node.end(running, task, status=135)
+    assert task.notices == ([] if server == "alive" else [jobs.FILES_LOST])
 
 
 def test_a_task_that_vanishes_counts_as_killed(node):
