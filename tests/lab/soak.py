@@ -24,6 +24,7 @@ CANCELLED = 0.4
 # A daemon that is killed can't show growth, so the last two rounds have no crashes.
 CRASHING_ROUNDS = ROUNDS - 2
 PROGRESS_JOBS = 50
+API_LOST = "error during connect|Cannot connect to the Docker daemon|error waiting for container"
 
 
 def _is_right(job, done):
@@ -38,10 +39,10 @@ def _fault_in_crash(job, done, killed):
         return ""
     if done.returncode == 0:
         return "it claims success"
-    if not re.search("sdocker: error: |Error response from daemon|error during connect", done.stderr):
+    if not re.search(f"sdocker: error: |Error response from daemon|{API_LOST}", done.stderr):
         return "it names no cause"
-    # Between two commands there is no task to tell.
-    if killed == [KEEPER] and not re.search("keeper|No such container", done.stderr):
+    # Between two commands there is no task to tell, and a client of the API sees only that its server has gone.
+    if killed == [KEEPER] and not re.search(f"keeper|No such container|{API_LOST}", done.stderr):
         return "it does not name the keeper"
     if job.kind.script and len(killed) == 1 and NEXT_RUN not in done.stderr:
         return "its next run failed too"
@@ -73,7 +74,10 @@ def _killed_keepers_files(user):
     found = []
     for node in NODES:
         user.out(f"srun --quiet --nodelist={node} sdocker run stored true", node)
-        found += [f"{node}: {path.name}" for path in nodes.path(node, f"/tmp/sdocker-{user.uid}").glob("[0-9]*")]
+        for top in ("tmp", "var/tmp", "dev/shm"):
+            paths = nodes.path(node, f"/{top}/sdocker-{user.uid}").glob("*")
+            # That is the one lock for all of a user's jobs.
+            found += [f"{node}:/{top}: {path.name}" for path in paths if path.name != "step"]
     return found
 
 
