@@ -8,7 +8,7 @@ import signal
 import socket
 import stat
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from ..common import forks, mountinfo, syscalls
 from ..common.errors import SdockerError
@@ -65,16 +65,32 @@ def _has_died(directory: str) -> bool:
     return False
 
 
-def _adopt_leftovers(top: str, directory: str) -> None:
-    """Moves what killed keepers have left into a new one's directory, which it empties."""
-    for name in os.listdir(top):
-        if f"{top}/{name}" != directory and _has_died(f"{top}/{name}"):
-            with contextlib.suppress(OSError):
-                os.rename(f"{top}/{name}", f"{directory}/{name}")
+def _dead_keepers(top: str) -> list[str]:
+    """Returns their directories, whose names start with a job's number. Direct mode has its own beside them."""
+    return [f"{top}/{name}" for name in os.listdir(top) if name[0].isdigit() and _has_died(f"{top}/{name}")]
+
+
+def _remove_dead_sockets() -> None:
     for path in (f"{addresses.own_directory()}/{name}" for name in os.listdir(addresses.own_directory())):
         with contextlib.suppress(FileNotFoundError):
             if stat.S_ISSOCK(os.lstat(path).st_mode) and not answers(path):
                 os.unlink(path)
+
+
+def _adopt_leftovers(top: str, directory: str) -> None:
+    """Moves what killed keepers have left into a new one's directory, which it empties."""
+    for path in _dead_keepers(top):
+        with contextlib.suppress(OSError):
+            os.rename(path, f"{directory}/{os.path.basename(path)}")
+    _remove_dead_sockets()
+
+
+def remove_leftovers(remove: Callable[[str], None]) -> None:
+    """For a site's keeper. Tasks start their own while sdockerd is down, and no later one may come to clear up."""
+    with contextlib.suppress(SdockerError, OSError), _alone():
+        for path in _dead_keepers(work_directory()):
+            remove(path)
+        _remove_dead_sockets()
 
 
 def answers(address: str) -> bool:

@@ -50,6 +50,13 @@ def _has_our_mounts(pid: int) -> bool:
     return False
 
 
+def _has_others_sockets() -> bool:
+    """Whether a keeper that sdockerd has not started is, or was, on this node."""
+    with contextlib.suppress(OSError):
+        return any(name[0].isdigit() for name in os.listdir(addresses.own_directory()))
+    return False
+
+
 class Keeper:
     def __init__(self, listener: socket.socket, job: Job, place: cgroups.Place, scope: str) -> None:
         self.job = job
@@ -245,6 +252,10 @@ def serve(
     # A site's keeper has its predecessor's directory, and any other has been given those of all that have died.
     job.has_lost_keeper = any(name == "log" or name.startswith(f"{place.job}-") for name in os.listdir(directory))
     job.storage.empty()
+    if is_sites and _has_others_sockets():
+        from . import own
+
+        own.remove_leftovers(job.storage.remove)
     os.dup2(os.open(f"{directory}/log", os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600), 2)
     # While we have one thread, and the first client is not yet waiting for it.
     job.storage.namespaces.worker.start()

@@ -133,6 +133,27 @@ def test_a_restarting_sdockerd_never_leads_to_direct_mode(docker):
     assert int(done.stdout) and "direct" not in done.stderr
 
 
+@pytest.mark.parametrize("is_back", [True, False])
+def test_the_next_start_sweeps_a_keeper_that_was_killed_while_sdockerd_was_down(docker, is_back):
+    docker.out("sdocker tag lab/busybox stored; SDOCKER_MODE=direct srun sdocker run lab/busybox true")
+    left = "ls /tmp/sdocker-$UID /var/tmp/sdocker-$UID"
+    driving.service("stop", "sdockerd")
+    try:
+        task = docker.start("srun sdocker run stored sh -c 'echo job $SLURM_JOB_ID.; sleep 600'")
+        job = task.expect(r"job (\d+)\.")[1]
+        docker.out(f"kill -KILL {KEEPER}")
+        task.finish()
+        before = docker.out(left).split()
+        if is_back:
+            driving.service("start", "sdockerd")
+        docker.out("srun sdocker run stored true")
+    finally:
+        driving.service("start", "sdockerd")
+    after = docker.out(left).split()
+    assert [sum(name.startswith(job) for name in names) for names in (before, after)] == [2, 0]
+    assert "calls" in after, "direct mode's directory has gone"
+
+
 def test_a_sites_keeper_leaves_with_the_first_step_only_if_nothing_is_lost(user):
     gone = 'while pgrep -f "^sdocker-keeper $SLURM_JOB_ID" > /dev/null; do sleep 0.1; done'
     later = "srun sdocker logs other 2> said; srun sdocker run lab/busybox echo again"

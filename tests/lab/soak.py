@@ -24,6 +24,8 @@ CANCELLED = 0.4
 # A daemon that is killed can't show growth, so the last two rounds have no crashes.
 CRASHING_ROUNDS = ROUNDS - 2
 PROGRESS_JOBS = 50
+# What a user has on a node for all of their jobs: the keepers' lock, and direct mode's directories.
+FOR_ALL_JOBS = ("step", "cache", "calls", "locks")
 API_LOST = "error during connect|Cannot connect to the Docker daemon|error waiting for container"
 
 
@@ -76,8 +78,7 @@ def _killed_keepers_files(user):
         user.out(f"srun --quiet --nodelist={node} sdocker run stored true", node)
         for top in ("tmp", "var/tmp", "dev/shm"):
             paths = nodes.path(node, f"/{top}/sdocker-{user.uid}").glob("*")
-            # That is the one lock for all of a user's jobs.
-            found += [f"{node}:/{top}: {path.name}" for path in paths if path.name != "step"]
+            found += [f"{node}:/{top}: {path.name}" for path in paths if path.name not in FOR_ALL_JOBS]
     return found
 
 
