@@ -178,6 +178,7 @@ class Soak:
     def _check_stores(self):
         finished = {job for job, outcome in self.outcomes.items() if outcome == "right"}
         compared = collections.Counter()
+        earlier_faults = len(self.faults)
         for user in self.users.values():
             with self._noting_faults():
                 counts, faults = soak_data.compare(user, self.jobs, finished)
@@ -187,7 +188,7 @@ class Soak:
         self.say(f"compared {dict(compared)}, written by {sum(bool(job.holder) for job in finished)} finished jobs")
         self._check_idle()
         # The stores are evidence.
-        if self.faults:
+        if len(self.faults) > earlier_faults:
             return
         for user in self.users.values():
             with self._noting_faults():
