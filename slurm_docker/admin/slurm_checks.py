@@ -19,13 +19,8 @@ CGROUP_PLUGINS = {
 }
 
 
-def _setting(key: str) -> str:
-    """Its last value in slurm.conf, or nothing."""
-    return "".join(conf.values("slurm.conf", key)[-1:])
-
-
 def _lacking_cgroup_plugins() -> list[str]:
-    set_to = {key: _setting(key) for key in CGROUP_PLUGINS}
+    set_to = {key: conf.value("slurm.conf", key) for key in CGROUP_PLUGINS}
     set_to["ProctrackType"] = set_to["ProctrackType"] or "cgroup"
     return [key for key in CGROUP_PLUGINS if "cgroup" not in set_to[key]]
 
@@ -62,7 +57,8 @@ def _plugstack_lines(path: str, depth: int = 0) -> Iterator[list[str]]:
 
 
 def _plugstack() -> list[list[str]]:
-    return [*_plugstack_lines(os.path.join(conf.directory() or "/", _setting("PlugStackConfig") or "plugstack.conf"))]
+    name = conf.value("slurm.conf", "PlugStackConfig") or "plugstack.conf"
+    return [*_plugstack_lines(os.path.join(conf.directory() or "/", name))]
 
 
 def _own_line() -> list[str]:

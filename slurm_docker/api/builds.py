@@ -6,14 +6,13 @@ import gzip
 import itertools
 import json
 import os
-import re
 import subprocess
 import tempfile
 from collections.abc import Iterator
 from typing import IO, Any
 
 from ..common import workers
-from ..common.errors import SdockerError
+from ..common.errors import SdockerError, last_reported
 from ..common.itself import SELF
 from ..images import logins
 from ..plan import references
@@ -22,7 +21,7 @@ from . import answers, http, image_work, images, node
 from .body import Fields
 from .http import Answer, BadRequest, Request, Routes, Unserved
 
-# By their parameters. Those of the first kind take a value, and may come several times.
+# The flag of `sdocker build` for each parameter. OPTIONS take a value, and may come several times.
 OPTIONS = {"t": "tag", "dockerfile": "file", "target": "target", "extrahosts": "add-host", "shmsize": "shm-size"}
 SWITCHES = {"nocache": "--no-cache", "pull": "--pull", "q": "--quiet"}
 UNSERVED = (
@@ -73,7 +72,9 @@ def _with_logins(request: Request) -> Iterator[dict[str, str]]:
     auths = {}
     for server, entry in images.decoded_header(request, "X-Registry-Config").items():
         if login := images.credentials(Fields(entry, "a login")):
-            auths[server] = {"auth": base64.b64encode(":".join(login[:2]).encode()).decode(), "identitytoken": login[2]}
+            username, password, token = login
+            pair = base64.b64encode(f"{username}:{password}".encode()).decode()
+            auths[server] = {"auth": pair, "identitytoken": token}
     if not auths:
         yield {**os.environ}
         return
@@ -87,17 +88,21 @@ def _with_logins(request: Request) -> Iterator[dict[str, str]]:
 def _lines(process: "subprocess.Popen[bytes]", is_quiet: bool) -> Iterator[bytes]:
     """Passes the output on, and raises the error that it ends with."""
     assert process.stdout
-    said = {"error": "the build failed", "hint": ""}
+    ours = ""
+    buildkits = ""
     for data in process.stdout:
         text = data.decode(errors="replace")
-        if found := re.match(r"sdocker: (error|hint): (.*)", text):
-            said[found[1]] = found[2]
-        elif found := re.match(r"ERROR: (.*)", text):
-            said["cause"] = found[1]
+        if text.startswith(("sdocker: error: ", "sdocker: hint: ")):
+            ours += text
+        elif text.startswith("ERROR: "):
+            buildkits = text.removeprefix("ERROR: ").rstrip("\n")
         if not (is_quiet or text.startswith(TAGGED)):
             yield http.json_line({"stream": text})
-    if process.wait():
-        raise SdockerError(said["cause"]) if "cause" in said else SdockerError(said["error"], said["hint"])
+    if not process.wait():
+        return
+    if buildkits:
+        raise SdockerError(buildkits)
+    raise last_reported(ours) or SdockerError("the build failed")
 
 
 def _build(request: Request, words: list[str], context: IO[bytes]) -> answers.Chunks:
@@ -112,8 +117,11 @@ def _build(request: Request, words: list[str], context: IO[bytes]) -> answers.Ch
                 process.terminate()
         image_id = id_file.read()
     yield http.json_line({"aux": {"ID": image_id}})
-    yield http.json_line({"stream": f"{image_id}\n" if request.flag("q") else f"Successfully built {image_id[7:19]}\n"})
-    for name in () if request.flag("q") else filter(None, request.query.get("t", ())):
+    if request.flag("q"):
+        yield http.json_line({"stream": f"{image_id}\n"})
+        return
+    yield http.json_line({"stream": f"Successfully built {image_id[7:19]}\n"})
+    for name in filter(None, request.query.get("t", ())):
         yield http.json_line({"stream": f"{TAGGED} {references.parse(name).short}\n"})
 
 

@@ -5,7 +5,7 @@ import os
 import signal
 from collections.abc import Iterator
 
-from ..common.errors import AlreadyRunning, Conflict, NotFound, SdockerError
+from ..common.errors import AlreadyRunning, Conflict, NotFound, SdockerError, last_reported
 from ..common.units import parse_signal
 from ..task import run
 from ..wire import operations as op
@@ -40,8 +40,8 @@ def start_again(container: op.ContainerInfo, settings: Settings) -> None:
     if status:
         with contextlib.suppress(NotFound):
             node.ask(op.WaitContainer(container.id))
-        message, _, hint = text.strip().removeprefix("sdocker: error: ").partition("\nsdocker: hint: ")
-        raise BadRequest(f"{CAUSES.get(status, 'the command did not start')}: {message}", hint)
+        error = last_reported(text) or SdockerError(text.strip())
+        raise BadRequest(f"{CAUSES.get(status, 'the command did not start')}: {error.message}", error.hint)
     if settings.process.tty and all(size := views.console_size(settings.process)):
         with contextlib.suppress(NotFound):
             node.ask(op.ResizeTerminal(container.id, *size))
@@ -167,12 +167,14 @@ def listing(request: Request) -> Answer:
         for name in filters.pop(key, []) + request.query.get(key, []):
             moment = node.find(name)[0].created
             found = [each for each in found if (each.created < moment if key == "before" else each.created > moment)]
-    return [views.summary(each) for each in found if views.matches(each, filters)][: limit if limit > 0 else None]
+    summaries = [views.summary(each) for each in found if views.matches(each, filters)]
+    return summaries[:limit] if limit > 0 else summaries
 
 
 @route("GET", "/containers/{name}/json")
 def inspect(_: Request, name: str) -> Answer:
-    found = views.inspection(container := node.find(name)[0])
+    container = node.find(name)[0]
+    found = views.inspection(container)
     if policy := restarts.policies.get(container.id):
         found["RestartCount"] = policy.count
     if restarts.is_due(container):

@@ -123,7 +123,8 @@ def _mounts(config: Fields, host: Fields, creatable: list[str]) -> Iterator[str]
     yield from (_mount(mount, creatable) for mount in mounts)
     yield from (f"--tmpfs={target}:{options}" for target, options in tmpfs.items())
     taken = [*tmpfs, *(mount.text("Target") for mount in mounts)]
-    taken += [text.split(":")[":" in text] for text in host.texts("Binds")]
+    # A bind is SOURCE:TARGET[:OPTIONS], or only TARGET.
+    taken += [text.split(":")[1] if ":" in text else text for text in host.texts("Binds")]
     for target in config.table("Volumes"):
         if clean_path(target) not in map(clean_path, taken):
             yield "--mount=" + _csv(["type=volume", f"target={target}"])
@@ -279,7 +280,9 @@ def _create(request: Request, read: Reader) -> str:
     if policy := restarts.asked(Fields(body).part("HostConfig")):
         restarts.watch(container, policy, containers.start_again)
     unset = {text for text in Fields(body).texts("Env") if "=" not in text} - spec.process.env.keys()
-    for variable in unset and unset.intersection(node.find(container)[0].plan.image.env):
+    if unset:
+        unset.intersection_update(node.find(container)[0].plan.image.env)
+    for variable in unset:
         tell(f"warning: Env can't unset the image's {variable}; write {variable}= to empty it")
     return container
 

@@ -31,6 +31,8 @@ MAX_IDLE = 10_000
 MAX_IDLE_BYTES = 64 * 2**20
 # As in Docker, what a command has left in the background may write for this long.
 LINGER_SECONDS = 2
+# After that, so many reads still empty the pipes, however slowly the client has been reading.
+LAST_READS = 32
 
 route = Routes()
 
@@ -96,7 +98,8 @@ def _size(rows: int, columns: int) -> tuple[int, int]:
 
 def _console_size(fields: Fields) -> tuple[int, int]:
     given = [checked(each, int, "ConsoleSize") for each in checked(fields.raw("ConsoleSize"), list, "ConsoleSize")]
-    return _size(*[*given, 0, 0][:2])
+    rows, columns, *_ = *given, 0, 0
+    return _size(rows, columns)
 
 
 @route("POST", "/containers/{name}/exec")
@@ -127,14 +130,18 @@ def _set_size(terminal: int, size: tuple[int, int]) -> None:
 
 def _open_stdio(one: Exec, streams: list[int], theirs: contextlib.ExitStack) -> tuple[list[int], dict[int, int]]:
     """Returns the command's stdio, and our end of each of its streams."""
+    ours = {}
     if one.spec.process.tty:
         # The shim relays between this terminal and one in the container, which does the echoing.
         master, slave = os.openpty()
         theirs.callback(os.close, slave)
         tty.setraw(slave)
         _set_size(master, one.size)
-        return [slave] * 3, {1: master} | ({0: os.dup(master)} if 0 in streams else {})
-    ends, ours = [stdio.NULL] * 3, {}
+        ours[1] = master
+        if 0 in streams:
+            ours[0] = os.dup(master)
+        return [slave] * 3, ours
+    ends = [stdio.NULL] * 3
     for stream in streams:
         reading, writing = os.pipe()
         ends[stream], ours[stream] = (reading, writing) if stream == 0 else (writing, reading)
@@ -181,9 +188,10 @@ def _follow(one: Exec, ends: dict[int, int], send: Callable[[bytes, int], None])
     poller, waiting, linger = select.poll(), {process, *streams}, float(LINGER_SECONDS)
     for fd in waiting:
         poller.register(fd, select.POLLIN)
-    # What is in a pipe at the end gets out however slowly the client reads.
-    grace = 32
-    while waiting and (linger > 0 or (grace := grace - 1)):
+    reads_left = LAST_READS
+    while waiting and reads_left:
+        if linger <= 0:
+            reads_left -= 1
         began, has_ended = time.monotonic(), one.status is not None
         ready = poller.poll(max(linger, 0) * 1000 if has_ended else None)
         for fd, _ in ready:

@@ -9,6 +9,7 @@ from typing import Any
 
 from ..common import units, workers
 from ..common.errors import Conflict, NotFound, SdockerError
+from ..common.filters import Filters, is_true, passes
 from ..images import configs, files, logins, node_images
 from ..images.library import UNNAMED, ImageInfo, Library
 from ..plan import references
@@ -20,7 +21,6 @@ from .body import Fields
 from .http import Answer, BadRequest, Forbidden, Request, Response, Routes, Stream, Unserved
 from .system import STORAGE_DRIVER
 
-Filters = Mapping[str, Sequence[str]]
 FILTERS = ("reference", "dangling", "label", "label!", "before", "since", "until")
 PRUNE_FILTERS = ("dangling", "label", "label!", "until")
 # Docker's `inspect` has these even if the image's config lacks them.
@@ -104,45 +104,34 @@ def _summary(known: Library, rows: Sequence[ImageInfo]) -> dict[str, Any]:
     }
 
 
-def _moment(key: str, text: str) -> float:
-    if key != "until":
-        return configs.created({"created": _describe(text)[0]["Created"]})
-    with answers.refusing(BadRequest):
-        return views.moment(text)
+def _created(name: str) -> float:
+    return configs.created({"created": _describe(name)[0]["Created"]})
 
 
-def _fits(image: Mapping[str, Any], rows: Sequence[ImageInfo], key: str, values: Sequence[str]) -> bool:
-    labels = image["Labels"] or {}
-    if key in ("label", "label!"):
-        present = {*labels, *(f"{name}={text}" for name, text in labels.items())}
-        return present.issuperset(values) == (key == "label")
-    if key == "reference":
-        return any(row.matches(pattern) for row in rows for pattern in values)
-    return _is_true(values) == all(row.repository == UNNAMED for row in rows)
+def _matches(image: Mapping[str, Any], rows: Sequence[ImageInfo], filters: Filters) -> bool:
+    """`rows` has one for each of the image's names."""
+    tests = {
+        "reference": lambda text: any(row.matches(text) for row in rows),
+        "dangling": lambda text: is_true("dangling", text) == all(row.repository == UNNAMED for row in rows),
+    }
+    return passes(filters, image["Labels"] or {}, tests)
 
 
-def _is_true(values: Sequence[str]) -> bool:
-    if {text.lower() for text in values} - {"true", "1", "false", "0"}:
-        raise BadRequest(f"invalid filter 'dangling={values[0][:40]}'", "write true or false")
-    return values[0].lower() in ("true", "1")
-
-
-def _matching(filters: Filters) -> list[tuple[dict[str, Any], list[ImageInfo]]]:
-    """Returns each image, the newest first, with a row for each of its names."""
+def summaries(filters: Filters) -> list[dict[str, Any]]:
+    """Returns the images that pass the filters, the newest first."""
     known = Library(quiet=True)
-    after = max((_moment("since", text) for text in filters.get("since", ())), default=-math.inf)
-    ends = [_moment(key, text) for key in ("before", "until") for text in filters.get(key, ())]
+    after = max(map(_created, filters.get("since", ())), default=-math.inf)
+    ends = [*map(_created, filters.get("before", ()))]
+    with answers.refusing(BadRequest):
+        ends += map(views.moment, filters.get("until", ()))
     by_id: dict[str, list[ImageInfo]] = {}
     for row in known.listing():
         if after < row.created < min(ends, default=math.inf):
             by_id.setdefault(row.id, []).append(row)
     others = {key: values for key, values in filters.items() if key not in ("since", "before", "until")}
     found = [(_summary(known, rows), rows) for rows in by_id.values()]
-    return [each for each in found if all(_fits(*each, key, values) for key, values in others.items())]
-
-
-def summaries(filters: Filters) -> list[dict[str, Any]]:
-    return [image for image, _ in _matching(filters)]
+    with answers.refusing(BadRequest):
+        return [image for image, rows in found if _matches(image, rows, others)]
 
 
 @route("GET", "/images/json")
@@ -164,7 +153,7 @@ def _describe(name: str) -> tuple[dict[str, Any], Sequence[dict[str, Any]]]:
 
 @route("GET", "/images/{name}/json")
 def inspect(_: Request, name: str) -> Answer:
-    described, _steps = _describe(name)
+    described = _describe(name)[0]
     rows = [row for row in Library(quiet=True).listing() if row.id == described["Id"]]
     usual = {"Parent": "", "DockerVersion": "", "VirtualSize": described["Size"], "Metadata": {}}
     described["Config"] = EMPTY_CONFIG | described["Config"]
@@ -247,7 +236,9 @@ def remove(request: Request, name: str) -> Answer:
 def prune(request: Request) -> Answer:
     """The store is also that of the user's other jobs, so images with a name go only when a label picks them."""
     filters = request.filters(PRUNE_FILTERS)
-    if _is_true(filters.pop("dangling", ["true"])):
+    with answers.refusing(BadRequest):
+        only_dangling = is_true("dangling", filters.pop("dangling", ["true"])[0])
+    if only_dangling:
         filters["dangling"] = ["true"]
     elif "label" not in filters:
         hint = "that is your store for all jobs; add a filter on a label, or remove the images by name"

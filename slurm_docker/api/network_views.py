@@ -1,10 +1,9 @@
 """Networks, and a container's networks and ports, in the fields of Docker's `inspect`."""
 
-import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from ..common.errors import SdockerError
+from ..common.filters import Filters, has_name, is_true, passes
 from ..wire.config import NETWORKS
 from ..wire.networks import NetworkInfo
 from ..wire.operations import ContainerInfo
@@ -23,28 +22,16 @@ def is_unused(network: NetworkInfo) -> bool:
     return network.name not in NETWORKS and not network.members
 
 
-def matches(network: NetworkInfo, filters: Mapping[str, Sequence[str]]) -> bool:
-    labels = {*network.labels, *(f"{key}={value}" for key, value in network.labels.items())}
-
-    def fits(key: str, value: str) -> bool:
-        if key == "name":
-            try:
-                return bool(re.search(value, network.name))
-            except re.error as error:
-                raise SdockerError(f"--filter name={value}: {error}", "it is a regular expression") from None
-        return {
-            "id": network.id.startswith(value),
-            "driver": value == driver(network),
-            "label": value in labels,
-            "label!": value not in labels,
-            "scope": value == "local",
-            "type": value == ("builtin" if network.name in NETWORKS else "custom"),
-            "dangling": (value in ("true", "1")) == is_unused(network),
-        }[key]
-
-    return all(
-        (all if key == "label" else any)(fits(key, value) for value in values) for key, values in filters.items()
-    )
+def matches(network: NetworkInfo, filters: Filters) -> bool:
+    tests: dict[str, Callable[[str], bool]] = {
+        "id": network.id.startswith,
+        "name": lambda text: has_name(text, network.name),
+        "driver": lambda text: text == driver(network),
+        "scope": lambda text: text == "local",
+        "type": lambda text: text == ("builtin" if network.name in NETWORKS else "custom"),
+        "dangling": lambda text: is_true("dangling", text) == is_unused(network),
+    }
+    return passes(filters, network.labels, tests)
 
 
 def inspection(network: NetworkInfo) -> dict[str, Any]:

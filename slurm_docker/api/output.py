@@ -8,12 +8,12 @@ import re
 import select
 import socket
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from ..common.errors import NotFound
+from ..common.filters import Filters, passes
 from ..common.frozen import replace
-from ..common.units import has_label
 from ..keeper.logs import SECOND, Line
 from ..wire import operations as op
 from ..wire import schema
@@ -96,9 +96,8 @@ def attach(request: Request, name: str) -> Answer:
 
 def _sample(name: str, before: Mapping[str, Any]) -> dict[str, Any]:
     (usage,) = node.ask(op.ReadStats((name,), ended_too=True))
-    plan, cpus = usage.container.plan, len(os.sched_getaffinity(0))
-    node_memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    # Clients divide the first by the second, and multiply that by the third.
+    cpus = len(os.sched_getaffinity(0))
+    # Clients show total_usage / system_cpu_usage * online_cpus.
     cpu = {
         "cpu_usage": {"total_usage": int(usage.cpu_seconds * SECOND)},
         "system_cpu_usage": time.monotonic_ns() * cpus,
@@ -111,7 +110,7 @@ def _sample(name: str, before: Mapping[str, Any]) -> dict[str, Any]:
         "preread": before.get("read", views.NEVER),
         "cpu_stats": cpu,
         "precpu_stats": before.get("cpu_stats", {"cpu_usage": {"total_usage": 0}}),
-        "memory_stats": {"usage": usage.memory, "limit": plan.memory_limit or plan.allocation.memory or node_memory},
+        "memory_stats": {"usage": usage.memory, "limit": views.memory_limit(usage.container)},
         "pids_stats": {"current": usage.threads},
         "blkio_stats": {},
         "networks": {},
@@ -140,20 +139,15 @@ def stats(request: Request, name: str) -> Answer:
     return _sample(first["id"], first)
 
 
-def is_wanted(event: op.Event, filters: Mapping[str, Sequence[str]]) -> bool:
-    def fits(key: str, value: str) -> bool:
-        return {
-            "type": value == "container",
-            "scope": value == "local",
-            "event": value in (event.action, event.action.partition(":")[0]),
-            "container": event.id.startswith(value) or value.removeprefix("/") == event.name,
-            "image": views.image_name(value) == views.image_name(event.image),
-            "label": has_label(event.labels, value),
-        }[key]
-
-    return all(
-        (all if key == "label" else any)(fits(key, value) for value in values) for key, values in filters.items()
-    )
+def _is_wanted(event: op.Event, filters: Filters) -> bool:
+    tests: dict[str, Callable[[str], bool]] = {
+        "type": lambda text: text == "container",
+        "scope": lambda text: text == "local",
+        "event": lambda text: text in (event.action, event.action.partition(":")[0]),
+        "container": lambda text: event.id.startswith(text) or text.removeprefix("/") == event.name,
+        "image": lambda text: views.image_name(text) == views.image_name(event.image),
+    }
+    return passes(filters, event.labels, tests)
 
 
 def _described(event: op.Event) -> dict[str, Any]:
@@ -180,7 +174,7 @@ def events(request: Request) -> Answer:
 
     def lines() -> Iterator[bytes]:
         for data in node.Watched(request.peer).download(wanted):
-            if is_wanted(event := schema.load(op.Event, json.loads(data)), filters):
+            if _is_wanted(event := schema.load(op.Event, json.loads(data)), filters):
                 yield json_line(_described(event))
 
     return Stream(lines())

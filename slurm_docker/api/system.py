@@ -106,5 +106,5 @@ def info(_: Request) -> Answer:
         "ContainersRunning": states.count("running"),
         "ContainersPaused": states.count("paused"),
         "ContainersStopped": states.count("created") + states.count("exited"),
-        "MemTotal": caller.allocation.memory or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"),
+        "MemTotal": caller.allocation.memory or caller.node_memory,
     }

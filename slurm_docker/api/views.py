@@ -4,17 +4,18 @@ import contextlib
 import datetime
 import json
 import os
-import re
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable
 from typing import Any
 
+from ..common import kernel
 from ..common.errors import SdockerError
-from ..common.units import has_label, parse_duration, since
+from ..common.filters import Filters, has_name, passes
+from ..common.units import parse_duration, since
 from ..plan import command, references, settings
 from ..wire.operations import ContainerInfo, Health
 from ..wire.run import Process, RunRequest
-from ..wire.values import Mount, Port
+from ..wire.values import Image, Mount, Port
 from . import network_views
 
 NEVER = "0001-01-01T00:00:00Z"
@@ -74,32 +75,28 @@ def moment(text: str) -> float:
     return time.time() - parse_duration(text, "the filter until") / settings.SECOND
 
 
-def matches(container: ContainerInfo, filters: Mapping[str, Sequence[str]]) -> bool:
-    labels, image = container.metadata.labels, container.plan.image
+def matches(container: ContainerInfo, filters: Filters) -> bool:
+    image = container.plan.image
+    tests: dict[str, Callable[[str], bool]] = {
+        "id": container.id.startswith,
+        "name": lambda text: has_name(text, container.name, f"/{container.name}"),
+        "until": lambda text: seconds(container.created) < moment(text),
+        "volume": lambda text: any(text in (mount.volume, mount.target) for mount in container.plan.mounts),
+        "network": lambda text: any(text in (link.endpoint.network, link.network_id) for link in container.links),
+        "status": lambda text: text == container.state,
+        "health": lambda text: text == (container.health.status if container.health else "none"),
+        "exited": lambda text: container.state == "exited" and text == str(container.status),
+        "ancestor": lambda text: _is_of_image(text, image),
+    }
+    return passes(filters, container.metadata.labels, tests)
 
-    def fits(key: str, value: str) -> bool:
-        if key == "name":
-            try:
-                return any(re.search(value, name) for name in (container.name, f"/{container.name}"))
-            except re.error as error:
-                raise SdockerError(f"--filter name={value}: {error}", "it is a regular expression") from None
-        if key == "until":
-            return seconds(container.created) < moment(value)
-        return {
-            "id": container.id.startswith(value),
-            "label": has_label(labels, value),
-            "label!": not has_label(labels, value),
-            "volume": any(value in (mount.volume, mount.target) for mount in container.plan.mounts),
-            "network": any(value in (link.endpoint.network, link.network_id) for link in container.links),
-            "status": value == container.state,
-            "health": value == (container.health.status if container.health else "none"),
-            "exited": container.state == "exited" and value == str(container.status),
-            "ancestor": image_name(value) == image_name(image.name) or (references.is_id(value) and value in image.id),
-        }[key]
 
-    return all(
-        (all if key == "label" else any)(fits(key, value) for value in values) for key, values in filters.items()
-    )
+def _is_of_image(name: str, image: Image) -> bool:
+    return image_name(name) == image_name(image.name) or (references.is_id(name) and name in image.id)
+
+
+def memory_limit(container: ContainerInfo) -> int:
+    return container.plan.memory_limit or container.plan.allocation.memory or kernel.node_memory()
 
 
 def _health(health: Health) -> dict[str, Any]:
@@ -172,7 +169,7 @@ def _config(container: ContainerInfo, request: RunRequest, process: Process) -> 
         "Healthcheck": settings.health_settings(check) or None,
         "Image": image_name(image.name),
         "Volumes": {path: {} for path in volumes} or None,
-        "WorkingDir": request.workdir or image.workdir if request.front_end == "docker" else plan.workdir,
+        "WorkingDir": (request.workdir or image.workdir) if request.front_end == "docker" else plan.workdir,
         "Entrypoint": (image.entrypoint if keeps_entrypoint else [*filter(None, [process.entrypoint])]) or None,
         "Labels": container.metadata.labels,
         "StopTimeout": container.metadata.stop_seconds,
@@ -184,10 +181,17 @@ def _config(container: ContainerInfo, request: RunRequest, process: Process) -> 
 
 
 def _mount(mount: Mount) -> dict[str, Any]:
-    fields = {"Type": mount.kind, "Source": mount.source, "Destination": mount.target, "RW": not mount.read_only}
-    fields["Mode"] = "ro" if mount.read_only else ""
-    fields["Propagation"] = "" if mount.kind != "bind" else "rslave" if mount.follows_host else "rprivate"
-    return fields | {"Name": mount.volume, "Driver": "local" if mount.volume else ""}
+    propagation = "rslave" if mount.follows_host else "rprivate"
+    return {
+        "Type": mount.kind,
+        "Source": mount.source,
+        "Destination": mount.target,
+        "RW": not mount.read_only,
+        "Mode": "ro" if mount.read_only else "",
+        "Propagation": propagation if mount.kind == "bind" else "",
+        "Name": mount.volume,
+        "Driver": "local" if mount.volume else "",
+    }
 
 
 def _mounts(container: ContainerInfo) -> list[dict[str, Any]]:

@@ -13,6 +13,8 @@ from ..common import delegation
 from ..common.errors import EXIT_FAILED, SdockerError, report
 
 APPTAINERS_NAMES = ("apptainer", "singularity")
+# The commands that have commands of their own.
+GROUPS = ("container", "image", "volume", "network", "system", "engine", "admin")
 
 
 def _called() -> str:
@@ -40,10 +42,8 @@ def dispatch(words: list[str]) -> None:
     if words[:1] == ["help"]:
         # Only the command's name, as `run IMAGE --help` would start a container.
         topic = [word for word in words if word != "help"]
-        words = [
-            *topic[: 2 if topic[:1] in (["container"], ["image"], ["admin"], ["system"], ["engine"]) else 1],
-            "--help",
-        ]
+        length = 2 if topic and topic[0] in GROUPS else 1
+        words = [*topic[:length], "--help"]
     # Every rank comes this way, and importing click would cost each of them more than the rest does.
     if words[:2] in (["container", "run"], ["container", "create"], ["container", "exec"]):
         words = words[1:]

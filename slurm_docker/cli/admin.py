@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from ..common.errors import SdockerError
+from ..common.units import aligned
 from ..slurm import conf
 from ..wire.values import Finding
 
@@ -102,8 +103,7 @@ def ps(ended_too: bool, as_json: bool) -> None:
         # All that a keeper says is its user's text, and must not steer an admin's terminal.
         texts = [f"{row.job}.{row.step}", row.user, row.name, row.state, row.image, ",".join(row.gpus) or "-"]
         table.append([ascii(text)[1:-1] for text in texts])
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    _print("  ".join(map(str.ljust, line, widths)).rstrip() for line in table)
+    click.echo(aligned(table, gap=2), nl=False)
 
 
 def _findings(tests_gpus: bool, tries_all_nodes: bool) -> Iterator[Finding]:

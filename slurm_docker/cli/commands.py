@@ -24,7 +24,6 @@ from .docker_commands import (
     lifecycle,
     logins,
     networks,
-    push,
     transfer,
     volumes,
 )
@@ -81,21 +80,24 @@ ON_CONTAINERS = [
     *(containers.stats, containers.port, transfer.copy, transfer.commit, transfer.export),
 ]
 ON_IMAGES = [images.pull, images.rmi, images.tag, images.history, build.build]
-ON_IMAGES += [transfer.load, transfer.save, push.push, transfer.import_files]
+ON_IMAGES += [transfer.load, transfer.save, images.push, transfer.import_files]
 container = Group(
     "container", [*ON_CONTAINERS, containers.inspect, containers.prune], help="The commands on containers."
 )
+container.commands["ls"] = containers.ps
 image = Group("image", [*ON_IMAGES, images.inspect, images.prune], help="The commands on images.")
-for group, listing, removing in ((container, containers.ps, containers.rm), (image, images.ls, images.rmi)):
-    group.commands.update(ls=listing, list=listing, rm=removing, remove=removing)
+image.commands.update(ls=images.ls, rm=images.rmi)
+volume = Group("volume", volumes.COMMANDS, help="Directories that containers mount by name, in any job.")
+network = Group("network", networks.COMMANDS, help="The networks of this job's containers on this node.")
+for group in (container, image, volume, network):
+    group.commands.update(list=group.commands["ls"], remove=group.commands["rm"])
 
 for command in (
     *ON_CONTAINERS,
     *ON_IMAGES,
-    Group("volume", volumes.COMMANDS, help="Directories that containers mount by name, in any job."),
-    Group("network", networks.COMMANDS, help="The networks of this job's containers on this node."),
     Group("system", [images.df], help="The space that your images take."),
-    *(container, image, images.ls, containers.save_container, logins.login, logins.logout),
+    *(container, image, volume, network),
+    *(images.ls, containers.save_container, logins.login, logins.logout),
     *(general.inspect, general.version, general.info, shell.as_docker, shell.as_apptainer, shell.api, shell.completion),
     _like_docker_run(
         "launch",
@@ -125,9 +127,8 @@ def gpus(as_json: bool) -> None:
     else:
         click.echo("INDEX  MINOR  PCI           UUID")
         for gpu in selection.gpus:
-            click.echo(
-                f"{'?' if gpu.slurm_index is None else gpu.slurm_index:<5}  {gpu.minor:<5}  {gpu.pci}  {gpu.uuid}"
-            )
+            index = "?" if gpu.slurm_index is None else gpu.slurm_index
+            click.echo(f"{index:<5}  {gpu.minor:<5}  {gpu.pci}  {gpu.uuid}")
 
 
 @sdocker.command(context_settings={"allow_interspersed_args": False})
@@ -175,7 +176,6 @@ def main(words: Sequence[str]) -> None:
         sys.exit(1)
     except click.ClickException as error:
         context = getattr(error, "ctx", None)
-        raise SdockerError(
-            " ".join(error.format_message().split()), f"see `{context.command_path if context else 'sdocker'} --help`"
-        ) from None
+        called = context.command_path if context else "sdocker"
+        raise SdockerError(" ".join(error.format_message().split()), f"see `{called} --help`") from None
     sys.exit(status if isinstance(status, int) else 0)

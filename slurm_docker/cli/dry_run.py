@@ -109,8 +109,15 @@ def _describe(run: ContainerSpec, plan: Description, mode: str, host: Mapping[st
     }
 
 
+def _root_line(plan: Mapping[str, Any]) -> str:
+    if plan["read_only"]:
+        return "read-only"
+    return "writable until the container is removed" if plan["mode"] == "site" else "as the image's modes allow"
+
+
 def _lines(plan: dict[str, Any]) -> list[tuple[str, str]]:
     user, shown = plan["user"], plan["appears_as"]
+    store = plan["store"]
     return [
         ("mode", f"{plan['mode']}, in step {plan['job']}.{plan['step']}"),
         ("image", f"{plan['image']['name']} ({(plan['image']['id'] or 'not pulled yet')[:19]})"),
@@ -125,15 +132,8 @@ def _lines(plan: dict[str, Any]) -> list[tuple[str, str]]:
         ("memory", show_size(plan["memory"]) if plan["memory"] else "no limit"),
         ("/dev/shm", show_size(plan["shm_size"]) if plan["shm_size"] else "the task's"),
         ("sharing", f"network {plan['network']}, ipc {plan['ipc']}, pid {plan['pid']}"),
-        (
-            "root",
-            "read-only"
-            if plan["read_only"]
-            else "writable until the container is removed"
-            if plan["mode"] == "site"
-            else "as the image's modes allow",
-        ),
-        *(("store", store["path"] + _note(store["origin"])) for store in filter(None, [plan["store"]])),
+        ("root", _root_line(plan)),
+        *([("store", store["path"] + _note(store["origin"]))] if store else []),
         *(("mount", _mount_line(mount)) for mount in plan["mounts"]),
         *(("ulimit", f"{name}={soft}:{hard}") for name, (soft, hard) in plan["ulimits"].items()),
         *(("env", f"{name}={plan['env'][name]}{_note(origin)}") for name, origin in plan["env_origins"].items()),

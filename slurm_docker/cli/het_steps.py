@@ -32,7 +32,10 @@ def _readings(env: Mapping[str, str]) -> int:
     """How many times Slurm had read options when it had read those of this task's group."""
     group, parts = _own_group(env), env[PARTS].split(":")
     with contextlib.suppress(ValueError):
-        groups = [each for index, text in enumerate(parts) for each in sorted(parse_ranges(text)) or [index]]
+        groups: list[int] = []
+        for index, text in enumerate(parts):
+            # A part without --het-group is the group of its position.
+            groups += sorted(parse_ranges(text)) or [index]
         return groups.index(-1 if group is None else group) + 1
     raise SdockerError(
         "can't tell which part of the heterogeneous step this task belongs to",

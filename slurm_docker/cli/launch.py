@@ -1,7 +1,6 @@
 """`sdocker launch`: a launcher runs in the image, and its `ssh` starts containers on the job's other nodes."""
 
 import functools
-import os
 import re
 import shlex
 from collections.abc import Mapping, Sequence
@@ -77,8 +76,7 @@ def _move_into_the_job(first: launcher.Host, words: Sequence[str], host: Mapping
     """salloc's shell may be on a login node."""
     srun, env = launcher.on_node(first, host)
     env[JOB_LAYOUT] = host["SLURM_TASKS_PER_NODE"]
-    signals.restore()
-    os.execvpe(srun[0], [*srun, *SELF, "launch", *words], env)
+    signals.execute([*srun, *SELF, "launch", *words], env, "put Slurm's commands on your PATH")
 
 
 def _launcher(options: Options, arguments: Sequence[str], words: Sequence[str], host: dict[str, str]) -> ContainerSpec:
@@ -94,7 +92,9 @@ def _launcher(options: Options, arguments: Sequence[str], words: Sequence[str], 
         raise SdockerError(
             f"`sdocker launch` was started {own.size} times", "leave srun out: it starts the tasks itself"
         )
-    job = host | ({"SLURM_TASKS_PER_NODE": host[JOB_LAYOUT]} if JOB_LAYOUT in host else {})
+    job = {**host}
+    if JOB_LAYOUT in host:
+        job["SLURM_TASKS_PER_NODE"] = host[JOB_LAYOUT]
     hosts = launcher.hosts(job, int(slots), workers)
     wanted = _common(options, arguments, host)
     worker_words = _worker_words(options, arguments[0])

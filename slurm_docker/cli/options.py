@@ -80,7 +80,8 @@ def _refuse(notes: Mapping[str, str]) -> None:
     if len(notes) > 1:
         hints = "\nhint: ".join(f"{name}: {note}" for name, note in notes.items())
         raise SdockerError(f"{', '.join(notes)} are not supported", hints)
-    for name, note in notes.items():
+    if notes:
+        ((name, note),) = notes.items()
         raise SdockerError(f"{name} is not supported", note)
 
 

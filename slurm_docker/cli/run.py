@@ -10,6 +10,7 @@ from ..common.frozen import replace
 from ..common.units import check_platform, parse_signal, parse_size
 from ..devices import observe
 from ..images import files
+from ..plan import requirements
 from ..plan.front_ends import DEFAULTS
 from ..plan.model import SLURM_COMMANDS
 from ..rootfs import sources
@@ -77,7 +78,7 @@ def _metadata(options: Options, arguments: Sequence[str], network: str) -> Metad
     labels: dict[str, str] = {}
     for path in options.all("--label-file"):
         labels |= values.env_file(path, {}, "--label-file")
-    labels |= {text.partition("=")[0]: text.partition("=")[2] for text in options.all("--label")}
+    labels |= dict(text.partition("=")[::2] for text in options.all("--label"))
     if not re.fullmatch(r"-?[0-9]{1,9}", seconds := options.last("--stop-timeout", "10")):
         raise SdockerError(f"--stop-timeout {seconds}: not a number of seconds", "write 30, or -1 to wait for good")
     stop_signal = options.last("--stop-signal")
@@ -118,12 +119,15 @@ def _withheld(options: Options) -> tuple[int, ...]:
         raise SdockerError(f"--attach {unknown.pop()}: there is no such stream", "write stdin, stdout or stderr")
     if attached and options.on("--detach"):
         raise SdockerError("--attach can't go with --detach", "leave one out")
+    if not attached:
+        return ()
     if options.on("--interactive"):
-        attached += ["stdin"] if attached else []
-    return tuple(number for number, name in enumerate(STREAMS) if attached and name not in attached)
+        attached.append("stdin")
+    return tuple(number for number, name in enumerate(STREAMS) if name not in attached)
 
 
 def _process(options: Options, arguments: Sequence[str], env: dict[str, str], volumes: Sequence[Mount]) -> Process:
+    ulimits = dict(map(values.ulimit, options.all("--ulimit")))
     return Process(
         arguments=tuple(arguments[1:]),
         entrypoint=options.last("--entrypoint") if "--entrypoint" in options else None,
@@ -131,9 +135,7 @@ def _process(options: Options, arguments: Sequence[str], env: dict[str, str], vo
         tty=options.on("--tty"),
         open_stdin=options.on("--interactive"),
         stdin_once=options.on("--interactive") and not options.on("--detach"),
-        ulimits=tuple(
-            (number, *limits) for number, limits in dict(map(values.ulimit, options.all("--ulimit"))).items()
-        ),
+        ulimits=tuple((number, *limits) for number, limits in ulimits.items()),
         cpuset=resource_flags.cpuset(options.last("--cpuset-cpus")),
         creatable=tuple(mount.source for mount in volumes),
     )
@@ -174,7 +176,7 @@ def build(
     request = RunRequest(
         image=image.name,
         is_squashfs=image.is_squashfs,
-        requirements=values.driver_requirements({**host, **env}),
+        requirements=requirements.among({**host, **env}),
         task=task,
         pull=_choice(options, "--pull", PULLS, "missing"),
         quiet=options.on("--quiet"),
@@ -247,7 +249,9 @@ def carry_out(wanted: run.ContainerSpec, options: Options, host: Mapping[str, st
     elif wanted.withheld == (1, 2):
         from ..task import attachment
 
-        print(container := run.start(replace(wanted, request=replace(wanted.request, detach=True)), host), flush=True)
+        # With only stdin attached, Docker prints the ID and feeds a detached container.
+        container = run.start(replace(wanted, request=replace(wanted.request, detach=True)), host)
+        print(container, flush=True)
         attachment.feed(container)
     else:
         print(run.start(wanted, host))

@@ -66,12 +66,7 @@ def _execute(argv: Sequence[str], variables: Mapping[str, str]) -> NoReturn:
     env = observe.environment()
     if "DOCKER_HOST" in variables:
         env = {name: value for name, value in env.items() if name not in access.OVERRIDING}
-    signals.restore()
-    try:
-        os.execvpe(argv[0], [*argv], env | {**variables})
-    except OSError as error:
-        hint = "name a command of the node's, or a directory with a slash in it"
-        raise SdockerError(f"can't execute {argv[0]}: {error.strerror}", hint) from None
+    signals.execute(argv, {**env, **variables}, "name a command of the node's, or a directory with a slash in it")
 
 
 def _is_directory(words: Sequence[str]) -> bool:

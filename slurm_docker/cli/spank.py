@@ -15,6 +15,7 @@ from ..devices import observe
 from ..images import files
 from ..keeper.client import needs_keeper
 from ..mpi import ranks
+from ..plan import requirements
 from ..plan.command import Command
 from ..plan.gpus import split_names
 from ..plan.model import SLURM_COMMANDS
@@ -52,7 +53,8 @@ class Settings:
         return f"--{self.prefix}-{key.lower().replace('_', '-')}"
 
     def text(self, key: str) -> str:
-        return next(filter(None, (self.env.get(start + key) for start in (PASSED, *self.forms))), "")
+        values = (self.env.get(start + key) for start in (PASSED, *self.forms))
+        return next(filter(None, values), "")
 
     def switch(self, key: str, default: bool = False) -> bool:
         if f"{PASSED}NO_{key}" in self.env:
@@ -178,7 +180,8 @@ def _requested_mounts(settings: Settings, here: str) -> tuple[list[Mount], tuple
         if found := mount(text, here, settings.option("MOUNTS")):
             mounts.append(found)
         else:
-            unmounts.append(target := clean_path(os.path.join(here, text.split(":")[1])))
+            target = clean_path(os.path.join(here, text.split(":")[1]))
+            unmounts.append(target)
             mounts = _without(mounts, target)
     # Of two for one target the first holds, and that must be the user's.
     return sorted(mounts, key=lambda each: each.origin != "user"), tuple(unmounts)
@@ -231,14 +234,16 @@ def build(argv: Sequence[str], host: Mapping[str, str]) -> run.ContainerSpec:
     text, local = image_name(settings.text("IMAGE"))
     image = files.resolve(text)
     name, reuse = name_and_mode(settings.text("NAME"), settings.option("NAME"))
-    (writable, read_only), save, unshared = settings.access(), settings.text("SAVE"), settings.unshared()
+    writable, read_only = settings.access()
+    save = settings.text("SAVE")
+    unshared = settings.unshared()
     mounts, unmounts = _requested_mounts(settings, task.directory)
     mounts += _own_mounts(argv[0], read_only)
     request = RunRequest(
         front_end="spank",
         image=image.name,
         is_squashfs=image.is_squashfs,
-        requirements=values.driver_requirements(host),
+        requirements=requirements.among(host),
         task=task,
         pull="never" if local else "missing",
         mounts=(*filter(mount_syntax.has_effect, mounts), *ranks.mounts(host)),
@@ -275,11 +280,8 @@ def _run_outside(settings: Settings, argv: Sequence[str]) -> NoReturn:
     for key in (name.removeprefix(PASSED) for name in settings.env if name.startswith(PASSED)):
         if key not in het_steps.OTHER_KEYS and not key.startswith("NO_"):
             tell(f"warning: ignoring {settings.option(key)} without {settings.option('IMAGE')}")
-    signals.restore()
-    try:
-        os.execvpe(argv[0], [*argv], {name: value for name, value in settings.env.items() if PASSED not in name})
-    except OSError as error:
-        raise SdockerError(f"can't execute {argv[0]}: {error.strerror}", "this part runs on the node itself") from None
+    env = {name: value for name, value in settings.env.items() if PASSED not in name}
+    signals.execute(argv, env, "this part runs on the node itself")
 
 
 def _absolute(text: str, here: str) -> str:
@@ -290,8 +292,10 @@ def _absolute(text: str, here: str) -> str:
 def _for_later_steps(host: Mapping[str, str], here: str) -> dict[str, str]:
     """Slurm hands a job's options on to each srun, which may be started in another directory."""
     handed_on = re.compile(r"SLURM_SDOCKER_MOUNTS|SLURM_SPANK_.*_sdocker_\w+_(mounts|image)")
-    names = () if {*",:"} & {*here} else filter(handed_on.fullmatch, host)
-    return {**host, **{name: _absolute(host[name], here) for name in names}}
+    if "," in here or ":" in here:
+        # A list of mounts can't hold such a path.
+        return {**host}
+    return {name: _absolute(value, here) if handed_on.fullmatch(name) else value for name, value in host.items()}
 
 
 def own_command(words: Sequence[str], host: Mapping[str, str]) -> list[str]:
@@ -305,7 +309,8 @@ def own_command(words: Sequence[str], host: Mapping[str, str]) -> list[str]:
 
 def start(words: Sequence[str]) -> None:
     given = observe.environment()
-    settings = Settings(host := het_steps.with_own_options(given))
+    host = het_steps.with_own_options(given)
+    settings = Settings(host)
     argv = own_command(words, host)
     if argv and het_steps.PARTS in given and not (settings.text("IMAGE") or settings.text("NAME")):
         _run_outside(settings, argv)

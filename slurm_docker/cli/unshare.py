@@ -18,8 +18,4 @@ def run(argv: Sequence[str]) -> NoReturn:
     inner = namespaces.inner(namespaces.maps(0, 0))
     namespaces.worker.end()
     syscalls.enter_namespace(inner, syscalls.USER_NAMESPACE)
-    signals.restore()
-    try:
-        os.execvp(argv[0], [*argv])
-    except OSError as error:
-        raise SdockerError(f"can't execute {argv[0]}: {error.strerror}", "name a command of the node's") from None
+    signals.execute(argv, os.environ, "name a command of the node's")

@@ -86,6 +86,7 @@ def ulimit(text: str) -> tuple[int, tuple[int, int]]:
     number = LIMITS.index(match[1])
     soft, hard = (int(value.replace("unlimited", "-1")) for value in (match[2], match[3] or match[2]))
     allowed = resource.getrlimit(number)[1]
+    # Modulo 2**64, the -1 of "unlimited" is the largest, as it is to the kernel.
     if soft % 2**64 > hard % 2**64:
         raise SdockerError(f"--ulimit {text}: the soft limit is above the hard one", "write the soft one first")
     if hard % 2**64 > allowed % 2**64:
@@ -115,7 +116,9 @@ def variable(text: str, host: Mapping[str, str], what: str = "-e") -> dict[str, 
     name, equals, value = text.partition("=")
     if not name:
         raise SdockerError(f"{what}: {text!r} has no name", "write NAME=VALUE, or NAME to pass on the task's")
-    return {name: value} if equals else {name: host[name]} if name in host else {}
+    if equals:
+        return {name: value}
+    return {name: host[name]} if name in host else {}
 
 
 def env_file(path: str, host: Mapping[str, str], flag: str = "--env-file") -> dict[str, str]:
@@ -141,7 +144,9 @@ def parse_env_file(data: bytes, host: Mapping[str, str], path: str) -> dict[str,
         line = line.lstrip()
         if not line or line.startswith("#"):
             continue
-        name = line.partition("=")[0] if "=" in line else (line := line.rstrip())
+        if "=" not in line:
+            line = line.rstrip()
+        name = line.partition("=")[0]
         if "\0" in line:
             raise SdockerError(f"{path}, line {number}: has a NUL character", "save the file as UTF-8")
         if re.search(r"\s", name):
@@ -150,12 +155,6 @@ def parse_env_file(data: bytes, host: Mapping[str, str], path: str) -> dict[str,
             )
         env |= variable(as_os_text(line), host, f"{path}, line {number}")
     return env
-
-
-def driver_requirements(env: Mapping[str, str]) -> dict[str, str]:
-    return {
-        name: value for name, value in env.items() if name.startswith(("NVIDIA_REQUIRE_", "NVIDIA_DISABLE_REQUIRE"))
-    }
 
 
 def health_check(options: Options) -> HealthCheck:

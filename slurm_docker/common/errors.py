@@ -38,6 +38,10 @@ class AlreadyRunning(SdockerError):
     """A container was to be started, and runs."""
 
 
+class NeedsAdmin(SdockerError):
+    """The node lacks something that only an admin can provide."""
+
+
 class NoNamespaces(SdockerError):
     """The node allows this user no user namespace."""
 
@@ -84,6 +88,15 @@ def tell(text: str) -> None:
 
 def report(error: SdockerError) -> None:
     tell(f"error: {error.message}" + (f"\nhint: {error.hint}" if error.hint else ""))
+
+
+def last_reported(output: str) -> SdockerError | None:
+    """Returns the last error that another of sdocker's processes has written to this output, as `report` does."""
+    _, mark, text = output.rpartition("sdocker: error: ")
+    if not mark:
+        return None
+    message, _, hint = text.strip().partition("\nsdocker: hint: ")
+    return SdockerError(message, hint)
 
 
 def suggest(word: str, known: list[str], otherwise: str) -> str:

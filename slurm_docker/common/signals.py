@@ -1,6 +1,11 @@
 """The signals that Python ignores for itself. A program that takes its place must get them as the task had them."""
 
+import os
 import signal
+from collections.abc import Mapping, Sequence
+from typing import NoReturn
+
+from .errors import SdockerError
 
 OVERWRITTEN = (signal.SIGPIPE, signal.SIGXFSZ)
 _ignored_by_task: set[int] = set()
@@ -14,3 +19,12 @@ def remember(digits: str) -> None:
 def restore() -> None:
     for number in OVERWRITTEN:
         signal.signal(number, signal.SIG_IGN if number in _ignored_by_task else signal.SIG_DFL)
+
+
+def execute(argv: Sequence[str], env: Mapping[str, str], hint: str) -> NoReturn:
+    """Has a program of the node's take this process's place."""
+    restore()
+    try:
+        os.execvpe(argv[0], [*argv], env)
+    except OSError as error:
+        raise SdockerError(f"can't execute {argv[0]}: {error.strerror}", hint) from None

@@ -5,7 +5,7 @@ import posixpath
 import re
 import signal
 import time
-from collections.abc import Mapping
+from collections.abc import Sequence
 
 from .errors import SdockerError
 
@@ -59,10 +59,10 @@ def is_within(path: str, *directories: str) -> bool:
     return path in directories or path.startswith(tuple([directory.rstrip("/") + "/" for directory in directories]))
 
 
-def has_label(labels: Mapping[str, str], text: str) -> bool:
-    """`text` is a filter's value: KEY, or KEY=VALUE."""
-    key, equals, value = text.partition("=")
-    return key in labels and (not equals or labels[key] == value)
+def aligned(rows: Sequence[Sequence[str]], gap: int, least_width: int = 0) -> str:
+    """Returns the rows as lines, with at least `gap` spaces between columns."""
+    widths = [max(least_width, *(len(cell) + gap for cell in column)) for column in zip(*rows, strict=False)]
+    return "".join("".join(map(str.ljust, row[:-1], widths)) + f"{row[-1]}\n" for row in rows)
 
 
 def as_os_text(text: str) -> str:

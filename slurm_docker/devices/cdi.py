@@ -144,10 +144,8 @@ class Specs(NamedTuple):
         for directory in self.directories:
             with contextlib.suppress(*MALFORMED):
                 for spec, entry in [(each, entry) for each in _specs(directory, kind) for entry in each["devices"]]:
-                    name, parts = (
-                        f"{kind}={entry['name']}",
-                        [part.get("containerEdits") or {} for part in (spec, entry)],
-                    )
+                    name = f"{kind}={entry['name']}"
+                    parts = [part.get("containerEdits") or {} for part in (spec, entry)]
                     found.pop(name, None)
                     with contextlib.suppress(Unusable, ValueError):
                         common, own = (_live_nodes(part, self.for_docker) for part in parts)

@@ -33,7 +33,7 @@ def _portable(path: str, keep: Callable[[str], str]) -> str:
 def loader_files(graphics: bool, keep: Callable[[str], str]) -> tuple[tuple[str, str], ...]:
     """Each as its path here and inside. `keep` stores a text, and returns its path."""
     files = {OPENCL: os.path.realpath(OPENCL)} if os.path.isfile(OPENCL) else {}
-    for place in PLACES * graphics:
+    for place in PLACES if graphics else ():
         for path in sorted(found for pattern in PATTERNS for found in glob.glob(f"{place}/{pattern}")):
             if os.path.isfile(path) and "i686" not in path:
                 files[f"/usr/share{path.removeprefix(place)}"] = _portable(path, keep)

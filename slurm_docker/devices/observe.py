@@ -69,7 +69,8 @@ def _launch(env: Mapping[str, str], argv: Sequence[str]) -> tuple[str, str]:
         return "", ""
     # Hydra names no launch, but its ranks on a node have one parent.
     parent = speaks_for.parent if (speaks_for := delegation.task.get()) else os.getppid()
-    return f"{own.launch or parent}:{zlib.crc32(os.fsencode(chr(0).join(argv))):x}", own.rank
+    command = zlib.crc32(os.fsencode("\0".join(argv)))
+    return f"{own.launch or parent}:{command:x}", own.rank
 
 
 def _numbered(directory: str, start: str) -> list[str]:

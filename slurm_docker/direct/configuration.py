@@ -46,7 +46,8 @@ def _device_requests(plan: Plan) -> list[dict[str, Any]]:
     names += [device.name for device in plan.devices if device.by_cdi]
     requests: list[dict[str, Any]] = [{"Driver": "cdi", "DeviceIDs": names}] if names else []
     if plan.driver.route == "hook":
-        capabilities = ["gpu", *filter("ngx".__ne__, plan.engine_env["NVIDIA_DRIVER_CAPABILITIES"].split(","))]
+        asked = plan.engine_env["NVIDIA_DRIVER_CAPABILITIES"].split(",")
+        capabilities = ["gpu", *(name for name in asked if name != "ngx")]
         requests.append({"Driver": "nvidia", "DeviceIDs": uuids, "Capabilities": [capabilities]})
     return requests
 

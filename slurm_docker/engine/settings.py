@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from ..common.errors import SdockerError
+from ..common.errors import NeedsAdmin
 from ..wire.operations import EngineGpus, EnginePlaces
 from ..wire.store import Places
 
@@ -43,7 +43,7 @@ def routed(table: str) -> list[Network]:
 def networks(subnet: str, taken: Sequence[Network]) -> Networks:
     free = (part for part in Network(subnet).subnets(new_prefix=18) if not any(map(part.overlaps, taken)))
     if (part := next(free, None)) is None:
-        raise SdockerError(f"this node has routes into all of {subnet}", "for an admin: set another engine.subnet")
+        raise NeedsAdmin(f"this node has routes into all of {subnet}", "for an admin: set another engine.subnet")
     own, pool = part.subnets()
     outside, bridge = own.subnets()
     return Networks(next(outside.subnets(new_prefix=24)), bridge, pool)

@@ -26,7 +26,7 @@ def _has(top: str, name: str) -> bool:
 
 
 class ContainerFiles:
-    """They stay until this process ends or calls `close`, and with `pauses` the container stands still until then."""
+    """Holds a container's files open until `close` or this process's end. With `pauses` it stands still meanwhile."""
 
     def __init__(self, container: str, purpose: Literal["copy", "read", "save"], pauses: bool = False) -> None:
         self.container = container
@@ -95,7 +95,10 @@ class ContainerFiles:
         image, found = f"/proc/self/fd/{self._image}", {}
         for path in {each for leaf in leaves for each in itertools.accumulate(leaf.split("/"), posixpath.join)}:
             is_known = os.path.lexists(f"{image}/{path}")
-            found[path] = "D" if listed[path] == op.DELETED else "C" if is_known else "A"
+            if listed[path] == op.DELETED:
+                found[path] = "D"
+            else:
+                found[path] = "C" if is_known else "A"
             if listed[path] == op.REPLACED and is_known and not os.path.islink(f"{image}/{path}"):
                 with contextlib.suppress(NotADirectoryError):
                     hidden = {f"{path}/{name}" for name in os.listdir(f"{image}/{path}")}

@@ -1,14 +1,13 @@
 """Volumes: directories in the user's store that containers mount by name. All of this works outside a job too."""
 
 import os
-import re
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from ..common.errors import NotFound, SdockerError
+from ..common.errors import NotFound
+from ..common.filters import Filters, has_label, has_name, is_true, passes
 from ..common.frozen import replace
-from ..common.units import has_label
 from ..plan.mounts import check_volume_name
 from ..wire import config
 from ..wire.files import Unreadable
@@ -20,7 +19,6 @@ from .index import Store, Stores
 DATA = "_data"
 # Docker's label for a volume that was given no name.
 ANONYMOUS = "com.docker.volume.anonymous"
-Filters = Mapping[str, Sequence[str]]
 FILTERS = ("name", "label", "driver", "dangling")
 PRUNE_FILTERS = ("label", "label!", "all")
 
@@ -100,24 +98,17 @@ def _users(store: Store, directory: str) -> list[str]:
     return found
 
 
-def _is_true(key: str, text: str) -> bool:
-    if text not in ("true", "1", "false", "0"):
-        raise SdockerError(f"--filter {key}={text}: neither true nor false", f"write {key}=true")
-    return text in ("true", "1")
-
-
-def _fits(store: Store, volume: Mapping[str, Any], key: str, values: Sequence[str]) -> bool:
-    if key in ("label", "label!"):
-        return all(has_label(volume["Labels"] or {}, text) for text in values) == (key == "label")
-    if key == "driver":
-        return "local" in values
-    if key == "dangling":
+def _matches(store: Store, volume: Mapping[str, Any], filters: Filters) -> bool:
+    def is_dangling(text: str) -> bool:
         is_unused = not _users(store, os.path.dirname(volume["Mountpoint"]))
-        return any(_is_true(key, text) == is_unused for text in values)
-    try:
-        return any(re.search(text, volume["Name"]) for text in values)
-    except re.error as error:
-        raise SdockerError(f"--filter name: {error}", "it is a regular expression") from None
+        return is_true("dangling", text) == is_unused
+
+    tests: dict[str, Callable[[str], bool]] = {
+        "driver": lambda text: text == "local",
+        "dangling": is_dangling,
+        "name": lambda text: has_name(text, volume["Name"]),
+    }
+    return passes(filters, volume["Labels"] or {}, tests)
 
 
 def listing(store: Store, filters: Filters) -> list[dict[str, Any]]:
@@ -128,7 +119,7 @@ def listing(store: Store, filters: Filters) -> list[dict[str, Any]]:
             volume = _described(directory, lasting.read(Volume, directory, ""))
         except Unreadable:
             volume = _described(directory, Volume("", 0, {}))
-        if all(_fits(store, volume, key, values) for key, values in filters.items()):
+        if _matches(store, volume, filters):
             found.append(volume)
     return found
 
@@ -149,7 +140,7 @@ def _size(directory: str) -> int:
 
 def prune(store: Store, filters: Filters) -> tuple[list[str], int]:
     """Removes the unused volumes that were given no name, or with the filter `all` any. Returns names and bytes."""
-    named_too = any(_is_true("all", text) for text in filters.get("all", ()))
+    named_too = any(is_true("all", text) for text in filters.get("all", ()))
     removed = []
     freed = 0
     for volume in listing(store, {key: values for key, values in filters.items() if key != "all"}):

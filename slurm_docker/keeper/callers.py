@@ -4,7 +4,7 @@ import functools
 import os
 import resource
 
-from ..common import caching, names
+from ..common import caching, kernel, names
 from ..common.errors import OutsideJob
 from ..plan.container import Caller
 from ..slurm import cgroups
@@ -29,8 +29,7 @@ def _hard_limits() -> tuple[int, ...]:
 def describe(pid: int, place: cgroups.Place) -> Caller:
     """Describes a process that has this one's identity."""
     allocation = cgroups.allocation(cgroups.of_process(pid), place.job, place.step)
-    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    return Caller(own_identity(), allocation, _hard_limits(), memory)
+    return Caller(own_identity(), allocation, _hard_limits(), kernel.node_memory())
 
 
 def own_caller() -> Caller:

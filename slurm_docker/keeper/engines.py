@@ -17,7 +17,7 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from ..common import files, forks, programs, syscalls
-from ..common.errors import SdockerError
+from ..common.errors import NeedsAdmin, SdockerError
 from ..common.frozen import replace
 from ..devices import observe
 from ..plan import ids
@@ -63,7 +63,7 @@ def lacking(config: Config) -> tuple[str, str] | None:
 
 
 def _unavailable(cause: str, fix: str) -> SdockerError:
-    return SdockerError(f"a job can't have its own Docker on {os.uname().nodename}: {cause}", f"for an admin: {fix}")
+    return NeedsAdmin(f"a job can't have its own Docker on {os.uname().nodename}: {cause}", f"for an admin: {fix}")
 
 
 def _has_ended(pidfd: int, seconds: float) -> bool:

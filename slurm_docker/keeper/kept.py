@@ -13,7 +13,7 @@ import time
 from typing import IO
 
 from ..common import forks
-from ..common.errors import SdockerError
+from ..common.errors import SdockerError, last_reported
 from ..common.frozen import replace
 from ..common.itself import SELF
 from ..images import kept, lasting
@@ -149,9 +149,8 @@ class Keeping:
             if last_word != SAVED:
                 status = self._saver.wait()
                 errors.seek(0)
-                text = errors.read().decode(errors="replace").rpartition("sdocker: error: ")[2].strip()
-                message, _, hint = text.partition("\nsdocker: hint: ")
-                raise SdockerError(message or f"its process ended with status {status}", hint)
+                text = errors.read().decode(errors="replace").strip()
+                raise last_reported(text) or SdockerError(text or f"its process ended with status {status}")
         os.rename(f"{container.files.directory}/saving", f"{container.files.directory}/saved")
         self._missed = missed
 

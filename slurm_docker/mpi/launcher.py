@@ -112,7 +112,9 @@ def _whole_node(host: Host, env: Mapping[str, str]) -> list[str]:
         return ["--external-launcher"]
     # --whole alone would give the step the GPUs of one task.
     kind, colon, each = env.get("SLURM_GPUS_PER_TASK", "").rpartition(":")
-    return ["--whole", *([f"--gpus={kind}{colon}{int(each) * host.tasks}"] if each.isdecimal() else [])]
+    if not each.isdecimal():
+        return ["--whole"]
+    return ["--whole", f"--gpus={kind}{colon}{int(each) * host.tasks}"]
 
 
 def on_node(host: Host, env: Mapping[str, str]) -> tuple[list[str], dict[str, str]]:

@@ -18,9 +18,10 @@ def _is_id(text: str) -> bool:
 
 def _entry(text: str, wanted: str, fields: int, ids: int) -> list[str] | None:
     """The first line that has this id or name."""
+    column = 2 if _is_id(wanted) else 0
     for line in text.splitlines():
         entry = line.split(":")
-        if len(entry) >= fields and all(map(_is_id, entry[2 : 2 + ids])) and entry[2 * _is_id(wanted)] == wanted:
+        if len(entry) >= fields and all(map(_is_id, entry[2 : 2 + ids])) and entry[column] == wanted:
             return entry
     return None
 
@@ -69,9 +70,8 @@ def passwd(image: str, user: Identity) -> str:
     # The caller's own shell may be missing from the image; root's is there if any is.
     root = re.search(r"^root:.*:(/[^:\n]*sh)$", image, re.MULTILINE)
     name = _field(user.name)
-    return _merge(
-        [f"{name}:x:{user.uid}:{user.gid}:{name}:{_field(user.home)}:{root[1] if root else '/bin/sh'}"], image
-    )
+    shell = root[1] if root else "/bin/sh"
+    return _merge([f"{name}:x:{user.uid}:{user.gid}:{name}:{_field(user.home)}:{shell}"], image)
 
 
 def group(image: str, user: Identity) -> str:

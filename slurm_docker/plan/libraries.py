@@ -40,8 +40,13 @@ def parse_cache(data: bytes) -> list[Entry]:
     rows = ENTRY.iter_unpack(data[HEADER.size : HEADER.size + count * ENTRY.size])
     # Entries can share their strings, so a small file could stand for much text.
     entries, room = [], 2 * len(data)
-    for flags, name, path in ((flags, text(name), text(path)) for flags, name, path, _, special in rows if not special):
-        if (room := room - len(name + path)) < 0:
+    for flags, name_offset, path_offset, _, is_special in rows:
+        if is_special:
+            continue
+        name = text(name_offset)
+        path = text(path_offset)
+        room -= len(name + path)
+        if room < 0:
             break
         if re.fullmatch(r"[ -~]+", name + path):
             entries.append((flags, name, path))

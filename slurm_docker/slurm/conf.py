@@ -80,15 +80,25 @@ def values(name: str, key: str) -> list[str]:
     return [value for line in read(name) for found, value in line if found == key.lower()]
 
 
+def value(name: str, key: str) -> str:
+    """Returns the last one that the file gives the key, or ""."""
+    found = values(name, key)
+    return found[-1] if found else ""
+
+
 def is_on(name: str, key: str) -> bool:
-    return "".join(values(name, key)[-1:]).lower() in ("yes", "true", "1", "up")
+    return value(name, key).lower() in ("yes", "true", "1", "up")
+
+
+def _patterns(hostlist: str) -> list[list[str]]:
+    """Splits `a[1-2]b,c` into [["a", "1-2", "b"], ["c"]]: in each, text and ranges alternate."""
+    return [re.split(r"\[([^\]]*)\]", each) for each in re.findall(r"(?:[^,\[\]]|\[[^\]]*\])+", hostlist)]
 
 
 def expand(hostlist: str) -> list[str]:
     """Returns the names in a list such as `a[1-2],b`. Slurm writes lists of device files the same way."""
     names = []
-    for pattern in re.findall(r"(?:[^,\[\]]|\[[^\]]*\])+", hostlist):
-        parts = re.split(r"\[([^\]]*)\]", pattern)
+    for parts in _patterns(hostlist):
         choices = [_numbers(part) if index % 2 else [part] for index, part in enumerate(parts)]
         names += ["".join(choice) for choice in itertools.islice(itertools.product(*choices), 1_000_000)]
     return names
@@ -96,8 +106,7 @@ def expand(hostlist: str) -> list[str]:
 
 def includes(hostlist: str, name: str) -> bool:
     """Whether the list has this name. It is not expanded, as it may have a million."""
-    patterns = (re.split(r"\[([^\]]*)\]", each) for each in re.findall(r"(?:[^,\[\]]|\[[^\]]*\])+", hostlist))
-    return any(_fits(parts, name) for parts in patterns if len(parts) <= 9)
+    return any(_fits(parts, name) for parts in _patterns(hostlist) if len(parts) <= 9)
 
 
 def _fits(parts: list[str], name: str) -> bool:
@@ -141,8 +150,9 @@ def release() -> str | None:
     import shutil
     import subprocess
 
+    env = environment()
     for name in ("sinfo", "slurmd"):
-        if program := shutil.which(name, path=(env := environment())["PATH"]):
+        if program := shutil.which(name, path=env["PATH"]):
             output = subprocess.run([program, "-V"], capture_output=True, text=True, env=env, check=False).stdout
             if match := re.search(r"\d+\.\d+", output):
                 return match[0]

@@ -67,7 +67,8 @@ def parse_shares(text: str, node: str) -> dict[str, Share]:
     for name, detail in re.findall(r"(?:^|,)([\w-]+)[^,(]*\(([^)]*)\)", _gres_of(text, node)):
         amount, indices = Share()
         if detail.startswith("IDX:") and detail != "IDX:N/A":
-            amount = len(indices := parse_ranges(detail.removeprefix("IDX:")))
+            indices = parse_ranges(detail.removeprefix("IDX:"))
+            amount = len(indices)
         elif counted := re.fullmatch(r"CNT:([0-9]+)([KMGTP]?)", detail):
             amount = int(counted[1]) * 1024 ** " KMGTP".index(counted[2] or " ")
         elif "/" in detail:

@@ -14,20 +14,22 @@ def records(node: str) -> list[dict[str, str]]:
     return [line for line in lines if "nodename" not in line or conf.includes(line["nodename"], node)]
 
 
-def type_order(node: str, name: str = "gpu") -> list[str]:
+def _entries(node: str, name: str) -> list[str]:
+    """Returns the entries such as gpu:a100:4 that slurm.conf gives a node for one GRES."""
     for line in map(dict, conf.read("slurm.conf")):
         if "gres" in line and conf.includes(line.get("nodename", ""), node):
-            return [entry.split(":")[1] for entry in line["gres"].split(",") if entry.lower().startswith(f"{name}:")]
+            return [entry for entry in line["gres"].split(",") if entry.lower().startswith(f"{name}:")]
     return []
+
+
+def type_order(node: str, name: str = "gpu") -> list[str]:
+    return [entry.split(":")[1] for entry in _entries(node, name)]
 
 
 def _gpu_count(node: str) -> int:
     """Returns how many GPUs slurm.conf gives a node, or 0 if it doesn't say."""
-    for line in map(dict, conf.read("slurm.conf")):
-        if "gres" in line and conf.includes(line.get("nodename", ""), node):
-            counts = [entry.rpartition(":")[2] for entry in line["gres"].split(",") if entry.lower().startswith("gpu:")]
-            return sum(int(count) if count.isdecimal() else 1 for count in counts)
-    return 0
+    counts = [entry.rpartition(":")[2] for entry in _entries(node, "gpu")]
+    return sum(int(count) if count.isdecimal() else 1 for count in counts)
 
 
 def _listed(lines: Sequence[dict[str, str]], types: Sequence[str], name: str) -> list[tuple[str, ...]]:

@@ -86,7 +86,7 @@ class Backend(Protocol):
 
 
 def _direct(user: User | None) -> Backend:
-    from ..direct import Direct
+    from ..direct.backend import Direct
 
     return Direct(user or User())
 

@@ -10,7 +10,8 @@ of_sites_keeper = site.keeper_socket
 JOB = "job"
 BATCH = "batch"
 # The job's number and the scope of the keeper that serves Apptainer's commands outside any job.
-NO_JOB, LOGIN = 0, "login"
+NO_JOB = 0
+LOGIN = "login"
 
 
 def own_directory() -> str:

@@ -11,7 +11,7 @@ Sharing = Literal["auto", "shared", "host", "private"]
 Reuse = Literal["never", "guest", "start", "auto", "create", "exec", "no_exec"]
 # The tool whose defaults a container gets. plan/front_ends.py has the table.
 FrontEnd = Literal["sdocker", "spank", "docker", "apptainer"]
-# An image name that stands for a file, which the client sends if the node asks for it.
+# An image name that stands for a file, which the client sends if the keeper asks for it.
 FILE_IMAGE = "file:"
 MAX_MOUNTS = 200
 # How often a flag may be given.
@@ -96,7 +96,7 @@ class RunRequest:
     id_start: str = ""
     extra_hosts: Annotated[tuple[tuple[str, str], ...], MAX_REPEATS] = ()
     metadata: Metadata = Metadata()
-    # Such a file is mounted. Any other is loaded into Docker.
+    # Whether the image is a file that can be mounted as it is. Any other file is an archive, which is converted.
     is_squashfs: bool = False
     # The user's own NVIDIA_REQUIRE_* and NVIDIA_DISABLE_REQUIRE, which win over the image's.
     requirements: Annotated[dict[str, str], MAX_REPEATS] = field(default_factory=dict)

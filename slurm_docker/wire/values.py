@@ -92,7 +92,7 @@ class HealthCheck:
 
 @dataclass(frozen=True)
 class Metadata:
-    """What the node keeps of a `run` line for later commands. None of it reaches Docker."""
+    """What the keeper remembers of a `run` line for later commands."""
 
     arguments: Annotated[tuple[str, ...], 4096] = ()
     entrypoint: str | None = None
@@ -157,7 +157,7 @@ class Image:
     # For an image in squashfs files: each by its name in a request, the top one first.
     parts: Annotated[tuple[str, ...], 16] = ()
     # Docker's ID for a copy whose files stand in for the image's, and the UID:GID that owns all of them, if one does.
-    # Direct mode makes such copies, and release 0.1 did.
+    # Only direct mode makes such copies.
     copy: str = ""
     owner: str = ""
     health_check: HealthCheck = HealthCheck()

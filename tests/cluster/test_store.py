@@ -184,6 +184,17 @@ def test_an_image_survives_rmi_while_a_job_reads_it(keeper):
     assert keeper.out("sdocker image prune").endswith(usage["Size"]) and not layers(keeper)
 
 
+def test_the_filter_dangling_finds_the_images_that_have_no_name(user):
+    script = """
+    export SDOCKER_STORE=$PWD/store
+    sdocker create --name c lab/busybox > id; sdocker commit c named > id; sdocker commit c | cut -c8-19
+    sdocker images -q --filter dangling=true
+    sdocker images --filter dangling=false --format '{{.Repository}}' | grep named
+    """
+    made, dangling, others = user.job(script)
+    assert (dangling, others) == (made, "named")
+
+
 def test_a_few_digits_of_an_id_name_an_image(user):
     whole = user.out("sdocker tag lab/busybox mine; sdocker inspect -f '{{.Id}}' mine")
     assert user.out(f"sdocker inspect -f '{{{{.Id}}}}' {whole[7:12]}") == whole

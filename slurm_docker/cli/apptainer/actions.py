@@ -120,7 +120,8 @@ def _with_mounts(request: RunRequest, options: Options, asked: Sequence[Mount]) 
     home, without = mounts.home(options, here), mounts.left_out(options)
     taken = [clean_path(mount.target) for mount in asked]
     usual = [mount for mount in mounts.usual(options, home, without, here) if clean_path(mount.target) not in taken]
-    usual = [mount for mount in usual if mount is home or mount.target != home.target or home not in usual]
+    if home in usual:
+        usual = [mount for mount in usual if mount is home or mount.target != home.target]
     chosen = [*filter(mount_syntax.has_effect, asked), *filter(mounts.is_allowed, usual)]
     if "cwd" not in without:
         chosen += filter(mounts.is_allowed, mounts.of_directory(here, chosen))
@@ -182,7 +183,8 @@ def build(
     host = {**host}
     if options.on("--no-umask") and os.umask(NO_UMASK) != NO_UMASK:
         delegation.leave_to_task()
-    os.environ.update(lost := variables.of_slurm(host))
+    lost = variables.of_slurm(host)
+    os.environ.update(lost)
     task = observe.task(lost | host, (image, *command.arguments))
     given, asked = variables.injected(options, host), mounts.asked(options, task.directory)
     request = RunRequest(

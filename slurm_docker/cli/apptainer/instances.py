@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 
 from ...common.errors import NotFound, SdockerError, tell
 from ...common.frozen import replace
-from ...common.units import parse_signal
+from ...common.units import aligned, parse_signal
 from ...plan.command import Command
 from ...plan.singularity import STARTSCRIPT
 from ...wire.operations import ContainerInfo, ListContainers, StopContainer
@@ -71,9 +71,7 @@ def _list(options: Options, patterns: Sequence[str]) -> None:
         return
     table = [["INSTANCE NAME", "PID", "IP", "IMAGE"]]
     table += [[str(row[key]) for key in ("instance", "pid", "ip", "img")] for row in rows]
-    widths = [max(map(len, column)) + 4 for column in zip(*table, strict=True)]
-    for line in table:
-        print("".join(map(str.ljust, line, widths)).rstrip())
+    print(aligned(table, gap=4), end="")
 
 
 def _address(instance: ContainerInfo) -> str:

@@ -50,6 +50,12 @@ def _of_flag(text: str) -> dict[str, str]:
     return dict(field.split("=", 1) for field in fields)
 
 
+def _after_gap(text: str, position: int) -> int:
+    """Returns the position after any spaces and comments."""
+    gap = re.compile(assignments.NOTHING).match(text, position)
+    return gap.end() if gap else position
+
+
 def _of_file(path: str, host: Mapping[str, str]) -> dict[str, str]:
     """It is read and never run, so that it can do nothing outside the container."""
     # It may be a pipe, or one of the task's descriptors.
@@ -60,8 +66,8 @@ def _of_file(path: str, host: Mapping[str, str]) -> dict[str, str]:
     except OSError as error:
         raise SdockerError(f"can't read --env-file {path}: {error.strerror}", "check its path") from None
     env: dict[str, str] = {}
-    position = 0
-    while (gap := re.compile(assignments.NOTHING).match(text, position)) and (position := gap.end()) < len(text):
+    position = _after_gap(text, 0)
+    while position < len(text):
         try:
             if not (found := ASSIGNMENT.match(text, position)) or "\0" in found[2]:
                 raise assignments.NeedsShell
@@ -70,7 +76,7 @@ def _of_file(path: str, host: Mapping[str, str]) -> dict[str, str]:
             line = text.count("\n", 0, position) + 1
             hint = "write NAME=VALUE, with quotes around spaces and signs; it can use variables, but no commands"
             raise SdockerError(f"line {line} of --env-file {path} is no plain assignment", hint) from None
-        position = found.end()
+        position = _after_gap(text, found.end())
     return env
 
 

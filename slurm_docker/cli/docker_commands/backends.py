@@ -1,4 +1,4 @@
-"""How these commands reach sdockerd, and what they do without it."""
+"""How these commands reach the job's keeper and the user's store, or in direct mode Docker's own command."""
 
 import contextlib
 import os

@@ -14,9 +14,8 @@ from ...common.units import clean_path
 from ...devices import observe
 from ...plan import references
 from .. import values
-from . import push
 from .backends import Command, library
-from .images import platform_option
+from .images import platform_option, push
 
 if TYPE_CHECKING:
     from ...engine.building import Input
@@ -166,6 +165,7 @@ def build(ctx: click.Context, /, context: str, **given: Any) -> None:
         # With -q, stdout has only the ID.
         with contextlib.redirect_stdout(sys.stderr):
             for name in given["tag"]:
-                ctx.invoke(push.push, image=name, quiet=given["quiet"])
+                ctx.invoke(push, image=name, quiet=given["quiet"])
     tagged = [f"Successfully tagged {references.parse(name).short}" for name in given["tag"]]
-    sys.stdout.writelines(f"{line}\n" for line in ([image_id] if given["quiet"] else tagged))
+    for line in [image_id] if given["quiet"] else tagged:
+        click.echo(line)

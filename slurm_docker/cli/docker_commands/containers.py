@@ -1,9 +1,7 @@
 """ps, logs, wait, stop, kill, rm, stats and port."""
 
 import contextlib
-import datetime
 import json
-import os
 import re
 import sys
 import time
@@ -64,8 +62,7 @@ def _row(container: op.ContainerInfo, whole: bool) -> dict[str, Any]:
         "State": container.state,
         "Ports": ", ".join(f"{views.address(port)}->{port.inside}/tcp" for port in container.ports),
         "Names": container.name,
-        "Labels": ",".join(f"{key}={value}" for key, value in container.metadata.labels.items()),
-        "Label": lambda key: container.metadata.labels.get(key, ""),
+        **output.label_fields(container.metadata.labels),
         "Mounts": ",".join(mount.volume or mount.source for mount in container.plan.mounts if mount.source),
         "Networks": ",".join(link.endpoint.network for link in container.links),
     }
@@ -87,11 +84,14 @@ def ps(
     everything: bool, quiet: bool, latest: bool, last: int, no_trunc: bool, filters: tuple[str, ...], form: str | None
 ) -> None:
     """List this job's containers on this node."""
-    wanted, last = output.parse_filters(filters, views.FILTERS), 1 if latest else last
+    wanted = output.parse_filters(filters, views.FILTERS)
+    if latest:
+        last = 1
     found = kept.with_kept(ended_too=everything or last > 0 or "status" in wanted)
-    rows = [_row(each, no_trunc) for each in found if views.matches(each, wanted)][: last if last > 0 else None]
-    usual = "table {{.ID}}\t{{.Image}}\t{{.Command}}\t{{.RunningFor}}\t{{.Status}}\t{{.Ports}}\t{{.Names}}"
-    click.echo(output.table(rows, output.chosen_form(form, usual, quiet), TITLES), nl=False)
+    rows = [_row(each, no_trunc) for each in found if views.matches(each, wanted)]
+    if last > 0:
+        rows = rows[:last]
+    output.print_rows(rows, TITLES, "ID Image Command RunningFor Status Ports Names", form, quiet)
 
 
 def _moment(text: str | None, flag: str) -> int:
@@ -100,11 +100,10 @@ def _moment(text: str | None, flag: str) -> int:
     if re.fullmatch(r"([0-9]{1,9}[hms])+", text):
         parts = re.findall(r"([0-9]+)(.)", text)
         return int(time.time()) - sum(int(count) * {"h": 3600, "m": 60, "s": 1}[unit] for count, unit in parts)
+    if re.fullmatch(r"[0-9]{1,12}(\.[0-9]+)?", text):
+        return int(float(text))
     with contextlib.suppress(ValueError):
-        is_number = re.fullmatch(r"[0-9]{1,12}(\.[0-9]+)?", text)
-        return int(
-            float(text) if is_number else datetime.datetime.fromisoformat(text.replace("Z", "+00:00")).timestamp()
-        )
+        return int(views.seconds(text.replace("Z", "+00:00")))
     raise SdockerError(f"{flag} {text}: not a time", "write 10m, or 2026-01-31T12:00:00")
 
 
@@ -153,11 +152,8 @@ def all_at_once(
         return f"{name}\n"
 
     with ThreadPoolExecutor(16) as pool:
-        sys.exit(
-            not output.for_each(
-                [pool.submit(one_of_them, name) for name in names], lambda job: click.echo(job.result(), nl=False)
-            )
-        )
+        jobs = [pool.submit(one_of_them, name) for name in names]
+        sys.exit(not output.for_each(jobs, lambda job: click.echo(job.result(), nl=False)))
 
 
 def stop_options(command: Callable[..., None]) -> Callable[..., None]:
@@ -204,13 +200,11 @@ def prune() -> None:
 
 def _stats_row(now: op.Usage, cpu_share: float, whole: bool, asked: tuple[str, ...]) -> dict[str, str]:
     container = now.container
-    node = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    limit = container.plan.memory_limit or container.plan.allocation.memory or node
+    limit = views.memory_limit(container)
+    names = (text for text in asked if text == container.name or container.id.startswith(text))
     return {
         "ID": container.id if whole else container.id[:12],
-        "Container": next(
-            (text for text in asked if text == container.name or container.id.startswith(text)), container.id[:12]
-        ),
+        "Container": next(names, container.id[:12]),
         "Name": container.name,
         "CPUPerc": f"{max(cpu_share, 0):.2%}",
         "MemUsage": f"{output.size(now.memory, True)} / {output.size(limit, True)}",
@@ -228,7 +222,6 @@ def _stats_row(now: op.Usage, cpu_share: float, whole: bool, asked: tuple[str, .
 @click.argument("containers", nargs=-1, metavar="[CONTAINER...]", shell_complete=container_names)
 def stats(containers: tuple[str, ...], everything: bool, no_stream: bool, no_trunc: bool, form: str | None) -> None:
     """Show the CPU time and the memory that containers use."""
-    usual = "table {{.ID}}\t{{.Name}}\t{{.CPUPerc}}\t{{.MemUsage}}\t{{.MemPerc}}\t{{.NetIO}}\t{{.BlockIO}}\t{{.PIDs}}"
 
     def sample() -> tuple[float, dict[str, op.Usage]]:
         found = container_keeper().ask(op.ReadStats(containers, ended_too=everything))
@@ -241,14 +234,13 @@ def stats(containers: tuple[str, ...], everything: bool, no_stream: bool, no_tru
             now, after = sample()
         except NotFound:
             return
-        rows = [
-            _stats_row(
-                each, (each.cpu_seconds - before.get(key, each).cpu_seconds) / (now - then), no_trunc, containers
-            )
-            for key, each in after.items()
-        ]
-        clear = "\033[2J\033[H" * (sys.stdout.isatty() and not no_stream)
-        click.echo(clear + output.table(rows, output.chosen_form(form, usual), STATS_TITLES), nl=False)
+        rows = []
+        for key, usage in after.items():
+            cpu_seconds = usage.cpu_seconds - before.get(key, usage).cpu_seconds
+            rows.append(_stats_row(usage, cpu_seconds / (now - then), no_trunc, containers))
+        if not no_stream:
+            click.clear()
+        output.print_rows(rows, STATS_TITLES, "ID Name CPUPerc MemUsage MemPerc NetIO BlockIO PIDs", form)
         if no_stream:
             return
         then, before = now, after
@@ -268,7 +260,7 @@ def port(container: str, inside: str | None) -> None:
 
 
 @click.command("inspect", cls=Command)
-@click.option("--format", "-f", "form", metavar="TEMPLATE", help="A Go template, or `json`.")
+@output.inspect_option
 @several
 def inspect(containers: tuple[str, ...], form: str | None) -> None:
     """Describe containers."""

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from ...common.errors import SdockerError, tell
+from ...common.errors import NeedsAdmin, SdockerError, tell
 from ...devices import observe
 from ...plan import references
 from . import output
@@ -81,13 +81,13 @@ def compose(words: tuple[str, ...]) -> None:
     if words in (("--help",), ("-h",)):
         click.echo(click.get_current_context().get_help())
         return
-    words = ("--help",) if words == ("help",) else words
+    if words == ("help",):
+        words = ("--help",)
     line = Line.of(words)
     try:
         exchange = _exchange()
-    except SdockerError as error:
-        if error.hint.startswith("for an admin"):
-            error.hint = f"`sdocker as-docker docker compose` needs no admin; or, {error.hint}"
+    except NeedsAdmin as error:
+        error.hint = f"`sdocker as-docker docker compose` needs no admin; or, {error.hint}"
         raise
     if exchange.engine.call("compose", "version", capture_output=True).returncode:
         raise SdockerError("Docker Compose is not installed on this node", "for an admin: install docker-compose")

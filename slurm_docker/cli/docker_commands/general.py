@@ -12,11 +12,9 @@ from ...common.errors import NotFound, SdockerError
 from . import containers, kept, output, template
 from .backends import Command, leave_to_docker_in_direct_mode, library
 
-format_option = click.option("--format", "-f", "form", metavar="TEMPLATE", help="A Go template, or `json`.")
-
 
 @click.command(cls=Command)
-@format_option
+@output.inspect_option
 @click.option("--type", "kind", type=click.Choice(["container", "image"]), help="Look only among these.")
 @click.argument("names", nargs=-1, required=True, metavar="NAME...")
 def inspect(names: tuple[str, ...], form: str | None, kind: str | None) -> None:
@@ -45,7 +43,7 @@ def _show(form: str | None, facts: object, text: str) -> None:
 
 
 @click.command(cls=Command)
-@format_option
+@output.inspect_option
 def version(form: str | None) -> None:
     """Show the version of sdocker, and the one it gives as Docker."""
     leave_to_docker_in_direct_mode()
@@ -56,7 +54,7 @@ def version(form: str | None) -> None:
 
 
 @click.command(cls=Command)
-@format_option
+@output.inspect_option
 def info(form: str | None) -> None:
     """Describe this node as Docker would."""
     leave_to_docker_in_direct_mode()

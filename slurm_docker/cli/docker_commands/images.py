@@ -1,11 +1,12 @@
-"""pull, images, inspect, history, rmi, tag, prune and `system df`."""
+"""pull, push, images, inspect, history, rmi, tag, prune and `system df`."""
 
 import sys
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from ...common.errors import NotFound
+from ...common.filters import is_true, passes
 from ...common.units import check_platform, since
 from ...plan import references
 from . import output
@@ -49,20 +50,39 @@ def pull(image: str, quiet: bool) -> None:
     click.echo(name)
 
 
+@click.command(cls=Command)
+@click.option("--quiet", "-q", is_flag=True, help="Print only its name.")
+@click.option("--all-tags", "-a", is_flag=True, help="Every tag of the repository that you have.")
+@platform_option
+@click.argument("image", shell_complete=image_names)
+def push(image: str, quiet: bool, all_tags: bool) -> None:
+    """Send an image to its registry, with your login."""
+    from ...images import transfers
+
+    known = library(quiet)
+    for each in transfers.to_push(known, image, all_tags):
+        digest = transfers.push(known, each)
+        click.echo(each if quiet else f"{each.tag}: digest: {digest}")
+
+
+def _age_fields(created: float) -> dict[str, str]:
+    age = f"{since(created)} ago" if created > 0 else "N/A"
+    return {"CreatedSince": age, "CreatedAt": output.date(max(created, 0))}
+
+
 def _row(entry: "ImageInfo", whole: bool) -> dict[str, str]:
     return {
         "Repository": entry.repository,
         "Tag": entry.tag or "<none>",
         "Digest": entry.digest or "<none>",
         "ID": entry.id if whole else entry.id[-64:][:12],
-        "CreatedSince": f"{since(entry.created)} ago" if entry.created > 0 else "N/A",
-        "CreatedAt": output.date(max(entry.created, 0)),
+        **_age_fields(entry.created),
         "Size": output.size(entry.size),
     }
 
 
 @click.command("images", cls=Command)
-@click.option("--all", "-a", is_flag=True, expose_value=False, help="All of them have names.")
+@click.option("--all", "-a", is_flag=True, expose_value=False, help="None is hidden anyway.")
 @click.option("--quiet", "-q", is_flag=True, help="Only their IDs.")
 @click.option("--digests", is_flag=True, help="With their digests.")
 @click.option("--no-trunc", is_flag=True, help="Cut nothing short.")
@@ -73,17 +93,25 @@ def ls(
     pattern: str | None, quiet: bool, digests: bool, no_trunc: bool, filters: tuple[str, ...], form: str | None
 ) -> None:
     """List the images that you can run here."""
-    known, wanted = library(), output.parse_filters(filters, ("reference", "dangling"))
-    patterns = [*filter(None, [pattern]), *wanted.get("reference", ())]
-    listed = [] if {"true", "1"} & {*wanted.get("dangling", ())} else known.listing()
-    rows = [_row(entry, no_trunc) for entry in listed if not patterns or any(map(entry.matches, patterns))]
-    digest = "{{.Digest}}\t" if digests else ""
-    usual = "table {{.Repository}}\t{{.Tag}}\t" + digest + "{{.ID}}\t{{.CreatedSince}}\t{{.Size}}"
-    click.echo(output.table(rows, output.chosen_form(form, usual, quiet), TITLES), nl=False)
+    from ...images.library import UNNAMED
+
+    listed = library().listing()
+    wanted = output.parse_filters(filters, ("reference", "dangling"))
+    if pattern:
+        wanted.setdefault("reference", []).append(pattern)
+    named = {entry.id for entry in listed if entry.repository != UNNAMED}
+
+    def is_wanted(entry: "ImageInfo") -> bool:
+        tests = {"reference": entry.matches, "dangling": lambda text: is_true("dangling", text) != (entry.id in named)}
+        return passes(wanted, {}, tests)
+
+    rows = [_row(entry, no_trunc) for entry in listed if is_wanted(entry)]
+    usual = "Repository Tag Digest ID CreatedSince Size" if digests else "Repository Tag ID CreatedSince Size"
+    output.print_rows(rows, TITLES, usual, form, quiet)
 
 
 @click.command("inspect", cls=Command)
-@click.option("--format", "-f", "form", metavar="TEMPLATE", help="A Go template, or `json`.")
+@output.inspect_option
 @several
 def inspect(images: tuple[str, ...], form: str | None) -> None:
     """Describe images."""
@@ -120,6 +148,20 @@ def tag(source: str, target: str) -> None:
     library().tag(source, target)
 
 
+def _step_row(step: dict[str, Any], whole: bool) -> dict[str, str]:
+    from ...images.configs import created
+
+    command = " ".join(str(step.get("created_by", "")).split())
+    size = step.get("size", 0 if step.get("empty_layer") else None)
+    return {
+        "ID": "<missing>",
+        **_age_fields(created(step)),
+        "CreatedBy": command if whole or len(command) <= 45 else f"{command[:44]}…",
+        "Size": output.size(size) if isinstance(size, int) else "N/A",
+        "Comment": step.get("comment", ""),
+    }
+
+
 @click.command(cls=Command)
 @click.option("--quiet", "-q", is_flag=True, help="Only the IDs.")
 @click.option("--no-trunc", is_flag=True, help="Cut nothing short.")
@@ -127,32 +169,17 @@ def tag(source: str, target: str) -> None:
 @click.argument("image", shell_complete=image_names)
 def history(image: str, quiet: bool, no_trunc: bool, form: str | None) -> None:
     """Show the steps by which an image was made."""
-    from ...images.configs import created
-
     known = library()
-    rows: list[dict[str, object]] = []
     image_id = str(known.inspect(image)["Id"])
-    for step in reversed(known.history(image)):
-        command, size = " ".join(str(step.get("created_by", "")).split()), step.get("size")
-        rows.append(
-            {
-                "ID": "<missing>" if rows else image_id if no_trunc else image_id[-64:][:12],
-                "CreatedSince": f"{since(created(step))} ago" if created(step) > 0 else "N/A",
-                "CreatedAt": output.date(max(created(step), 0)),
-                "CreatedBy": command if no_trunc or len(command) <= 45 else f"{command[:44]}…",
-                "Size": output.size(size) if isinstance(size, int) else "0B" if step.get("empty_layer") else "N/A",
-                "Comment": step.get("comment", ""),
-            }
-        )
-    usual = "table {{.ID}}\t{{.CreatedSince}}\t{{.CreatedBy}}\t{{.Size}}\t{{.Comment}}"
+    rows = [_step_row(step, no_trunc) for step in reversed(known.history(image))]
+    if rows:
+        rows[0]["ID"] = image_id if no_trunc else image_id[-64:][:12]
     titles = TITLES | {"ID": "IMAGE", "CreatedBy": "CREATED BY", "Comment": "COMMENT"}
-    click.echo(output.table(rows, output.chosen_form(form, usual, quiet), titles), nl=False)
+    output.print_rows(rows, titles, "ID CreatedSince CreatedBy Size Comment", form, quiet)
 
 
 @click.command(cls=Command)
-@click.option(
-    "--all", "-a", "cached_too", is_flag=True, help="Also your build cache, and what release 0.2 cached here."
-)
+@click.option("--all", "-a", "cached_too", is_flag=True, help="Also your build cache, and any old cache on this node.")
 @click.option("--force", "-f", is_flag=True, expose_value=False, help="It never asks.")
 def prune(cached_too: bool) -> None:
     """Remove your images that have no name, and free what no image needs."""
@@ -176,5 +203,4 @@ def df(form: str | None) -> None:
     built = output.size(build_cache.size(stores.own))
     rows.append(rows[0] | {"Type": "Build Cache", "TotalCount": "", "Active": "", "Size": built, "Reclaimable": built})
     titles = {key: key.removesuffix("Count").upper() for key in rows[0]}
-    usual = "table " + "\t".join(f"{{{{.{key}}}}}" for key in titles)
-    click.echo(output.table(rows, output.chosen_form(form, usual), titles), nl=False)
+    output.print_rows(rows, titles, " ".join(titles), form)

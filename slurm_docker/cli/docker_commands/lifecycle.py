@@ -8,7 +8,7 @@ import click
 from ...api import processes
 from ...common.errors import AlreadyRunning, SdockerError
 from ...common.frozen import replace
-from ...common.units import parse_signal
+from ...common.units import aligned, parse_signal
 from ...devices import observe
 from ...task import attachment, run
 from ...wire import operations as op
@@ -62,9 +62,8 @@ def _attach(found: op.ContainerInfo, stdin: bool, passes_signals: bool, keys: st
     if found.state == "paused":
         raise SdockerError(f"container {found.name} is paused", f"`sdocker unpause {found.name}` first")
     assert found.settings
-    sys.exit(
-        attachment.attach(found.id, found.settings.process.tty, stdin, passes_signals, attachment.parse_keys(keys))
-    )
+    has_terminal = found.settings.process.tty
+    sys.exit(attachment.attach(found.id, has_terminal, stdin, passes_signals, attachment.parse_keys(keys)))
 
 
 @click.command(cls=Command)
@@ -146,7 +145,7 @@ def top(container: str, words: tuple[str, ...]) -> None:
     """List a container's processes, as the node's ps shows them."""
     pids = kept.ask_about(container, op.ListProcesses(container))
     titles, rows = processes.table(pids, words)
-    click.echo(output.aligned([titles, *rows], 20), nl=False)
+    click.echo(aligned([titles, *rows], gap=3, least_width=20), nl=False)
 
 
 @click.command(cls=Command)

@@ -56,8 +56,7 @@ def _row(network: op.NetworkInfo, whole: bool) -> dict[str, Any]:
         "Scope": "local",
         "IPv6": "false",
         "Internal": str(network.is_internal).lower(),
-        "Labels": ",".join(f"{key}={value}" for key, value in network.labels.items()),
-        "Label": lambda key: network.labels.get(key, ""),
+        **output.label_fields(network.labels),
         "CreatedAt": output.date(datetime.datetime.fromisoformat(network.created).timestamp()),
     }
 
@@ -70,8 +69,7 @@ def _row(network: op.NetworkInfo, whole: bool) -> dict[str, Any]:
 def ls(quiet: bool, no_trunc: bool, filters: tuple[str, ...], form: str | None) -> None:
     """List this job's networks on this node."""
     rows = [_row(each, no_trunc) for each in _listed(output.parse_filters(filters, network_views.FILTERS))]
-    usual = "table {{.ID}}\t{{.Name}}\t{{.Driver}}\t{{.Scope}}"
-    click.echo(output.table(rows, output.chosen_form(form, usual, quiet), TITLES), nl=False)
+    output.print_rows(rows, TITLES, "ID Name Driver Scope", form, quiet)
 
 
 def describe(name: str) -> dict[str, Any]:
@@ -79,7 +77,7 @@ def describe(name: str) -> dict[str, Any]:
 
 
 @click.command(cls=Command)
-@click.option("--format", "-f", "form", metavar="TEMPLATE", help="A Go template, or `json`.")
+@output.inspect_option
 @several
 def inspect(networks: tuple[str, ...], form: str | None) -> None:
     """Describe networks."""
@@ -135,14 +133,4 @@ def disconnect(network: str, container: str) -> None:
     container_keeper().ask(op.DisconnectNetwork(container, network))
 
 
-COMMANDS: dict[str, click.Command] = {
-    "create": create,
-    "ls": ls,
-    "list": ls,
-    "inspect": inspect,
-    "rm": rm,
-    "remove": rm,
-    "prune": prune,
-    "connect": connect,
-    "disconnect": disconnect,
-}
+COMMANDS = [create, ls, inspect, rm, prune, connect, disconnect]

@@ -10,10 +10,12 @@ from typing import Any, TypeVar
 import click
 
 from ...common.errors import SdockerError, report
+from ...common.units import aligned
 from . import template
 
 T = TypeVar("T")
 format_option = click.option("--format", "form", metavar="TEMPLATE", help="A Go template, `table TEMPLATE`, or `json`.")
+inspect_option = click.option("--format", "-f", "form", metavar="TEMPLATE", help="A Go template, or `json`.")
 filter_option = click.option("--filter", "-f", "filters", multiple=True, metavar="KEY=VALUE", help="Show only these.")
 
 
@@ -22,9 +24,11 @@ def date(seconds: float) -> str:
 
 
 def size(count: float, binary: bool = False, digits: int = 3) -> str:
+    base = 1024 if binary else 1000
     units = ["B", "KiB", "MiB", "GiB", "TiB"] if binary else ["B", "kB", "MB", "GB", "TB"]
-    while count >= (1024 if binary else 1000) and units[1:]:
-        count, units = count / (1024 if binary else 1000), units[1:]
+    while count >= base and len(units) > 1:
+        count /= base
+        units.pop(0)
     return f"{count:.{4 if binary else digits}g}{units[0]}"
 
 
@@ -39,29 +43,35 @@ def parse_filters(texts: Sequence[str], known: Sequence[str]) -> dict[str, list[
     return filters
 
 
-def chosen_form(given: str | None, usual: str, quiet: bool = False) -> str:
-    if quiet:
-        return "{{.ID}}"
-    return given if given and given != "table" else usual
+def label_fields(labels: Mapping[str, str]) -> dict[str, Any]:
+    """Returns a row's fields for {{.Labels}} and {{.Label "KEY"}}."""
+    listed = ",".join(f"{key}={value}" for key, value in labels.items())
+    return {"Labels": listed, "Label": lambda key: labels.get(key, "")}
 
 
 def table(rows: Sequence[Mapping[str, Any]], form: str, titles: Mapping[str, str]) -> str:
-    """`titles` has every field."""
+    """Renders the rows by a --format. `titles` has every field."""
     form = "{{json .}}" if form == "json" else form.replace("\\t", "\t").replace("\\n", "\n")
     if not form.startswith("table"):
         return "".join(f"{template.render(form, row)}\n" for row in rows)
     form = form.removeprefix("table").strip(" ")
     head = [" ".join(titles.get(name, "") for name in re.findall(r"\.(\w+)", cell)[:1]) for cell in form.split("\t")]
-    return aligned([head, *(template.render(form, row).split("\t") for row in rows)], 10)
+    return aligned([head, *(template.render(form, row).split("\t") for row in rows)], gap=3, least_width=10)
 
 
-def aligned(lines: Sequence[Sequence[str]], least_width: int) -> str:
-    widths = [max(least_width, *(len(cell) + 3 for cell in column)) for column in zip(*lines, strict=False)]
-    return "".join("".join(map(str.ljust, line[:-1], widths)) + f"{line[-1]}\n" for line in lines)
+def print_rows(
+    rows: Sequence[Mapping[str, Any]], titles: Mapping[str, str], usual: str, form: str | None, quiet: bool = False
+) -> None:
+    """`usual` names the fields that are shown without a --format."""
+    if quiet:
+        form = "{{.ID}}"
+    elif not form or form == "table":
+        form = "table " + "\t".join(f"{{{{.{name}}}}}" for name in usual.split())
+    click.echo(table(rows, form, titles), nl=False)
 
 
 def for_each(names: Iterable[T], act: Callable[[T], object]) -> bool:
-    """Returns whether all went well."""
+    """Acts on each name, and reports those that fail. Returns whether none did."""
     well = True
     for name in names:
         try:

@@ -22,7 +22,9 @@ def text_of(value: Any) -> str:
         return "map[" + " ".join(f"{key}:{text_of(value[key])}" for key in sorted(value)) + "]"
     if isinstance(value, list | tuple):
         return f"[{' '.join(map(text_of, value))}]"
-    return "<no value>" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
+    if isinstance(value, bool):
+        return str(value).lower()
+    return "<no value>" if value is None else str(value)
 
 
 def _index(value: Any, *keys: Any) -> Any:
@@ -157,9 +159,10 @@ def _render(pieces: list[Any], scope: dict[str, Any]) -> Iterator[str]:
 
 def render(template: str, data: Any) -> str:
     try:
-        parts = re.split(
-            r"\{\{(.*?)\}\}", re.sub(r"\s*\{\{-\s", "{{", re.sub(r"\s-\}\}\s*", "}}", template)), flags=re.DOTALL
-        )
+        # A dash inside the braces takes the spaces outside them away.
+        text = re.sub(r"\s-\}\}\s*", "}}", template)
+        text = re.sub(r"\s*\{\{-\s", "{{", text)
+        parts = re.split(r"\{\{(.*?)\}\}", text, flags=re.DOTALL)
         if "{{" in parts[-1]:
             raise ValueError("a }} is missing")
         # A field right after a bracket is one of its result.

@@ -1,8 +1,8 @@
-"""The commands that bring images in and out: load, save, push, import, export, commit and cp."""
+"""The commands that bring images in and out: load, save, import, export, commit and cp."""
 
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import click
@@ -12,7 +12,6 @@ from ...common.errors import SdockerError
 from .. import is_docker
 from . import containers, kept
 from .backends import Command, container_names, library
-from .destination import replacing, write_archive
 from .images import platform_option, several
 
 FORMATS = {".sqsh": "sqsh", ".squashfs": "sqsh", ".sqfs": "sqsh", ".sif": "sif", ".simg": "sif"}
@@ -20,11 +19,26 @@ FORMATS = {".sqsh": "sqsh", ".squashfs": "sqsh", ".sqfs": "sqsh", ".sif": "sif",
 output_option = click.option("--output", "-o", "path", metavar="FILE", help="The archive; by default stdout.")
 
 
-def _noting(command: Callable[..., Any]) -> Callable[..., Any]:
-    command = click.option("--message", "-m", default="", help="A comment for the image.")(command)
-    return click.option("--change", "-c", "changes", multiple=True, help="A Dockerfile's instruction to apply.")(
-        command
-    )
+def _note_options(command: Callable[..., Any]) -> Callable[..., Any]:
+    message = click.option("--message", "-m", default="", help="A comment for the image.")
+    change = click.option("--change", "-c", "changes", multiple=True, help="A Dockerfile's instruction to apply.")
+    return change(message(command))
+
+
+def _write_archive(path: str | None, archive: Iterable[bytes]) -> None:
+    """Writes to stdout, a pipe or a device as it comes. A file appears whole or not at all."""
+    from ...images import replacing
+
+    if not path and sys.stdout.isatty():
+        raise SdockerError("an archive can't go to a terminal", "name a file with -o FILE, or pipe it")
+    if path and os.path.isdir(path):
+        raise SdockerError(f"can't write {path}: it is a directory", "name a file")
+    if not path or (os.path.exists(path) and not os.path.isfile(path)):
+        with click.open_file(path or "-", "wb") as file:
+            file.writelines(archive)
+    else:
+        with replacing.file(path) as partial, open(partial, "wb") as file:
+            file.writelines(archive)
 
 
 @click.command(cls=Command)
@@ -49,24 +63,24 @@ def load(path: str) -> None:
 @several
 def save(images: tuple[str, ...], path: str | None, form: str | None) -> None:
     """Write images to an archive, or one to a .sqsh or a .sif."""
-    from ...images import apptainer_files, exporting, transfers
+    from ...images import apptainer_files, exporting, replacing, transfers
 
     known = library()
     form = form or FORMATS.get(os.path.splitext(path or "")[1], "docker")
     if form == "docker":
-        write_archive(path, transfers.save(known, images))
+        _write_archive(path, transfers.save(known, images))
     elif not path or len(images) > 1:
         raise SdockerError(f"a .{form} is a file with one image", f"write: sdocker save -o FILE.{form} IMAGE")
     elif form == "sif":
         apptainer_files.write_sif(known.readable(images[0]), path)
     else:
         stored = known.readable(images[0])
-        with replacing(path) as partial:
+        with replacing.file(path) as partial:
             exporting.write_squashfs(stored, partial)
 
 
 @click.command("import", cls=Command)
-@_noting
+@_note_options
 @platform_option
 @click.argument("source", metavar="FILE|-")
 @click.argument("name", required=False)
@@ -85,7 +99,7 @@ def export(container: str, path: str | None) -> None:
     """Write a container's own files to a tar archive."""
     from ...files.container import ContainerFiles
 
-    write_archive(path, ContainerFiles(containers.find(container).id, "read", pauses=True).exported())
+    _write_archive(path, ContainerFiles(containers.find(container).id, "read", pauses=True).exported())
 
 
 class Commit(Command):
@@ -96,7 +110,7 @@ class Commit(Command):
 
 
 @click.command(cls=Commit)
-@_noting
+@_note_options
 @click.option("--author", "-a", default="", help="The image's author.")
 @click.option("--pause", "-p", type=bool, default=True, help="Pause it while its files are read, as by default.")
 @containers.one
@@ -136,8 +150,12 @@ def copy(source: str, target: str, keeps_owners: bool, follows: bool) -> None:
     """
     from ...files import cp
 
-    (reading, source), (writing, target) = _container_path(source), _container_path(target)
+    reading, source = _container_path(source)
+    writing, target = _container_path(target)
     if bool(reading) == bool(writing):
         raise SdockerError("cp copies between a container and the node", "write one of the two as CONTAINER:PATH")
     containers.find(reading or writing)
-    (cp.out_of if reading else cp.into)(reading or writing, source, target, keeps_owners, follows)
+    if reading:
+        cp.out_of(reading, source, target, keeps_owners, follows)
+    else:
+        cp.into(writing, source, target, keeps_owners, follows)

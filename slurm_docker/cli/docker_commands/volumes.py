@@ -38,19 +38,15 @@ def create(name: str, flag: str, labels: tuple[str, ...]) -> None:
 @output.format_option
 def ls(quiet: bool, filters: tuple[str, ...], form: str | None) -> None:
     """List your volumes."""
-    rows = []
-    for volume in volumes.listing(_store(), output.parse_filters(filters, volumes.FILTERS)):
-        labels = volume["Labels"] or {}
-        row = {key: volume[key] for key in TITLES}
-        row["Labels"] = ",".join(f"{key}={value}" for key, value in labels.items())
-        row["Label"] = lambda key, labels=labels: labels.get(key, "")
-        rows.append(row)
-    usual = "{{.Name}}" if quiet else "table {{.Driver}}\t{{.Name}}"
-    click.echo(output.table(rows, output.chosen_form(form, usual), TITLES), nl=False)
+    found = volumes.listing(_store(), output.parse_filters(filters, volumes.FILTERS))
+    rows = [{key: volume[key] for key in TITLES} | output.label_fields(volume["Labels"] or {}) for volume in found]
+    if quiet and form in (None, "", "table"):
+        form = "{{.Name}}"
+    output.print_rows(rows, TITLES, "Driver Name", form)
 
 
 @click.command(cls=Command)
-@click.option("--format", "-f", "form", metavar="TEMPLATE", help="A Go template, or `json`.")
+@output.inspect_option
 @several
 def inspect(names: tuple[str, ...], form: str | None) -> None:
     """Describe volumes."""
@@ -94,12 +90,4 @@ def prune(everything: bool, force: bool, filters: tuple[str, ...]) -> None:
     click.echo(f"Total reclaimed space: {output.size(freed, digits=4)}")
 
 
-COMMANDS: dict[str, click.Command] = {
-    "create": create,
-    "ls": ls,
-    "list": ls,
-    "inspect": inspect,
-    "rm": rm,
-    "remove": rm,
-    "prune": prune,
-}
+COMMANDS = [create, ls, inspect, rm, prune]
