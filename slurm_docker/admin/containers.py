@@ -55,7 +55,10 @@ def _row(job: int, uid: int, container: ContainerInfo) -> Row:
 
 
 def on_this_node(ended_too: bool) -> list[Row]:
-    """The job and the user come from the name that sdockerd gave the socket. The rest is the keeper's word."""
+    """Lists the containers of every keeper.
+
+    The job and the user come from the name that sdockerd gave the socket. The rest is the keeper's word.
+    """
     rows: list[Row] = []
     for name in os.listdir(site.KEEPERS) if os.path.isdir(site.KEEPERS) else []:
         job, uid, _ = map(int, name.split("."))

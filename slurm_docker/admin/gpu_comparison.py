@@ -46,7 +46,7 @@ def _probe(argv: Sequence[str], where: str) -> Any:
 
 
 def _copy_program(native: Mapping[str, Any], top: str) -> list[str]:
-    """Python with what the probe has loaded, apart from the driver. Returns the command that runs it at /probe."""
+    """Copies Python and all that the probe has loaded but the driver. Returns the command that runs it at /probe."""
     standard = os.path.realpath(sysconfig.get_path("stdlib"))
     copies = {f"lib/{os.path.basename(path)}": path for path in native["libraries"] if not DRIVERS.search(path)}
     for path in native["modules"]:
@@ -73,7 +73,8 @@ def _shown(result: Mapping[str, Any]) -> str:
 
 
 def compared(check: str, native: Mapping[str, Any], inside: Mapping[str, Any]) -> Finding:
-    what, is_optional = CHECKS[check], check in ("egl", "vulkan")
+    what = CHECKS[check]
+    is_optional = check in ("egl", "vulkan")
     if "missing" in native or (is_optional and not native.get("found")):
         return Finding(check, "skip", f"not run, as the task itself can't use {what}: {_shown(native)}")
     if not native.get("found"):
@@ -104,6 +105,7 @@ def examine() -> Iterator[Finding]:
     findings = device_checks.examine(config.read(), mode == "direct")
     yield from (finding for finding in findings if finding.check in ("driver", "toolkit", "uvm"))
     native = _probe([sys.executable, "-I", "-S", PROBE], "in the task")
-    outside, inside = native["results"], _in_container(native)["results"]
+    outside = native["results"]
+    inside = _in_container(native)["results"]
     yield from (compared(check, outside[check], inside[check]) for check in CHECKS)
     yield _others(own, outside["devices"]["found"], inside["devices"]["found"])

@@ -39,7 +39,7 @@ class Failed(Exception):
 
 
 def _calling(name: str) -> Callable[..., None]:
-    """For a library whose functions return 0 for success."""
+    """Returns a function that calls into the library, and raises Failed for any status but 0."""
     library = ctypes.CDLL(name)
 
     def call(function: str, *arguments: Any) -> None:
@@ -50,11 +50,14 @@ def _calling(name: str) -> Callable[..., None]:
 
 
 def nvml() -> list[str]:
-    call, count, found = _calling("libnvidia-ml.so.1"), c_uint(), []
+    call = _calling("libnvidia-ml.so.1")
+    count = c_uint()
+    found = []
     call("nvmlInit_v2")
     call("nvmlDeviceGetCount_v2", byref(count))
     for index in range(count.value):
-        card, uuid = c_void_p(), ctypes.create_string_buffer(96)
+        card = c_void_p()
+        uuid = ctypes.create_string_buffer(96)
         call("nvmlDeviceGetHandleByIndex_v2", index, byref(card))
         call("nvmlDeviceGetUUID", card, uuid, len(uuid))
         found.append(uuid.value.decode())
@@ -71,7 +74,8 @@ def _cuda_devices(call: Callable[..., None]) -> list[c_int]:
 
 
 def cuda() -> list[str]:
-    call, found = _calling("libcuda.so.1"), []
+    call = _calling("libcuda.so.1")
+    found = []
     for device in _cuda_devices(call):
         call("cuDeviceGetUuid", uuid := ctypes.create_string_buffer(16), device)
         found.append(uuid.raw.hex())
@@ -79,9 +83,14 @@ def cuda() -> list[str]:
 
 
 def kernel() -> list[str]:
-    call, found = _calling("libcuda.so.1"), []
+    call = _calling("libcuda.so.1")
+    found = []
     for device in _cuda_devices(call):
-        context, module, function, memory, results = c_void_p(), c_void_p(), c_void_p(), c_uint64(), c_uint * THREADS
+        context = c_void_p()
+        module = c_void_p()
+        function = c_void_p()
+        memory = c_uint64()
+        results = c_uint * THREADS
         call("cuDevicePrimaryCtxRetain", byref(context), device)
         call("cuCtxSetCurrent", context)
         call("cuModuleLoadData", byref(module), PTX)
@@ -98,9 +107,12 @@ def kernel() -> list[str]:
 
 def egl() -> list[str]:
     library = ctypes.CDLL("libEGL.so.1")
-    library.eglGetProcAddress.restype, library.eglQueryString.restype = c_void_p, c_char_p
+    library.eglGetProcAddress.restype = c_void_p
+    library.eglQueryString.restype = c_char_p
     query, display_of = map(library.eglGetProcAddress, (b"eglQueryDevicesEXT", b"eglGetPlatformDisplayEXT"))
-    devices, count, found = (c_void_p * 64)(), c_int(), []
+    devices = (c_void_p * 64)()
+    count = c_int()
+    found = []
     if query and display_of:
         ctypes.CFUNCTYPE(c_uint, c_int, c_void_p, c_void_p)(query)(len(devices), devices, byref(count))
     for device in devices[: count.value]:
@@ -112,7 +124,10 @@ def egl() -> list[str]:
 
 
 def vulkan() -> list[str]:
-    call, instance, cards, found = _calling("libvulkan.so.1"), c_void_p(), (c_void_p * 64)(), []
+    call = _calling("libvulkan.so.1")
+    instance = c_void_p()
+    cards = (c_void_p * 64)()
+    found = []
     # VkInstanceCreateInfo with only its type set.
     call("vkCreateInstance", struct.pack("i60x", 1), None, byref(instance))
     call("vkEnumeratePhysicalDevices", instance, byref(count := c_uint(len(cards))), cards)
@@ -127,7 +142,7 @@ def vulkan() -> list[str]:
 
 
 def devices() -> list[str]:
-    """Those that open."""
+    """Returns the GPUs' device files that this process can open."""
     found = []
     for path in sorted(f"/dev/{name}" for name in os.listdir("/dev") if name[:6] == "nvidia" and name[6:].isdigit()):
         try:
@@ -139,8 +154,9 @@ def devices() -> list[str]:
 
 
 def _libraries() -> list[str]:
-    """By the names that the loader found them under. The program's handle is the first entry of its list."""
-    found, entry = [], ctypes.CDLL(None)._handle
+    """Returns the paths of the loaded libraries, from the loader's list, whose first entry is the program's handle."""
+    found = []
+    entry = ctypes.CDLL(None)._handle
     while entry:
         _, name, _, entry = struct.unpack("4P", ctypes.string_at(entry, struct.calcsize("4P")))
         found.append(os.fsdecode(ctypes.string_at(name)))

@@ -27,12 +27,18 @@ def _after(first: bytes, rest: Chunks, reports: bool) -> Chunks:
 
 
 def archive(chunks: Chunks) -> Stream:
-    """A failure before the first chunk becomes the answer's status, and a later one cuts the connection."""
+    """Streams a tar archive.
+
+    A failure before the first chunk becomes the answer's status, and a later one cuts the connection.
+    """
     return Stream(_after(next(chunks, b""), chunks, reports=False), TAR)
 
 
 def progress(lines: Chunks) -> Stream:
-    """A failure before the first line becomes the answer's status, and a later one the last line."""
+    """Streams lines of JSON.
+
+    A failure before the first line becomes the answer's status, and a later one the last line.
+    """
     return Stream(_after(next(lines, b""), lines, reports=True))
 
 

@@ -87,7 +87,8 @@ def _settings(request: Request, container: str) -> dict[str, Any]:
         settings[name] = (own.get(name) or {}) | body.table(name) or None
     variables = [*own["Env"], *body.texts("Env")]
     settings["Env"] = [*{text.partition("=")[0]: text for text in variables}.values()]
-    entrypoint, command = body.texts("Entrypoint"), body.texts("Cmd")
+    entrypoint = body.texts("Entrypoint")
+    command = body.texts("Cmd")
     settings["Entrypoint"] = entrypoint or own["Entrypoint"]
     settings["Cmd"] = command or (None if entrypoint else own["Cmd"])
     body.finish(*OF_A_CONTAINER)

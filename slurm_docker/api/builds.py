@@ -126,7 +126,10 @@ def _build(request: Request, words: list[str], context: IO[bytes]) -> answers.Ch
 
 
 def _spool(body: Iterator[bytes], file: IO[bytes]) -> None:
-    """buildx takes a plain archive for a Dockerfile if it starts with a PAX header, as docker-py's does."""
+    """Writes the context to the file, compressed.
+
+    buildx takes a plain archive for a Dockerfile if it starts with a PAX header, as docker-py's does.
+    """
     start = b""
     while len(start) < 6 and (chunk := next(body, b"")):
         start += chunk

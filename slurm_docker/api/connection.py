@@ -30,7 +30,8 @@ def _await_reading(peer: socket.socket) -> None:
     """
     poller = select.poll()
     poller.register(peer, select.POLLHUP)
-    pause, deadline = 0.0001, time.monotonic() + 10
+    pause = 0.0001
+    deadline = time.monotonic() + 10
     while struct.unpack("i", fcntl.ioctl(peer, termios.TIOCOUTQ, bytes(4)))[0]:
         if poller.poll(0) or time.monotonic() > deadline:
             return
@@ -73,7 +74,8 @@ class Connection:
         return h11.Response(status_code=status, headers=lines, reason=HTTPStatus(status).phrase)
 
     def _respond(self, response: Response) -> None:
-        body, headers = response.body, {**response.headers}
+        body = response.body
+        headers = {**response.headers}
         if body is None:
             body = b""
         elif not isinstance(body, bytes):
@@ -95,7 +97,7 @@ class Connection:
                 stream.chunks.close()
 
     def _hijack(self, hijack: Hijack, upgrades: bool) -> None:
-        """What follows these headers is no HTTP, so they are not h11's to send."""
+        """Hands the socket over. What follows these headers is no HTTP, so they are not h11's to send."""
         lines = ["HTTP/1.1 101 UPGRADED", "Connection: Upgrade", "Upgrade: tcp"] if upgrades else ["HTTP/1.1 200 OK"]
         lines.append(f"Content-Type: {hijack.content_type}")
         # `talk` has to run in any case, since it tidies up.

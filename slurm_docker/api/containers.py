@@ -120,7 +120,8 @@ def remove(request: Request, name: str) -> None:
 
 @route("POST", "/containers/prune")
 def prune(request: Request) -> Answer:
-    filters, removed = request.filters(("label", "label!", "until")), []
+    filters = request.filters(("label", "label!", "until"))
+    removed = []
     for container in node.ask(op.ListContainers(ended_too=True)):
         is_needed = container.running or container.has_unsaved_files or restarts.is_due(container)
         if not is_needed and views.matches(container, filters):
@@ -160,7 +161,8 @@ def top(request: Request, name: str) -> Answer:
 
 @route("GET", "/containers/json")
 def listing(request: Request) -> Answer:
-    filters, limit = request.filters((*views.FILTERS, "before", "since")), request.number("limit")
+    filters = request.filters((*views.FILTERS, "before", "since"))
+    limit = request.number("limit")
     ended_too = request.flag("all") or limit > 0 or bool(filters.keys() & {"status", "exited"})
     found = [*node.ask(op.ListContainers(ended_too))]
     for key in ("before", "since"):

@@ -119,7 +119,8 @@ def _mount(mount: Fields, creatable: list[str]) -> str:
 
 
 def _mounts(config: Fields, host: Fields, creatable: list[str]) -> Iterator[str]:
-    mounts, tmpfs = host.parts("Mounts"), host.text_table("Tmpfs")
+    mounts = host.parts("Mounts")
+    tmpfs = host.text_table("Tmpfs")
     yield from (_mount(mount, creatable) for mount in mounts)
     yield from (f"--tmpfs={target}:{options}" for target, options in tmpfs.items())
     taken = [*tmpfs, *(mount.text("Target") for mount in mounts)]
@@ -131,7 +132,9 @@ def _mounts(config: Fields, host: Fields, creatable: list[str]) -> Iterator[str]
 
 
 def _device_request(request: Fields) -> Iterator[str]:
-    driver, names, count = request.text("Driver"), request.texts("DeviceIDs"), request.number("Count")
+    driver = request.text("Driver")
+    names = request.texts("DeviceIDs")
+    count = request.number("Count")
     name = request.path("Capabilities")
     # Any one of the lists will do.
     choices = checked(request.raw("Capabilities"), list, name)
@@ -184,7 +187,8 @@ def _ports(config: Fields, host: Fields) -> Iterator[str]:
     for port, bindings in host.table("PortBindings").items():
         for each in checked(bindings, list, host.path("PortBindings")):
             binding = Fields(each, host.path("PortBindings"))
-            address, outside = binding.text("HostIp"), binding.text("HostPort")
+            address = binding.text("HostIp")
+            outside = binding.text("HostPort")
             binding.finish()
             address = f"[{address}]" if ":" in address else address
             yield f"--publish={address}:{'' if outside == '0' else outside}:{port}"
@@ -225,7 +229,9 @@ def _health_check(config: Fields) -> HealthCheck:
 
 def _command(config: Fields) -> list[str]:
     """Returns the last of the flags, the image, and what follows that."""
-    image, command, entrypoint = config.text("Image"), config.texts("Cmd"), config.texts("Entrypoint")
+    image = config.text("Image")
+    command = config.texts("Cmd")
+    entrypoint = config.texts("Entrypoint")
     if not image:
         raise BadRequest("the config has no Image")
     if config.raw("Entrypoint") is None:
@@ -248,7 +254,9 @@ def wanted(body: object, flags: Sequence[str], read: Reader) -> run.ContainerSpe
     words += [f"--env={text}" for text in config.texts("Env") if "=" in text]
     words += [*_mounts(config, host, creatable), *_devices(host), *_limits(host), *_life(config, host)]
     words += [*_ports(config, host), *_networks(config, host), *_command(config)]
-    labels, check, stdin_once = config.text_table("Labels"), _health_check(config), config.flag("StdinOnce")
+    labels = config.text_table("Labels")
+    check = _health_check(config)
+    stdin_once = config.flag("StdinOnce")
     config.finish(*ACCEPTED, *MISPLACED)
     host.finish(*ACCEPTED_OF_HOST, *(key for key, value in UNCHOSEN.items() if host.given.get(key) == value))
     spec = read(words)

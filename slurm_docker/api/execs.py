@@ -175,7 +175,7 @@ def _collect(one: Exec) -> None:
 
 
 def _read(fd: int) -> bytes:
-    """A terminal ends with an error."""
+    """Returns nothing at the stream's end, which a terminal reports as an error."""
     with contextlib.suppress(OSError):
         return os.read(fd, 65536)
     return b""
@@ -185,14 +185,17 @@ def _follow(one: Exec, ends: dict[int, int], send: Callable[[bytes, int], None])
     """Returns when the command has ended, and has its status. A client asks for that as soon as its stream ends."""
     streams = {fd: stream for stream, fd in ends.items() if stream}
     process = os.pidfd_open(one.pid)
-    poller, waiting, linger = select.poll(), {process, *streams}, float(LINGER_SECONDS)
+    poller = select.poll()
+    waiting = {process, *streams}
+    linger = float(LINGER_SECONDS)
     for fd in waiting:
         poller.register(fd, select.POLLIN)
     reads_left = LAST_READS
     while waiting and reads_left:
         if linger <= 0:
             reads_left -= 1
-        began, has_ended = time.monotonic(), one.status is not None
+        began = time.monotonic()
+        has_ended = one.status is not None
         ready = poller.poll(max(linger, 0) * 1000 if has_ended else None)
         for fd, _ in ready:
             if fd == process:
@@ -211,8 +214,10 @@ def _follow(one: Exec, ends: dict[int, int], send: Callable[[bytes, int], None])
 
 @route("POST", "/exec/{name}/start")
 def start(request: Request, name: str) -> Answer:
-    one, fields = known.find(name), Fields(request.json())
-    is_detached, is_raw = fields.flag("Detach"), fields.flag("Tty")
+    one = known.find(name)
+    fields = Fields(request.json())
+    is_detached = fields.flag("Detach")
+    is_raw = fields.flag("Tty")
     if any(size := _console_size(fields)):
         one.size = size
     if is_detached:

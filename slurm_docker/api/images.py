@@ -88,7 +88,10 @@ def _names(rows: Sequence[ImageInfo]) -> dict[str, list[str]]:
 
 
 def _summary(known: Library, rows: Sequence[ImageInfo]) -> dict[str, Any]:
-    """An image of the node's Docker shows its labels once it has been converted."""
+    """Returns an image's entry in the list.
+
+    An image of the node's Docker shows its labels once it has been converted.
+    """
     first = rows[0]
     stored = known.stores.find(first.id) or node_images.converted(first.id, known.config)
     return {

@@ -19,7 +19,7 @@ T = TypeVar("T")
 
 @functools.cache
 def _address() -> str:
-    """The keeper outlasts us, so it is looked for only once."""
+    """Returns the keeper's socket. The keeper outlasts us, so it is looked for only once."""
     with connect("lasting") as connection:
         return str(connection.getpeername())
 

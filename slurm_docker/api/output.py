@@ -33,7 +33,10 @@ def _nanoseconds(request: Request, name: str) -> int:
 
 
 def _log(request: Request, wanted: op.ReadLogs, since: int, until: int) -> Iterator[tuple[bytes, int]]:
-    """The keeper takes only whole seconds, so the rest is done here by the lines' stamps, which sort as text."""
+    """Yields the log's lines between two times in nanoseconds.
+
+    The keeper takes only whole seconds, so the rest is done here by the lines' stamps, which sort as text.
+    """
     first, last = (Line(moment, 0, b"").stamped() for moment in (since, until))
     exact = replace(wanted, timestamps=True, since=since // SECOND, until=-(-until // SECOND))
     for data, stream in node.Watched(request.peer).follow(exact):
@@ -65,7 +68,8 @@ def logs(request: Request, name: str) -> Answer:
 def attach(request: Request, name: str) -> Answer:
     container, settings = node.find(name)
     node.refuse_paused(container)
-    process, streams = settings.process, _streams(request)
+    process = settings.process
+    streams = _streams(request)
     keys = stdio.detach_keys(request.text("detachKeys")) if process.tty else b""
     outputs: list[Iterator[tuple[bytes, int]]] = []
     stdin: list[int] = []
@@ -168,7 +172,8 @@ def _described(event: op.Event) -> dict[str, Any]:
 @route("GET", "/events")
 def events(request: Request) -> Answer:
     filters = request.filters(EVENT_FILTERS)
-    since, until = _nanoseconds(request, "since"), _nanoseconds(request, "until")
+    since = _nanoseconds(request, "since")
+    until = _nanoseconds(request, "until")
     # From now on, whenever the keeper comes to hear of it.
     wanted = op.ReadEvents(since if request.text("since") or until else time.time_ns(), until)
 

@@ -17,6 +17,7 @@ def table(pids: Collection[int], words: Sequence[str]) -> tuple[list[str], list[
     titles = head.split()
     if "PID" not in titles:
         raise SdockerError(f"{' '.join(argv)} prints no column PID", "add pid to its columns")
-    column, wanted = titles.index("PID"), {*map(str, pids)}
+    column = titles.index("PID")
+    wanted = {*map(str, pids)}
     rows = (line.split(maxsplit=len(titles) - 1) for line in lines)
     return titles, [row for row in rows if row[column:] and row[column] in wanted]

@@ -37,7 +37,8 @@ _following = threading.Lock()
 
 def asked(host: Fields) -> Policy | None:
     given = host.part("RestartPolicy")
-    name, most = given.text("Name"), given.number("MaximumRetryCount")
+    name = given.text("Name")
+    most = given.number("MaximumRetryCount")
     given.finish()
     if name in ("", "no"):
         return None

@@ -62,7 +62,7 @@ def _attend(peer: socket.socket, place: cgroups.Place, places: threading.Semapho
 
 
 def _end_with_keeper() -> NoReturn:
-    """The keeper holds the other end of stdin."""
+    """Ends this process when the keeper, which holds the other end of stdin, has ended."""
     os.read(0, 1)
     os._exit(0)
 

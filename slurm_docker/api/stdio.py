@@ -32,7 +32,7 @@ def detach_keys(text: str) -> bytes:
 
 
 def hang_up(peer: socket.socket) -> None:
-    """Unlike `close`, this also wakes the threads that use the socket."""
+    """Ends the connection. Unlike `close`, this also wakes the threads that use the socket."""
     with contextlib.suppress(OSError):
         peer.shutdown(socket.SHUT_RDWR)
 

@@ -146,7 +146,8 @@ def console_size(process: Process) -> tuple[int, int]:
 
 
 def _config(container: ContainerInfo, request: RunRequest, process: Process) -> dict[str, Any]:
-    plan, image = container.plan, container.plan.image
+    plan = container.plan
+    image = container.plan.image
     env = process.env | {name: value for name, value in image.env.items() if name not in process.env}
     keeps_entrypoint = process.entrypoint is None
     check = settings.merged_check(container.metadata.health_check, image.health_check)
@@ -230,8 +231,10 @@ def image_settings(container: ContainerInfo) -> dict[str, Any]:
 
 def inspection(container: ContainerInfo) -> dict[str, Any]:
     assert container.settings
-    plan, metadata = container.plan, container.metadata
-    request, process = container.settings.request, container.settings.process
+    plan = container.plan
+    metadata = container.metadata
+    request = container.settings.request
+    process = container.settings.process
     path, *arguments = _argv(container)
     asked = _asked(process)[1]
     return {

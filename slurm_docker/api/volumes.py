@@ -22,7 +22,9 @@ def listing(request: Request) -> Answer:
 @route("POST", "/volumes/create")
 def create(request: Request) -> Answer:
     body = Fields(request.json())
-    name, driver, labels = body.text("Name"), body.text("Driver"), body.text_table("Labels")
+    name = body.text("Name")
+    driver = body.text("Driver")
+    labels = body.text_table("Labels")
     body.finish()
     if driver not in ("", "local"):
         raise NotFound(f"the volume driver {driver[:80]} is not found", "there is only local")

@@ -57,7 +57,7 @@ def sdocker() -> None:
 
 
 def _like_docker_run(name: str, table: Sequence[Flag], summary: str) -> click.Command:
-    """Only for help and completion: cli/options.py reads the real command line."""
+    """Makes a command that serves only help and completion: cli/options.py reads the real command line."""
     options = [
         click.Option(flag.names.split(), is_flag=not flag.value, metavar=flag.value or None, help=flag.note)
         for flag in table

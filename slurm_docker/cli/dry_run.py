@@ -72,7 +72,8 @@ def _mount_line(mount: Mapping[str, Any]) -> str:
 
 
 def _describe(run: ContainerSpec, plan: Description, mode: str, host: Mapping[str, str]) -> dict[str, Any]:
-    user, allocation = plan.identity, plan.allocation
+    user = plan.identity
+    allocation = plan.allocation
     known = plan.image.id or run.command.arguments or run.command.entrypoint
     env = command.environment(run.command, plan, host)
     return {
@@ -116,7 +117,8 @@ def _root_line(plan: Mapping[str, Any]) -> str:
 
 
 def _lines(plan: dict[str, Any]) -> list[tuple[str, str]]:
-    user, shown = plan["user"], plan["appears_as"]
+    user = plan["user"]
+    shown = plan["appears_as"]
     store = plan["store"]
     return [
         ("mode", f"{plan['mode']}, in step {plan['job']}.{plan['step']}"),

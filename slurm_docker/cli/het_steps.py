@@ -29,8 +29,9 @@ def _own_group(env: Mapping[str, str]) -> int | None:
 
 
 def _readings(env: Mapping[str, str]) -> int:
-    """How many times Slurm had read options when it had read those of this task's group."""
-    group, parts = _own_group(env), env[PARTS].split(":")
+    """Returns how many times Slurm had read options when it had read those of this task's group."""
+    group = _own_group(env)
+    parts = env[PARTS].split(":")
     with contextlib.suppress(ValueError):
         groups: list[int] = []
         for index, text in enumerate(parts):
@@ -44,7 +45,10 @@ def _readings(env: Mapping[str, str]) -> int:
 
 
 def with_own_options(env: Mapping[str, str]) -> dict[str, str]:
-    """A part that names an image or a container starts afresh. Any other goes on from the part before it."""
+    """Returns the variables, with the options of this task's part.
+
+    A part that names an image or a container starts afresh. Any other goes on from the part before it.
+    """
     if PARTS not in env:
         return dict(env)
     own: dict[str, str] = {}

@@ -40,7 +40,7 @@ def _line(wanted: ContainerSpec, options: Options, arguments: Sequence[str], hos
 
 
 def _created(wanted: ContainerSpec, keeper: Keeper) -> ContainerInfo:
-    """Has it planned, so that a line that can't run is refused now."""
+    """Describes the new container. It is planned for that, so a line that can't run is refused now."""
     request = wanted.request
     plan = keeper.plan(replace(request, dry_run=True))
     keeper.connection.close()
@@ -99,7 +99,10 @@ def create(options: Options, arguments: Sequence[str], host: Mapping[str, str]) 
 
 
 def next_start(directory: str, detach: bool) -> ContainerSpec:
-    """This process takes on the directory and the name of the one that made the container."""
+    """Returns the spec for a kept container's start.
+
+    This process takes on the directory and the name of the one that made the container.
+    """
     record = kept.read(directory)
     line = record.line
     try:
@@ -119,7 +122,7 @@ def next_start(directory: str, detach: bool) -> ContainerSpec:
 
 
 def main(options: Options, arguments: Sequence[str], only_creates: bool) -> None:
-    """For `run --keep` and `create --keep`."""
+    """Carries out `run --keep` or `create --keep`."""
     del options["--keep"]
     host = observe.environment()
     if options.on("--dry-run") or options.on("--json"):

@@ -80,7 +80,8 @@ def _move_into_the_job(first: launcher.Host, words: Sequence[str], host: Mapping
 
 
 def _launcher(options: Options, arguments: Sequence[str], words: Sequence[str], host: dict[str, str]) -> ContainerSpec:
-    slots, workers = options.last("--slots", "1"), options.last("--workers")
+    slots = options.last("--slots", "1")
+    workers = options.last("--workers")
     if not re.fullmatch(r"[1-9][0-9]{0,4}", slots):
         raise SdockerError(f"--slots {slots}: not a positive number", "give the ranks for each of the job's tasks")
     if not re.fullmatch(r"([a-z0-9][a-z0-9-]{0,99})?", workers):
@@ -102,7 +103,8 @@ def _launcher(options: Options, arguments: Sequence[str], words: Sequence[str], 
         raise SdockerError("--worker-run would not hold for the ranks on the launcher's node", "add --workers NAME")
     if "SLURMD_NODENAME" not in host:
         _move_into_the_job(hosts[0], words, host)
-    request, command = wanted.request, wanted.command
+    request = wanted.request
+    command = wanted.command
     defaults = launcher.variables(host, hosts) | ranks.without_docker_bridges(host | command.env, arguments)
     return replace(
         wanted,

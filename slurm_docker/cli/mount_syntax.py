@@ -21,7 +21,7 @@ MOUNT_HINT = "write type=bind,source=SRC,target=DST"
 
 
 def bind(source: str, target: str, here: str) -> Mount:
-    """The source becomes the real path, unless it is mounted at its own name."""
+    """Makes a bind, whose source may be relative to `here`. Links are resolved only in a path that has `..`."""
     if not source.startswith("/") and not here:
         raise SdockerError(f"can't find {source}: the current directory is gone", "use an absolute path")
     path = os.path.join(here, source)
@@ -84,7 +84,8 @@ def with_option(mount: Mount, option: str, what: str) -> Mount:
 
 
 def volume(text: str, here: str) -> Mount:
-    what, parts = f"-v {text}", text.split(":")
+    what = f"-v {text}"
+    parts = text.split(":")
     if len(parts) > 3 or not all(parts):
         raise SdockerError(
             f"{what}: not SOURCE:TARGET[:OPTIONS]", "is a variable empty? A path with a colon needs --mount"
@@ -117,7 +118,9 @@ def _fields(text: str, what: str) -> dict[str, str]:
 
 
 def _without_options(fields: dict[str, str], here: str, what: str) -> Mount:
-    kind, source, target = fields.get("type", "volume").lower(), fields.get("source", ""), fields.get("target", "")
+    kind = fields.get("type", "volume").lower()
+    source = fields.get("source", "")
+    target = fields.get("target", "")
     if kind == "image" or (kind == "bind" and "image-src" in fields):
         if not source or not target or not boolean(fields.get("readonly", "true"), what):
             raise SdockerError(f"{what}: not a file to mount read-only", "write type=image,source=data.sqsh,target=DST")

@@ -15,7 +15,7 @@ PUBLISH = rf"(?:(?:([0-9]+(?:\.[0-9]+){{3}})?|\[([0-9a-fA-F:]+)\]):(?=.*:))?(?:{
 
 
 def _pairs(outside_range: str | None, inside_range: str) -> list[tuple[int, int]]:
-    """Each port of the node's, or 0 for any, with the container's."""
+    """Returns each port of the node's, or 0 for any, with the container's."""
     inside = parse_ranges(inside_range)
     outside = parse_ranges(outside_range) if outside_range else (0,) * len(inside)
     if min(inside) < 1 or max(*inside, *outside) > 65535:

@@ -48,7 +48,7 @@ def boolean(text: str, what: str) -> bool:
 
 
 def _leading_flag(word: str, known: Mapping[str, Flag], command: str) -> str:
-    """The known flag that `word` starts with."""
+    """Returns the known flag that `word` starts with."""
     is_long = word.startswith("--")
     name = word.partition("=")[0] if is_long else word[:2]
     if name in known:
@@ -76,7 +76,7 @@ def _take_value(flag: Flag, name: str, word: str, rest: list[str], command: str)
 
 
 def _refuse(notes: Mapping[str, str]) -> None:
-    """All at once, as each try may cost a wait in the queue."""
+    """Names all refused flags in one error, as each try may cost a wait in the queue."""
     if len(notes) > 1:
         hints = "\nhint: ".join(f"{name}: {note}" for name, note in notes.items())
         raise SdockerError(f"{', '.join(notes)} are not supported", hints)
@@ -87,7 +87,8 @@ def _refuse(notes: Mapping[str, str]) -> None:
 
 def parse(flags: Sequence[Flag], words: Sequence[str], command: str) -> tuple[Options, list[str]]:
     known = {name: flag for flag in flags for name in flag.names.split()}
-    options, rest = Options(), list(words)
+    options = Options()
+    rest = list(words)
     refused: dict[str, str] = {}
     while rest and rest[0].startswith("-") and rest[0] != "-":
         word = rest.pop(0)

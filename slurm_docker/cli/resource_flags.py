@@ -14,7 +14,8 @@ from ..wire.run import GpuChoice
 def cpu_count(text: str) -> int:
     if not re.fullmatch(r"[0-9]{1,6}(\.[0-9]*)?|\.[0-9]+", text):
         raise SdockerError(f"--cpus {text}: not a number of CPUs", "write 2, or 0.5")
-    count, own = math.ceil(float(text)), len(os.sched_getaffinity(delegation.pid()))
+    count = math.ceil(float(text))
+    own = len(os.sched_getaffinity(delegation.pid()))
     if count > own:
         tell(f"warning: --cpus {text} is more than the task's {own}; ask Slurm for more with --cpus-per-task")
     return count
@@ -36,8 +37,9 @@ def cpuset(text: str) -> tuple[int, ...]:
 
 
 def devices(texts: Sequence[str]) -> tuple[tuple[str, ...], list[GpuChoice]]:
-    """The device files and CDI names, and the choice of GPUs that the GPU makers' CDI names make."""
-    paths, gpus = [], []
+    """Returns the device files and CDI names, and the choice of GPUs that the GPU makers' CDI names make."""
+    paths = []
+    gpus = []
     for text in texts:
         source, *rest = text.split(":")
         is_as_on_host = rest in ([], ["rw"], ["rwm"], [source], [source, "rw"], [source, "rwm"])

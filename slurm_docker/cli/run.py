@@ -47,7 +47,7 @@ def variables(options: Options, host: Mapping[str, str]) -> dict[str, str]:
 
 
 def privileges(options: Options) -> tuple[str, ...]:
-    """The flags that ask for what no container gets."""
+    """Returns the flags that ask for what no container gets."""
     asked = ["--privileged"] if options.on("--privileged") else []
     asked += [f"--cap-add={name}" for name in options.all("--cap-add")]
     for text in options.all("--security-opt"):
@@ -98,7 +98,7 @@ def _metadata(options: Options, arguments: Sequence[str], network: str) -> Metad
 def _devices_and_gpus(
     options: Options, mounts: Sequence[Mount], env: Mapping[str, str]
 ) -> tuple[tuple[str, ...], tuple[GpuChoice, ...], tuple[str, ...]]:
-    """The devices, each narrowing of the task's GPUs, and the driver capabilities."""
+    """Returns the devices, each narrowing of the task's GPUs, and the driver capabilities."""
     if len(set(options.all("--gpus"))) > 1:
         raise SdockerError("--gpus was given twice", "list the devices in one: --gpus device=0,1")
     # Scripts mount /dev/infiniband and its like to get those devices.
@@ -108,7 +108,8 @@ def _devices_and_gpus(
     capabilities = tuple(filter(None, env.get("NVIDIA_DRIVER_CAPABILITIES", "").split(",")))
     if "--gpus" in options:
         choice, more = values.gpus(options.last("--gpus"))
-        choices, capabilities = [choice, *choices], capabilities + more
+        choices = [choice, *choices]
+        capabilities = capabilities + more
     return devices, tuple(choices), capabilities
 
 
@@ -142,7 +143,10 @@ def _process(options: Options, arguments: Sequence[str], env: dict[str, str], vo
 
 
 def _log_driver(options: Options) -> Any:
-    """A script for Docker may ask for the log of a container that has run in the foreground."""
+    """Chooses whether a log is kept.
+
+    A script for Docker may ask for the log of a container that has run in the foreground.
+    """
     is_wanted = options.on("--detach") or "--log-opt" in options or _withheld(options) == (1, 2)
     is_wanted = is_wanted or (is_docker() and not options.on("--rm"))
     return _choice(options, "--log-driver", LOG_DRIVERS, "local" if is_wanted else "none")
@@ -161,7 +165,8 @@ def build(
         raise SdockerError("--keep is only for run and create", "leave it out")
     _check_accepted(options)
     called = called or front_end()
-    task, env = observe.task(host, words), variables(options, host)
+    task = observe.task(host, words)
+    env = variables(options, host)
     volumes = [mount_syntax.volume(text, task.directory) for text in options.all("--volume")]
     mounts = [*volumes, *(mount_syntax.long_form(text, task.directory) for text in options.all("--mount"))]
     mounts += map(mount_syntax.tmpfs, options.all("--tmpfs"))
@@ -218,7 +223,10 @@ def build(
 
 
 def closes_stdin(options: Options) -> bool:
-    """A script for Docker may count on it, as in `while read line; do docker run ...; done < list`."""
+    """Whether the command gets no stdin.
+
+    A script for Docker may count on it, as in `while read line; do docker run ...; done < list`.
+    """
     if not is_docker() or options.on("--interactive"):
         return False
     return not options.on("--tty") or observe.terminal() == observe.NO_TERMINAL

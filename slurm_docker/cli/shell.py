@@ -40,7 +40,8 @@ def _link(name: str, directory: str | None) -> str:
     """Returns the directory, which now has a link of this name. Each tool has its own, so as to hide no other."""
     data = os.environ.get("XDG_DATA_HOME") or os.path.expanduser("~/.local/share")
     directory = os.path.abspath(directory or f"{data}/sdocker/{'bin' if name == 'docker' else 'apptainer'}")
-    link, own = f"{directory}/{name}", os.path.realpath(sys.argv[0])
+    link = f"{directory}/{name}"
+    own = os.path.realpath(sys.argv[0])
     if os.path.basename(own) != "sdocker":
         own = os.path.join(os.path.dirname(sys.executable), "sdocker")
     if os.path.lexists(link) and os.path.basename(os.path.realpath(link)) != "sdocker":
@@ -57,7 +58,10 @@ def _link(name: str, directory: str | None) -> str:
 
 
 def _api_variables() -> dict[str, str]:
-    """There are none in direct mode, where programs reach the node's Docker by themselves."""
+    """Returns the variables that lead to the API.
+
+    There are none in direct mode, where programs reach the node's Docker by themselves.
+    """
     node = backend(need="lasting")
     return access.variables(node, observe.environment()) if isinstance(node, Keeper) else {}
 
@@ -111,7 +115,8 @@ def as_apptainer(words: tuple[str, ...]) -> None:
 
 def compose_as_docker(words: Sequence[str]) -> NoReturn:
     """`docker compose` is the real Compose, with sdocker's socket."""
-    docker, alone = real_docker(), shutil.which("docker-compose")
+    docker = real_docker()
+    alone = shutil.which("docker-compose")
     if docker:
         _execute([docker, "compose", *words], _api_variables())
     if alone:

@@ -65,11 +65,15 @@ class Settings:
         return value in ("1", "true", "yes", "y") or (default and value not in ("0", "false", "no", "n"))
 
     def mounts(self) -> list[str]:
-        last, gathered = self.text("MOUNTS"), self.env.get("SLURM_SDOCKER_MOUNTS", "")
+        last = self.text("MOUNTS")
+        gathered = self.env.get("SLURM_SDOCKER_MOUNTS", "")
         return [*filter(None, (gathered if last and gathered.endswith(f",{last}") else last).split(","))]
 
     def access(self) -> tuple[bool, bool]:
-        """Whether WRITABLE and READONLY hold. An option wins over its opposite's variable too."""
+        """Returns whether WRITABLE holds, and whether READONLY does.
+
+        An option wins over its opposite's variable too.
+        """
         keys = ("WRITABLE", "READONLY")
         writable, read_only = (PASSED + key in self.env for key in keys)
         if not writable and not read_only:
@@ -80,7 +84,7 @@ class Settings:
         return writable, read_only
 
     def user(self) -> str:
-        """Empty for whomever a running container has, or else the caller."""
+        """Returns the value for --user. An empty one means the user of a running container, or else the caller."""
         if self.switch("REMAP_ROOT"):
             return "0"
         return str(os.getuid()) if f"{PASSED}NO_REMAP_ROOT" in self.env else ""
@@ -93,7 +97,7 @@ class Settings:
 
 
 def image_name(text: str) -> tuple[str, bool]:
-    """Docker's name for pyxis's [USER@][REGISTRY#]IMAGE, and whether it has to be on the node already."""
+    """Returns Docker's name for pyxis's [USER@][REGISTRY#]IMAGE, and whether it has to be on the node already."""
     if text.startswith((".", "/")):
         return text, False
     name = text.removeprefix("docker://").removeprefix("dockerd://")
@@ -135,12 +139,12 @@ def name_and_mode(text: str, option: str) -> tuple[str, Reuse]:
 
 
 def _node_saves(host: Mapping[str, str]) -> bool:
-    """Only the step's first node does, and those of a later part that has a path of its own."""
+    """Whether this node saves the container: the step's first does, and those of a part with a path of its own."""
     return host.get("SLURM_NODEID", "0") == "0" or het_steps.OWN_SAVE in host
 
 
 def _saving(path: str, host: Mapping[str, str]) -> Callable[[Description, Started], Sequence[str]] | None:
-    """The node's first task saves, once the others there have ended."""
+    """Returns what gives the command that saves the container. Only the node's first task gets one."""
     from ..images import enroot_files
 
     enroot_files.check_destination(path)
@@ -160,7 +164,7 @@ def _saving(path: str, host: Mapping[str, str]) -> Callable[[Description, Starte
 
 
 def _without(mounts: list[Mount], path: str) -> list[Mount]:
-    """Root's home is mounted at /root, and goes by either name."""
+    """Returns the mounts that `umount:PATH` leaves. Root's home is mounted at /root, and goes by either name."""
     kept = [each for each in mounts if not is_within(clean_path(each.target), path)]
     kept = [each for each in kept if each.origin == "user" or not is_within(each.source, path)]
     for each in kept:
@@ -170,7 +174,7 @@ def _without(mounts: list[Mount], path: str) -> list[Mount]:
 
 
 def _requested_mounts(settings: Settings, here: str) -> tuple[list[Mount], tuple[str, ...]]:
-    """With the targets of `umount:`, each of which takes away what was mounted before it, at or below that path."""
+    """Returns the mounts, and the targets of `umount:`. Each of those takes away the earlier mounts at or below it."""
     mounts: list[Mount] = []
     unmounts = []
     if settings.switch("MOUNT_HOME"):
@@ -276,7 +280,7 @@ def build(argv: Sequence[str], host: Mapping[str, str]) -> run.ContainerSpec:
 
 
 def _run_outside(settings: Settings, argv: Sequence[str]) -> NoReturn:
-    """For a part of a step that asks for no container, where another does."""
+    """Runs the command on the node, in a part of a step that asks for no container where another part does."""
     for key in (name.removeprefix(PASSED) for name in settings.env if name.startswith(PASSED)):
         if key not in het_steps.OTHER_KEYS and not key.startswith("NO_"):
             tell(f"warning: ignoring {settings.option(key)} without {settings.option('IMAGE')}")
@@ -285,7 +289,7 @@ def _run_outside(settings: Settings, argv: Sequence[str]) -> NoReturn:
 
 
 def _absolute(text: str, here: str) -> str:
-    """Of a list of mounts, or an image."""
+    """Makes the relative paths absolute in a list of mounts, or in an image's name."""
     return re.sub(r"(^|[,:])(?=\.)", lambda start: f"{start[1]}{here}/", text)
 
 

@@ -54,9 +54,11 @@ def _driver_capabilities(fields: Mapping[str, list[str]], what: str) -> tuple[st
 
 def gpus(text: str) -> tuple[GpuChoice, tuple[str, ...]]:
     """Returns the choice and the driver capabilities."""
-    what, fields = f"--gpus {text}", _gpu_fields(text)
+    what = f"--gpus {text}"
+    fields = _gpu_fields(text)
     capabilities = _driver_capabilities(fields, what)
-    count, names = ",".join(fields.get("count", ["all"])), fields.get("device")
+    count = ",".join(fields.get("count", ["all"]))
+    names = fields.get("device")
     if not fields or not re.fullmatch(r"all|-1|[0-9]{1,6}", count) or (names and "count" in fields):
         raise SdockerError(f"{what}: neither a count nor a list of devices", GPUS_HINT)
     if names is not None and names != ["all"]:
@@ -108,7 +110,7 @@ def extra_host(text: str) -> tuple[str, str]:
 
 
 def shortened(arguments: Sequence[str]) -> tuple[str, ...]:
-    """As much of a command as `ps` is given."""
+    """Returns the start of a command, which is all that `ps` shows."""
     return tuple("\0".join(arguments)[:2048].split("\0")) if arguments else ()
 
 

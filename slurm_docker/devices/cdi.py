@@ -38,7 +38,8 @@ def _parse(path: str, _changed: int) -> Any:
 
 def _read(directory: str) -> tuple[list[Any], list[str]]:
     """Returns a directory's specs, and what is wrong with each file that is passed over, as Docker passes it over."""
-    specs, faults = [], []
+    specs = []
+    faults = []
     for path in sorted(glob.glob(f"{directory}/*.json") + glob.glob(f"{directory}/*.yaml")):
         try:
             spec = _parse(path, os.stat(path).st_ctime_ns)
@@ -93,7 +94,7 @@ def _live_nodes(edits: Any, for_docker: bool) -> list[str]:
 
 
 def _check_nodes(paths: Sequence[str], gpu: Gpu) -> None:
-    """The spec has to give what this GPU needs, and no other GPU's files."""
+    """Raises unless the spec gives what this GPU needs, and no other GPU's files."""
     # The driver's monitor and config capabilities are 1 and 2, and belong to no instance.
     cards = {path for path in paths if re.fullmatch(r"/dev/nvidia(-caps/nvidia-cap(?![12]$))?[0-9]+", path)}
     if cards != {*gpu.files}:
@@ -123,10 +124,11 @@ class Specs(NamedTuple):
             raise
 
     def of_gpus(self, gpus: Sequence[Gpu]) -> tuple[tuple[str, ...], Edits]:
-        """The device files that the spec gives for these GPUs, and all else."""
+        """Returns the device files that the spec gives for these GPUs, and its other edits."""
         if not self.directories:
             raise Unusable("Docker has CDI switched off")
-        nodes, parts = [], []
+        nodes = []
+        parts = []
         try:
             for gpu in gpus:
                 own = _edits(self.directories, gpu)
@@ -139,7 +141,7 @@ class Specs(NamedTuple):
             raise Unusable(f"the spec is malformed ({error!r})") from None
 
     def of_kind(self, kind: str) -> list[tuple[Device, list[str]]]:
-        """Each device that isn't stale, with those of its files that are its own and not the kind's."""
+        """Returns each device that isn't stale, with those of its files that are its own and not the kind's."""
         found: dict[str, tuple[Device, list[str]]] = {}
         for directory in self.directories:
             with contextlib.suppress(*MALFORMED):
@@ -154,6 +156,6 @@ class Specs(NamedTuple):
 
 
 def unmet_hooks(devices: Sequence[Device]) -> tuple[str, ...]:
-    """Warnings. No program of root's is run on an image."""
+    """Returns a warning for each hook of these devices whose work sdocker doesn't do itself."""
     hooks = {hook: each.kind for each in devices for hook in each.edits.hooks if hook not in editing.KNOWN_HOOKS}
     return tuple(f"the hook {hook} of {kind}'s CDI spec is not run" for hook, kind in hooks.items())

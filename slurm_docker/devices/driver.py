@@ -33,7 +33,8 @@ def is_reachable(path: str) -> bool:
     """Whether it is a device that its own mode guards. Its copy in a container lacks the directory's."""
     try:
         real = os.path.realpath(path)
-        directory, mode = os.path.dirname(real), os.stat(real).st_mode
+        directory = os.path.dirname(real)
+        mode = os.stat(real).st_mode
         while directory.startswith("/dev/") and os.stat(directory).st_mode & stat.S_IXOTH:
             directory = os.path.dirname(directory)
     except OSError:

@@ -12,7 +12,7 @@ KFD = "/dev/kfd"
 
 
 def nodes() -> dict[str, list[str]]:
-    """By PCI address."""
+    """Returns each card's device files, by its PCI address."""
     found: dict[str, list[str]] = {}
     for path in sorted(glob.glob(f"{CLASS}/card*") + glob.glob(f"{CLASS}/renderD*")):
         if os.path.exists(node := f"/dev/dri/{os.path.basename(path)}"):

@@ -43,7 +43,7 @@ def _listing(directory: str) -> list[str]:
 
 @functools.lru_cache(maxsize=1024)
 def _library_names(path: str) -> tuple[str, ...]:
-    """For a 64-bit library, its own name and those that lead to it here, as ldconfig would make them inside."""
+    """Returns a 64-bit library's own name and those that lead to it here, as ldconfig would make them inside."""
     directory, name = posixpath.split(path)
     if not re.fullmatch(r"lib.+\.so[.0-9]*", name) or _start(path, 5) != b"\x7fELF\x02":
         return ()
@@ -57,14 +57,16 @@ def _library_names(path: str) -> tuple[str, ...]:
 
 
 def real_programs(program: str) -> list[str]:
-    """Some machines have a script under a program's name, which calls the real one by its path."""
-    name, script = posixpath.basename(program), _start(program, 4096)
+    """Returns the programs that a script of the same name calls, as nvidia-smi does on some machines."""
+    name = posixpath.basename(program)
+    script = _start(program, 4096)
     named = re.findall(rf"/[\w./+-]*/{re.escape(name)}\b", os.fsdecode(script)) if script.startswith(b"#!") else []
     return [path for path in dict.fromkeys(map(clean_path, named)) if _start(path, 4) == b"\x7fELF"]
 
 
 def _mount(entry: Any) -> Mount:
-    target, options = clean_path(entry["containerPath"]), entry.get("options") or []
+    target = clean_path(entry["containerPath"])
+    options = entry.get("options") or []
     if is_reserved(target) or not (entry.get("type") == "tmpfs" or entry["hostPath"].startswith("/")):
         raise ValueError(f"{entry['hostPath']} can't be mounted at {target}")
     if entry.get("type") == "tmpfs":

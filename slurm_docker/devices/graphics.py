@@ -20,7 +20,7 @@ OPENCL = "/etc/OpenCL/vendors/nvidia.icd"
 
 
 def _portable(path: str, keep: Callable[[str], str]) -> str:
-    """Some packages name the library by a path that only the host has."""
+    """Returns the file to mount, which is a changed copy if it names the library by a path that only the node has."""
     with contextlib.suppress(OSError, ValueError, AttributeError), open(path) as file:
         description = json.load(file) if path.endswith(".json") else {}
         for part in (part for part in description.values() if isinstance(part, dict)):
@@ -31,7 +31,7 @@ def _portable(path: str, keep: Callable[[str], str]) -> str:
 
 
 def loader_files(graphics: bool, keep: Callable[[str], str]) -> tuple[tuple[str, str], ...]:
-    """Each as its path here and inside. `keep` stores a text, and returns its path."""
+    """Returns each file's path on the node and its path inside. `keep` stores a text, and returns its path."""
     files = {OPENCL: os.path.realpath(OPENCL)} if os.path.isfile(OPENCL) else {}
     for place in PLACES if graphics else ():
         for path in sorted(found for pattern in PATTERNS for found in glob.glob(f"{place}/{pattern}")):

@@ -50,7 +50,8 @@ def query(seconds: int) -> Inventory:
         raise SdockerError(
             f"NVML can't list this node's GPUs: {cause}", "tell the admins; see what nvidia-smi says here"
         )
-    found, nodes = schema.load(Inventory, json.loads(output)), drm.nodes()
+    found = schema.load(Inventory, json.loads(output))
+    nodes = drm.nodes()
     gpus = [gpu if gpu.caps else replace(gpu, drm=tuple(nodes.get(gpu.pci, ()))) for gpu in found.gpus]
     return replace(found, gpus=tuple(sorted(gpus, key=_slurms_order)))
 

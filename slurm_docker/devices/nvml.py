@@ -54,7 +54,7 @@ def _instances(card: object, minor: int) -> Iterator[dict[str, object]]:
 
 
 def _describe(handle: object, minor: int) -> list[dict[str, object]]:
-    """A card in MIG mode is only its instances."""
+    """Describes a card, or in MIG mode each of its instances."""
     pci = pynvml.nvmlDeviceGetPciInfo(handle)
     card = {
         "uuid": pynvml.nvmlDeviceGetUUID(handle),

@@ -28,14 +28,14 @@ NO_TERMINAL, NOT_CONTROLLING, BACKGROUND, FOREGROUND, SESSION_LEADER = b"N", b"O
 
 
 def environment() -> dict[str, str]:
-    """As it was given: Python adds LC_CTYPE to its own."""
+    """Returns the variables that this process was started with. os.environ has an LC_CTYPE of Python's too."""
     with open("/proc/self/environ", "rb") as file:
         entries = [os.fsdecode(entry) for entry in file.read().split(b"\0")]
     return dict(entry.split("=", 1) for entry in entries if "=" in entry[1:])
 
 
 def directory(env: Mapping[str, str]) -> str:
-    """By the name that the user knows, if that still leads here."""
+    """Returns the current directory, by the name in PWD if that still leads to it."""
     try:
         named = clean_path(env.get("PWD", ""))
         return named if named != "/" and os.path.exists(named) and os.path.samefile(named, ".") else os.getcwd()

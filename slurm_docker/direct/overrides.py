@@ -60,7 +60,8 @@ def _probe(plan: Plan, start: Start) -> bytes:
 
 def _driver_mounts(state: StateDirectory, plan: Plan, image: ProbedImage) -> list[Mount]:
     driver = plan.driver
-    files, mounts = driver.files, []
+    files = driver.files
+    mounts = []
     if driver.route == "binds":
         offered = image.cuda_compatibility if libraries.is_forward_compatible(plan.gpus) else ()
         # Their notes can't be read from here, so they are judged by their names.

@@ -21,7 +21,10 @@ def _request(method: str, path: str, body: bytes = b"") -> bytes:
 
 
 def _hold_open(docker: Docker, connection: socket.socket) -> None:
-    """A descriptor in a socket's queue stays open. Docker won't read this one before the events request ends."""
+    """Keeps the connection open for a while, even if we die.
+
+    A descriptor in a socket's queue stays open. Docker won't read this one before the events request ends.
+    """
     with socket.socket(socket.AF_UNIX) as holder:
         holder.settimeout(docker.seconds)
         holder.connect(docker.socket)

@@ -33,7 +33,10 @@ class Note(NamedTuple):
 
 
 def with_layer(config: dict[str, Any], note: Note, command: str) -> bytes:
-    """The new layer is known by a random digest, as no archive of it is kept."""
+    """Returns the image's config with one more layer.
+
+    The new layer is known by a random digest, as no archive of it is kept.
+    """
     now = configs.stamp(time.time())
     step = {"created": now, "created_by": command, "comment": note.message, "author": note.author}
     layers = [*(config["rootfs"]["diff_ids"] or ()), f"sha256:{secrets.token_hex(32)}"]

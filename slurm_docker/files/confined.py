@@ -128,7 +128,8 @@ class _Reader:
             if first == name:
                 info.size = status.st_size
             else:
-                info.type, info.linkname = tarfile.LNKTYPE, first
+                info.type = tarfile.LNKTYPE
+                info.linkname = first
         return info
 
     def _one(self, path: str, name: str, inside: list[str] | None) -> Iterator[Member]:

@@ -92,7 +92,8 @@ class ContainerFiles:
         # A directory is listed as soon as anything in it has changed, so for those only their content counts.
         leaves = listed.keys() - ours - {*map(posixpath.dirname, listed)}
         confined.become_root(self.tree.users)
-        image, found = f"/proc/self/fd/{self._image}", {}
+        image = f"/proc/self/fd/{self._image}"
+        found = {}
         for path in {each for leaf in leaves for each in itertools.accumulate(leaf.split("/"), posixpath.join)}:
             is_known = os.path.lexists(f"{image}/{path}")
             if listed[path] == op.DELETED:
@@ -117,7 +118,8 @@ class ContainerFiles:
     def layer(self, listed: Sequence[bytes]) -> Iterator[Member]:
         """Yields a layer of these changes, each a letter and a path."""
         for entry in listed:
-            kind, path = entry[:1], entry[1:].decode(errors="surrogateescape")
+            kind = entry[:1]
+            path = entry[1:].decode(errors="surrogateescape")
             if kind == op.DELETED:
                 yield layering.whiteout(path)
             elif kind == op.REPLACED and path not in self.opened.traces:

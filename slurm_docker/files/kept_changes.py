@@ -54,7 +54,8 @@ def _report_saved(missed: set[bytes]) -> None:
 def save(directory: str, pin: str, is_last: bool) -> None:
     listed = sys.stdin.buffer.read().split(b"\0")[:-1]
     began = int(time.time())
-    record, store = kept.read(directory), lasting.store_of(directory)
+    record = kept.read(directory)
+    store = lasting.store_of(directory)
     # What an earlier save could not free may take the space that this one needs.
     with contextlib.suppress(OSError):
         kept.free_earlier(directory)

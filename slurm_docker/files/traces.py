@@ -15,7 +15,7 @@ MAX_SIZE = 16 * 2**20
 
 
 def _without_our_lines(content: bytes, trace: Trace) -> bytes:
-    """Each of ours gives way to the earlier line of that name, if there was one."""
+    """Replaces each line that sdocker added by the earlier line of that name, or else removes it."""
     ours = {*map(os.fsencode, trace.lines)}
     earlier = (line for line in bytes.fromhex(trace.original or "").split(b"\n") if line not in ours)
     by_name = {line.partition(b":")[0]: line for line in earlier}

@@ -83,7 +83,8 @@ def files(known: Sequence[Host]) -> dict[str, str]:
 
 def variables(env: Mapping[str, str], known: Sequence[Host]) -> dict[str, str]:
     """Returns the launcher's variables for Open MPI 4 and 5, MPICH, Intel MPI and pdsh."""
-    hostfile, hydra = f"{DIRECTORY}/hostfile", f"{DIRECTORY}/hostfile.hydra"
+    hostfile = f"{DIRECTORY}/hostfile"
+    hydra = f"{DIRECTORY}/hostfile.hydra"
     found = {
         "OMPI_MCA_orte_default_hostfile": hostfile,
         "PRTE_MCA_prte_default_hostfile": hostfile,

@@ -44,7 +44,8 @@ class Table:
         if not isinstance(value, dict | None):
             raise SdockerError(f"{path or 'a document'} must be a mapping", "check its indentation")
         self.rest: dict[str, Any] = {str(key): item for key, item in (value or {}).items() if item is not None}
-        self.path, self.ignored = path, ignored
+        self.path = path
+        self.ignored = ignored
         self.asked: list[str] = []
 
     def where(self, key: str) -> str:

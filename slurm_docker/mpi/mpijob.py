@@ -54,7 +54,7 @@ class Job:
 
 
 def _expand(text: str, env: dict[str, str]) -> str:
-    """Kubernetes replaces $(NAME) itself, and $$ stands for $."""
+    """Replaces each $(NAME) as Kubernetes does, and $$ by $."""
     room = MAX_EXPANDED - len(text)
 
     def value(match: re.Match[str]) -> str:
@@ -76,7 +76,8 @@ def _within_limit(texts: Iterable[str], where: str) -> Iterator[str]:
 
 
 def _resources(table: Table) -> tuple[int, int, int]:
-    limits, requests = table.table("limits"), table.table("requests")
+    limits = table.table("limits")
+    requests = table.table("requests")
     amounts = [[side.quantity(key) for side in (limits, requests)] for key in ("cpu", "memory", "nvidia.com/gpu")]
     for each in (limits, requests):
         each.finish(HARMLESS_RESOURCES)
@@ -100,8 +101,10 @@ def _bind_flags(host_path: Table, below: str, target: str, read_only: bool) -> l
 
 
 def _mount_flags(mount: Table, volumes: dict[str, Table]) -> list[str]:
-    name, target = mount.text("name", None), mount.text("mountPath", None)
-    below, read_only = mount.text("subPath"), mount.flag("readOnly")
+    name = mount.text("name", None)
+    target = mount.text("mountPath", None)
+    below = mount.text("subPath")
+    read_only = mount.flag("readOnly")
     mount.finish()
     if name not in volumes:
         raise SdockerError(f"{mount.where('name')}: no volume is called {name}", "add it to the pod's volumes")
@@ -124,7 +127,8 @@ def _environment(container: Table) -> dict[str, str]:
 
     def values() -> Iterator[str]:
         for entry in container.tables("env"):
-            name, value = entry.text("name", None), entry.text("value")
+            name = entry.text("name", None)
+            value = entry.text("value")
             entry.finish()
             env[name] = _expand(value, env)
             yield env[name]
@@ -145,7 +149,8 @@ def _run_flags(container: Table, env: dict[str, str], volumes: dict[str, Table])
 
 
 def _pod(replica: Table) -> Pod:
-    replicas, template = replica.number("replicas", 1), replica.table("template")
+    replicas = replica.number("replicas", 1)
+    template = replica.table("template")
     replica.finish("restartPolicy")
     spec = template.table("spec")
     template.finish("metadata")
@@ -227,7 +232,8 @@ def _policy_options(spec: Table, policy: Table) -> list[str]:
 def _job(document: Table) -> Job:
     if (version := document.text("apiVersion", None)) not in VERSIONS:
         raise SdockerError(f"apiVersion {version} is not supported", f"these are: {', '.join(VERSIONS)}")
-    metadata, spec = document.table("metadata"), document.table("spec")
+    metadata = document.table("metadata")
+    spec = document.table("spec")
     name = metadata.text("name", metadata.text("generateName").rstrip("-") or None)
     if not re.fullmatch(r"[a-z0-9][a-z0-9.-]{0,62}", name):
         raise SdockerError(
@@ -235,7 +241,9 @@ def _job(document: Table) -> Job:
         )
     metadata.finish(".*")
     document.finish("status")
-    replicas, policy, slots = spec.table("mpiReplicaSpecs"), spec.table("runPolicy"), spec.number("slotsPerWorker", 1)
+    replicas = spec.table("mpiReplicaSpecs")
+    policy = spec.table("runPolicy")
+    slots = spec.number("slotsPerWorker", 1)
     if {"Launcher", "Worker"} - {*replicas.rest}:
         raise SdockerError(
             "spec.mpiReplicaSpecs needs a Launcher and a Worker",
@@ -244,7 +252,8 @@ def _job(document: Table) -> Job:
     more = _policy_options(spec, policy)
     if spec.flag("runLauncherAsWorker"):
         raise SdockerError("spec.runLauncherAsWorker is not supported", "add a Worker replica instead")
-    launcher, worker = _pod(replicas.table("Launcher")), _pod(replicas.table("Worker"))
+    launcher = _pod(replicas.table("Launcher"))
+    worker = _pod(replicas.table("Worker"))
     replicas.finish()
     policy.finish(HARMLESS_POLICY)
     spec.finish(HARMLESS_SPEC)
@@ -256,8 +265,9 @@ def _job(document: Table) -> Job:
 
 
 def convert(data: bytes) -> tuple[list[Job], list[str]]:
-    """The file's MPIJobs, and the kinds of its other documents."""
-    jobs, others = [], []
+    """Returns the file's MPIJobs, and the kinds of its other documents."""
+    jobs = []
+    others = []
     for document in (Table(each, "", []) for each in documents(data)):
         if (kind := document.text("kind", None)) == "MPIJob":
             jobs.append(_job(document))

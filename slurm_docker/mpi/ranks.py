@@ -31,7 +31,10 @@ def _own_cgroups() -> str:
 
 
 def rank(env: Mapping[str, str]) -> Rank | None:
-    """mpirun's variables come first, because its ranks run inside one of Slurm's steps."""
+    """Returns this process's rank, or None if no launcher started it.
+
+    mpirun's variables come first, because its ranks run inside one of Slurm's steps.
+    """
 
     def read(*names: str) -> Rank:
         return Rank(*(env.get(name, "") for name in names))
@@ -67,8 +70,9 @@ def is_first_of_mpirun(env: Mapping[str, str]) -> bool:
 
 
 def rendezvous(env: Mapping[str, str], nodes: str, launch: str) -> dict[str, str]:
-    """Where torch.distributed's rank 0 listens."""
-    job, first = env.get("SLURM_JOB_ID", ""), expand(nodes)[:1]
+    """Returns the variables that say where torch.distributed's rank 0 listens."""
+    job = env.get("SLURM_JOB_ID", "")
+    first = expand(nodes)[:1]
     if not job.isdecimal() or not first:
         return {}
     step = int(launch) if launch.isdecimal() else zlib.crc32(os.fsencode(launch))
@@ -85,7 +89,7 @@ def without_docker_bridges(env: Mapping[str, str], argv: Sequence[str]) -> dict[
 
 
 def variables(env: Mapping[str, str], argv: Sequence[str]) -> dict[str, str]:
-    """Defaults: whatever the user or the image sets wins."""
+    """Returns a rank's default variables. Whatever the user or the image sets wins over them."""
     defaults = without_docker_bridges(env, argv)
     if "PMIX_NAMESPACE" in env:
         # The image's PMIx may lack munge, and can't read the shared memory of another version's server.
@@ -99,7 +103,7 @@ def variables(env: Mapping[str, str], argv: Sequence[str]) -> dict[str, str]:
 
 
 def mounts(env: Mapping[str, str]) -> list[Mount]:
-    """The PMIx server's directories. The planner keeps only those that are a launcher's."""
+    """Returns mounts of the PMIx server's directories. The planner keeps only those that are a launcher's."""
     if "PMIX_NAMESPACE" not in env:
         return []
     step = f"{env.get('SLURM_JOB_ID')}.{env.get('SLURM_STEP_ID')}"

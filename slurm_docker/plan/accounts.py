@@ -17,7 +17,7 @@ def _is_id(text: str) -> bool:
 
 
 def _entry(text: str, wanted: str, fields: int, ids: int) -> list[str] | None:
-    """The first line that has this id or name."""
+    """Returns the fields of the first line that has this id or name."""
     column = 2 if _is_id(wanted) else 0
     for line in text.splitlines():
         entry = line.split(":")
@@ -27,7 +27,7 @@ def _entry(text: str, wanted: str, fields: int, ids: int) -> list[str] | None:
 
 
 def find(wanted: str, passwd_text: str, group_text: str) -> Account:
-    """For USER[:GROUP], as Docker reads that: a number needs no entry."""
+    """Looks up USER[:GROUP] as Docker does. A number needs no entry."""
     user, _, group_name = wanted.partition(":")
     if entry := _entry(passwd_text, user, fields=6, ids=2):
         account = Account(int(entry[2]), int(entry[3]), entry[0][:256], entry[5][:4096])

@@ -47,7 +47,8 @@ class _Reader:
         return value
 
     def _referred_to(self, reference: re.Match[str], is_quoted: bool, depth: int) -> str:
-        name, operator = reference[1] or reference[2], reference[3]
+        name = reference[1] or reference[2]
+        operator = reference[3]
         is_own_default = (name, operator) == (self.target, ":-")
         if self.target and re.fullmatch(LIVE, name) and not is_own_default:
             raise NeedsShell
@@ -92,7 +93,8 @@ class _Reader:
 
 def after(script: str, env: Mapping[str, str]) -> dict[str, str]:
     """Returns the variables once the script has been sourced, or raises NeedsShell."""
-    reader, exported = _Reader(script, env), {*env}
+    reader = _Reader(script, env)
+    exported = {*env}
     while reader.take(NOTHING) and reader.position < len(script):
         if assignment := reader.take(ASSIGNMENT):
             reader.target = assignment[2]

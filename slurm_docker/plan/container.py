@@ -40,7 +40,7 @@ def is_other_user(wanted: str, identity: Identity) -> bool:
 
 
 def identity_for(wanted: str, identity: Identity) -> Identity:
-    """What the command is on the node, whomever it appears as."""
+    """Returns who the command is on the node, whomever it appears as inside."""
     group = "" if is_other_user(wanted, identity) else wanted.partition(":")[2]
     known = _own_groups(identity)
     if group and group not in known:
@@ -94,7 +94,7 @@ def check_name(name: str) -> None:
 
 
 def check(request: RunRequest, caller: Caller, config: Config) -> None:
-    """The refusals that need no image, so that they come before a long pull."""
+    """Makes the checks that need no image, so that a refusal comes before a long pull."""
     identity_for(request.user, caller.identity)
     if len(json.dumps(request.metadata, default=vars)) > MAX_METADATA:
         raise SdockerError("the labels and ports take more than 32 KiB", "use fewer or shorter ones")

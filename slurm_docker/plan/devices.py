@@ -22,7 +22,10 @@ class Chosen(NamedTuple):
 
 
 def _family(device: Device) -> str:
-    """A node's cards for the fabric are alike, whether they are a GRES or not."""
+    """Returns the kind within which --device narrows.
+
+    A node's cards for the fabric are alike, whether they are a GRES or not.
+    """
     return "infiniband" if device.name.startswith("/dev/infiniband/uverbs") else device.kind
 
 
@@ -39,7 +42,7 @@ def _not_the_tasks(path: str, selection: Selection, others: Sequence[Device]) ->
 
 
 def _at_path(path: str, selection: Selection, others: Sequence[Device]) -> tuple[list[str], list[Device]]:
-    """What one --device names: the UUIDs of GPUs, and other devices."""
+    """Returns what one --device names: the UUIDs of GPUs, and other devices."""
     found_gpus = [gpu.uuid for gpu in selection.gpus if _covers(path, (*gpu.files, *gpu.drm))]
     found = [each for each in others if path in (each.name, f"{each.kind}=all") or _covers(path, each.files)]
     if not (found or found_gpus or (path == "/dev/dri" and selection.gpus)):
@@ -48,7 +51,8 @@ def _at_path(path: str, selection: Selection, others: Sequence[Device]) -> tuple
 
 
 def _by_path(paths: Sequence[str], selection: Selection, others: Sequence[Device]) -> tuple[Selection, list[Device]]:
-    named_gpus, named = [], []
+    named_gpus = []
+    named = []
     for path in (path for path in paths if not COMMON.fullmatch(path)):
         found_gpus, found = _at_path(path, selection, others)
         named_gpus += found_gpus
@@ -71,8 +75,9 @@ def _count(values: list[str]) -> int | None:
 
 
 def _take_gpus(name: str, values: list[str], selection: Selection) -> tuple[Selection, str]:
-    """The GPUs that the container keeps, and the value of the resource's variable."""
-    source, count = f"--generic-resource {name}={','.join(values)}"[:200], _count(values)
+    """Returns the GPUs that the container keeps, and the value of the resource's variable."""
+    source = f"--generic-resource {name}={','.join(values)}"[:200]
+    count = _count(values)
     names = tuple(values) if count is None and values != ["all"] else None
     selection = gpus.narrow(selection, GpuChoice(source, count, names))
     return selection, ",".join(gpu.uuid for gpu in selection.gpus)
@@ -81,7 +86,7 @@ def _take_gpus(name: str, values: list[str], selection: Selection) -> tuple[Sele
 def _take_others(
     name: str, values: list[str], others: Sequence[Device], amount: Callable[[str], int]
 ) -> tuple[list[Device], str]:
-    """The other devices that the container keeps, and the value of the resource's variable."""
+    """Returns the other devices that the container keeps, and the value of the resource's variable."""
     if (count := _count(values)) is None:
         raise SdockerError(f"--generic-resource {name}: only GPUs can be named", f"write one count, as in {name}=1")
     own = [each for each in others if each.kind == name.lower()]

@@ -24,7 +24,7 @@ def is_rc(text: str) -> bool:
 
 
 def settings(environment: str, rc: str) -> Image:
-    """A script that isn't in enroot's own form is run as the entrypoint that it is there."""
+    """Reads the two files. A script that isn't in enroot's own form is run as the entrypoint that it is there."""
     directory = re.search(r'^cd "(/[^"]*)" && unset OLDPWD', rc, re.MULTILINE)
     env = variables(environment)
     # enroot has no such setting, so it is a comment of ours.

@@ -8,7 +8,7 @@ from ..wire.values import Gpu, Selection
 
 
 def split_names(value: str) -> tuple[str, ...]:
-    """The entries of a visibility variable. As in CUDA, a negative one ends the list."""
+    """Returns the entries of a visibility variable. As in CUDA, a negative one ends the list."""
     names: list[str] = []
     for name in (part.strip() for part in value.split(",")):
         if name.startswith("-") or name.lower() in ("", "none", "void", "nodevfiles"):
@@ -35,7 +35,10 @@ def _has_mig(gpus: Sequence[Gpu]) -> bool:
 
 
 def _variable(task: TaskView) -> str:
-    """Slurm sets ROCm's on NVIDIA's nodes too, unless gres.conf says otherwise."""
+    """Returns the name of the variable that selects the task's GPUs.
+
+    Slurm sets ROCm's on NVIDIA's nodes too, unless gres.conf says otherwise.
+    """
     is_amd = any(path.startswith("/dev/dri/") for path in task.usable_devices)
     return "ROCR_VISIBLE_DEVICES" if is_amd and "ROCR_VISIBLE_DEVICES" in task.variables else "CUDA_VISIBLE_DEVICES"
 
@@ -45,7 +48,7 @@ def can_open(task: TaskView, gpu: Gpu) -> bool:
 
 
 def _visible(task: TaskView, step: str) -> tuple[str, ...] | None:
-    """The names that select the task's GPUs, or None if nothing does."""
+    """Returns the names that select the task's GPUs, or None if nothing does."""
     variables = task.variables
     if _variable(task) in variables:
         return split_names(variables[_variable(task)])
@@ -73,7 +76,7 @@ def indices_by_variables(task: TaskView, job: int, step: str) -> tuple[int, ...]
 def _usable_and_allowed(
     task: TaskView, node: Sequence[Gpu], bound: Sequence[int] | None
 ) -> tuple[dict[str, Gpu], list[Gpu]]:
-    """The GPUs that the task can open, by CUDA's numbers, and those within the job's indices, if they are given."""
+    """Returns the GPUs that the task can open, by CUDA's numbers, and those within the job's `bound` indices."""
     if bound is not None and _has_mig(node):
         # CUDA has no positions for MIG instances, so here the indices mean what they do to Slurm.
         node = sorted(node, key=lambda gpu: (gpu.slurm_index is None, gpu.slurm_index or 0))
@@ -103,7 +106,7 @@ def _look_up(
 
 
 def _check_found(variable: str, names: Sequence[str], found: dict[str, Gpu]) -> tuple[str, ...]:
-    """A warning if some of the names are not the task's, and an error if none is."""
+    """Returns a warning if some of the names are not the task's, and raises if none is."""
     strangers = ",".join(name for name in names if name not in found)
     if not strangers:
         return ()
@@ -137,7 +140,10 @@ def _chosen_by_hip(task: TaskView, gpus: tuple[Gpu, ...]) -> tuple[Gpu, ...]:
 def of_task(
     task: TaskView, step: str, inventory: Callable[[], Sequence[Gpu]], job_indices: Callable[[], Sequence[int]]
 ) -> Selection:
-    """The facts are functions, so that a task without GPUs needs neither NVML nor the controller."""
+    """Selects the task's GPUs.
+
+    The facts are functions, so that a task without GPUs needs neither NVML nor the controller.
+    """
     names = _visible(task, step)
     if not task.usable_devices or names == ():
         return Selection()
@@ -161,7 +167,10 @@ def of_task(
 
 
 def _resolve(names: Sequence[str], selection: Selection) -> dict[str, Gpu]:
-    """People pass CUDA's numbers, positions and Slurm's indices. The first numbering that fits them all is meant."""
+    """Finds the GPUs with these names.
+
+    People pass CUDA's numbers, positions and Slurm's indices. The first numbering that fits them all is meant.
+    """
     numberings = [
         dict(zip(selection.native_names, selection.gpus, strict=True)),
         {str(position): gpu for position, gpu in enumerate(selection.gpus)},
@@ -172,8 +181,9 @@ def _resolve(names: Sequence[str], selection: Selection) -> dict[str, Gpu]:
 
 
 def _named(selection: Selection, choice: GpuChoice, names: Sequence[str]) -> tuple[tuple[Gpu, ...], tuple[str, ...]]:
-    """The GPUs that have these names, and the warnings so far with any about the names."""
-    found, warnings = _resolve(names, selection), selection.warnings
+    """Returns the GPUs that have these names, and the warnings so far with any about the names."""
+    found = _resolve(names, selection)
+    warnings = selection.warnings
     if strangers := ",".join(name for name in names if name not in found):
         if choice.strict or (selection.gpus and not found):
             raise SdockerError(
@@ -185,7 +195,8 @@ def _named(selection: Selection, choice: GpuChoice, names: Sequence[str]) -> tup
 
 
 def narrow(selection: Selection, choice: GpuChoice) -> Selection:
-    gpus, warnings = selection.gpus, selection.warnings
+    gpus = selection.gpus
+    warnings = selection.warnings
     if choice.names is not None:
         gpus, warnings = _named(selection, choice, choice.names)
     elif choice.count is not None:
@@ -202,7 +213,7 @@ def narrow(selection: Selection, choice: GpuChoice) -> Selection:
 
 
 def indices_inside(gpus: Sequence[Gpu], present: Sequence[Gpu] = ()) -> str:
-    """CUDA_VISIBLE_DEVICES for these GPUs in their given order, where only they or those `present` can be opened."""
+    """Returns CUDA_VISIBLE_DEVICES for these GPUs, in a container that can open only them or those `present`."""
     if _has_mig((*gpus, *present)):
         # CUDA has no index for a MIG instance.
         return ",".join(gpu.uuid for gpu in gpus)

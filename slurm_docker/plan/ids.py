@@ -21,7 +21,7 @@ class IdRange(NamedTuple):
 
 
 def parse(text: str) -> Iterator[tuple[str, range]]:
-    """/etc/subuid or /etc/subgid: each owner's name or uid, with the ids."""
+    """Yields each line of /etc/subuid or /etc/subgid as the owner's name or uid, and the ids."""
     for owner, start, count in re.findall(r"(?m)^([^:#\s]+):([0-9]{1,10}):([0-9]{1,10})[ \t\r]*$", text):
         if int(start) and int(count) and int(start) + int(count) < 2**32:
             yield owner, range(int(start), int(start) + int(count))
@@ -32,7 +32,10 @@ def overlap(one: range, other: range) -> bool:
 
 
 def block(uid: int, ranges: Ranges) -> range:
-    """It follows from the uid alone, so it is the same on every node. It is empty if the pool has none for the uid."""
+    """Returns a user's block of the pool, which is empty if there is none.
+
+    It follows from the uid, so all nodes agree.
+    """
     start = (uid - ranges.pool_first_uid) * ranges.pool_block
     return ranges.pool[start : start + ranges.pool_block] if start >= 0 else range(0)
 
@@ -42,7 +45,10 @@ def owner_of_block(uid: int, ranges: Ranges) -> int | None:
 
 
 def _lines(inside: int, own: int, others: range) -> Lines:
-    """As in rootless Docker, id N is the range's Nth. Root takes the place of the id that is the caller."""
+    """Returns the lines of one map.
+
+    As in rootless Docker, id N is the range's Nth. Root takes the place of the id that is the caller.
+    """
     if not others:
         return ((inside, own, 1),)
     if inside == 0:
@@ -58,7 +64,7 @@ def _lines(inside: int, own: int, others: range) -> Lines:
 
 
 def maps(uid: int, gid: int, caller: Identity, others: IdRange | None = None) -> IdMaps:
-    """For a namespace in which `uid` and `gid` are the caller's."""
+    """Returns the maps of a namespace in which `uid` and `gid` are the caller's."""
     uids, gids = others or (range(0), range(0))
     return IdMaps(_lines(uid, caller.uid, uids), _lines(gid, caller.gid, gids))
 
@@ -114,7 +120,7 @@ def with_strays(maps: IdMaps, uids: Set[int], gids: Set[int], caller: Identity) 
 
 
 def with_groups(maps: IdMaps, gids: Sequence[int]) -> IdMaps:
-    """With the caller's other groups under their own numbers, so that a container can be put into them."""
+    """Adds the caller's other groups under their own numbers, so that a container can be put into them."""
     lines = [*maps.groups]
     for gid in gids[:MAX_GROUPS]:
         if gid and not any(outside <= gid < outside + count for _, outside, count in lines):

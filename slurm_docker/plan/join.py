@@ -40,7 +40,7 @@ def _as_caller(request: RunRequest, caller: Caller, running: Description) -> Des
 def as_user(
     request: RunRequest, caller: Caller, running: Description, look_up: Callable[[str], Account]
 ) -> Description:
-    """The container as the task's --user has it. `look_up` finds a user in the container's files."""
+    """Describes the container as the task's --user has it. `look_up` finds a user in the container's files."""
     is_in_sandbox = front_ends.is_sandbox(running.front_end) and running.account is not None
     if request.user and (is_in_sandbox or container.is_other_user(request.user, caller.identity)):
         return _as_other_user(request, running, look_up)
@@ -48,7 +48,7 @@ def as_user(
 
 
 def _unmet(request: RunRequest, running: Description) -> list[str]:
-    """What the request asks for, and a container that runs can no longer be given."""
+    """Returns what the request asks for, and a container that runs can no longer be given."""
     shown = {(mount.target, mount.source, mount.read_only) for mount in running.mounts}
     homes = (running.identity.home, "/root")
     wanted = [m for m in request.mounts if m.origin == "user" or (m.kind == "bind" and m.target in homes)]

@@ -28,7 +28,10 @@ COMPATIBILITY_NOTE = re.compile(rb'NVIDIA Corporation\0+\{.{0,4096}?"Driver" *: 
 
 
 def parse_cache(data: bytes) -> list[Entry]:
-    """An older cache has this one behind a part of its own. Builds for special processors are left out."""
+    """Reads an ld.so.cache.
+
+    An older cache has this one behind a part of its own. Builds for special processors are left out.
+    """
     data = data[data.find(MAGIC) :] if MAGIC in data else b""
     if len(data) < HEADER.size:
         return []
@@ -39,7 +42,8 @@ def parse_cache(data: bytes) -> list[Entry]:
     count = min(HEADER.unpack_from(data)[1], (len(data) - HEADER.size) // ENTRY.size, MAX_ENTRIES)
     rows = ENTRY.iter_unpack(data[HEADER.size : HEADER.size + count * ENTRY.size])
     # Entries can share their strings, so a small file could stand for much text.
-    entries, room = [], 2 * len(data)
+    entries = []
+    room = 2 * len(data)
     for flags, name_offset, path_offset, _, is_special in rows:
         if is_special:
             continue
@@ -54,14 +58,18 @@ def parse_cache(data: bytes) -> list[Entry]:
 
 
 def build_cache(entries: Sequence[Entry]) -> bytes:
-    """The loader bisects, so the order is its own: descending, with digits as numbers. Of equals the first wins."""
+    """Writes an ld.so.cache.
+
+    The loader bisects, so the order is its own: descending, with digits as numbers. Of equals the first wins.
+    """
 
     def order(entry: Entry) -> list[tuple[int, int]]:
         parts = re.findall(r"[0-9]+|.", entry[1], re.DOTALL)
         return [(1, int(part)) if part[0] in "0123456789" else (0, ord(part)) for part in parts]
 
     start = HEADER.size + len(entries) * ENTRY.size
-    table, strings = bytearray(), bytearray()
+    table = bytearray()
+    strings = bytearray()
     for flags, *texts in sorted(entries, key=order, reverse=True):
         name, path = (text.encode(errors="surrogateescape") + b"\0" for text in texts)
         table += ENTRY.pack(flags, start + len(strings), start + len(strings) + len(name), 0, 0)
@@ -74,8 +82,9 @@ def _numbers(version: str) -> list[int]:
 
 
 def notes(file: IO[bytes]) -> Iterator[bytes]:
-    """The note sections of a 64-bit, little-endian ELF file."""
-    note_type, header = 7, file.read(64)
+    """Yields the note sections of a 64-bit, little-endian ELF file."""
+    note_type = 7
+    header = file.read(64)
     if len(header) < 64 or not header.startswith(b"\x7fELF\x02\x01"):
         return
     start, count = struct.unpack_from("<Q12xH", header, 40)
@@ -92,10 +101,10 @@ def is_forward_compatible(gpus: Iterable[Gpu]) -> bool:
 
 
 def compatibility(paths: Sequence[str], version: str, notes_of: Callable[[str], Iterable[bytes]]) -> list[str]:
-    """Those of an image's forward-compatibility libraries that replace the driver's, as NVIDIA's toolkit decides.
+    """Returns the image's forward-compatibility libraries if they replace the driver's, as NVIDIA's toolkit decides.
 
-    A libcuda that lists the branches that it works with must list the driver's, and be newer. For one that doesn't,
-    the branch has to be newer.
+    A libcuda that lists the branches that it works with must list the driver's, and be newer. For one that doesn't, the
+    branch has to be newer.
     """
     beside = [path for path in paths if posixpath.dirname(path) == COMPATIBILITY]
     cuda = [path for path in beside if re.fullmatch(r"libcuda\.so\.[0-9]+\.[0-9.]+", posixpath.basename(path))]
@@ -111,13 +120,13 @@ def compatibility(paths: Sequence[str], version: str, notes_of: Callable[[str], 
 
 
 def replaced_by(newer: Sequence[str], paths: Iterable[str]) -> set[str]:
-    """These of the driver's stay out, as CUDA's images search the driver's directory first."""
+    """Returns the driver's libraries that must stay out, as CUDA's images search the driver's directory first."""
     stems = {posixpath.basename(path).partition(".so")[0] for path in newer}
     return {path for path in paths if posixpath.basename(path).partition(".so")[0] in stems}
 
 
 def search_path(added: Sequence[str]) -> str:
-    """For ld.so.conf.d."""
+    """Returns the text of a file in ld.so.conf.d that finds these libraries."""
     return "".join(f"{place}\n" for place in dict.fromkeys(map(posixpath.dirname, added)))
 
 

@@ -102,7 +102,7 @@ def _check_request(request: RunRequest, image: Image) -> None:
 
 
 def _requested_and_site(request: RunRequest, config: Config) -> list[Mount]:
-    """One mount for each target, where the first wins."""
+    """Returns the request's mounts and the site's. Of several with one target, the first wins."""
     site = [Mount("bind", m.target or m.source, m.source, m.read_only, origin="site") for m in config.mounts.site]
     site = [mount for mount in site if not is_within(clean_path(mount.target), *request.unmounts)]
     by_target: dict[str, Mount] = {}
@@ -136,10 +136,14 @@ def _workdir(request: RunRequest, image_workdir: str, mounts: Sequence[Mount]) -
 def arrange(
     request: RunRequest, image: Image, home: str, config: Config
 ) -> tuple[tuple[Mount, ...], str, tuple[str, ...]]:
-    """The mounts, parents first, the working directory, and warnings. Without a `home`, nothing is put there."""
+    """Returns the mounts, parents first, the working directory, and warnings.
+
+    Without a `home`, nothing is put there.
+    """
     _check_request(request, image)
     mounts = _requested_and_site(request, config)
-    here, image_workdir = request.task.directory, clean_path(image.workdir or "/")
+    here = request.task.directory
+    image_workdir = clean_path(image.workdir or "/")
     warnings: tuple[str, ...] = ()
     if _needs_directory_mount(request, image_workdir, mounts):
         if allowed := _checked(Mount("bind", here, here, origin="default"), config):

@@ -43,7 +43,7 @@ class Reference:
 
     @property
     def short_repository(self) -> str:
-        """As Docker prints it."""
+        """The repository as Docker prints it, without `docker.io/library/`."""
         if self.registry != HUB:
             return self.repository
         return self.path.removeprefix("library/") if self.path.count("/") == 1 else self.path
@@ -70,7 +70,7 @@ def _is_host(text: str) -> bool:
 
 
 def canonical_registry(host: str) -> str:
-    """One spelling for each registry, so that another can't get round a rule."""
+    """Returns one spelling for each registry, so that another can't get round a rule."""
     host = re.sub(r":0*(?=[0-9]+$)", ":", host.lower()).removesuffix(":443")
     return HUB if host in ("index.docker.io", "registry-1.docker.io", "registry.hub.docker.com") else host
 
@@ -102,7 +102,7 @@ def parse(text: str) -> Reference:
 
 
 def private_tag(uid: int, image: Reference) -> str:
-    """Docker's tag for a name that only one user sees."""
+    """Returns Docker's tag for a name that only one user sees."""
     registry = canonical_registry(image.registry).replace(":", "__")
     repository = f"{PRIVATE}/{uid}/{'digest' if image.digest else 'tag'}/{registry}/{image.path}"
     if len(repository) > 255 or not re.fullmatch(COMPONENT, registry):
@@ -126,7 +126,10 @@ def _is_version(wanted: Reference, image: Reference, denying: bool) -> bool:
 
 
 def _matches(rule: str, image: Reference, denying: bool) -> bool:
-    """A rule names a registry, a namespace, a repository, or one version of it."""
+    """Whether a rule of the policy covers the image.
+
+    A rule names a registry, a namespace, a repository, or one version of it.
+    """
     rule = rule.removesuffix("/*").rstrip("/")
     registry = canonical_registry(image.registry)
     if rule in ("*", "") or canonical_registry(rule) == registry:
@@ -171,9 +174,11 @@ def refusal(image: Reference, config: Config) -> SdockerError | None:
         {canonical_registry(rule) for rule in rules} for rules in (config.registries.allow, config.registries.deny)
     )
     if deny & {registry, "*"} or not allow & {registry, "*"}:
-        what, allowed = f"the registry {image.registry}", config.registries.allow
+        what = f"the registry {image.registry}"
+        allowed = config.registries.allow
     elif not _allows_image(image, config.images):
-        what, allowed = f"the image {image}", config.images.allow
+        what = f"the image {image}"
+        allowed = config.images.allow
     else:
         return None
     hint = "ask the admins, or use another" if "*" in allowed else f"it allows: {', '.join(allowed) or 'none'}"

@@ -27,7 +27,10 @@ def _in_quotes(text: str) -> str:
 
 
 def _evaluated(command: Command, plan: Description) -> dict[str, str]:
-    """As with -e, the variables that go with the task's devices can't be replaced."""
+    """Returns the variables that are to be evaluated.
+
+    As with -e, the variables that go with the task's devices can't be replaced.
+    """
     fixed = {*HOST_GPU_NUMBERS, *plan.engine_env, *plan.resource_env}
     return {
         name: text for name, text in command.evaluated.items() if name not in fixed and not UNTOUCHED.fullmatch(name)
@@ -83,7 +86,8 @@ def applied(
     words = [f'"{word}"' for word in argv[own:]]
     if not paths:
         try:
-            evaluated, seen = _evaluated(command, plan), with_search_paths(start, plan)
+            evaluated = _evaluated(command, plan)
+            seen = with_search_paths(start, plan)
             given = {name: assignments.value(_in_quotes(text), seen) for name, text in evaluated.items()}
             final = with_search_paths({**env, **given}, plan)
             return [*argv[:own], *(assignments.value(word, final) for word in words)], final

@@ -55,7 +55,8 @@ def _words(text: str) -> tuple[str, ...]:
 
 def settings(read: Callable[[str], str], names: Sequence[str]) -> Image:
     """`read` gives a file's text, or "" if there is none. `names` are those in the directory ENV."""
-    env, runscript = _variables(read, names), read(RUNSCRIPT)
+    env = _variables(read, names)
+    runscript = read(RUNSCRIPT)
     if runscript.endswith(DOCKERS_END) and (dockers := re.match(FROM_DOCKER, runscript)):
         with contextlib.suppress(assignments.NeedsShell):
             return Image("", "", env, entrypoint=_words(dockers[1]), command=_words(dockers[2]))
@@ -72,7 +73,10 @@ def or_enroots(read: Callable[[str], str], names: Sequence[str]) -> Image:
 
 
 def _runscript(image: Image) -> str:
-    """The arguments stay text. Apptainer knows it by its last lines, and then needs no shell in the image for it."""
+    """Writes a runscript for Docker's entrypoint and command.
+
+    The arguments stay text. Apptainer knows it by its last lines, and then needs no shell in the image for it.
+    """
     entrypoint, command = (" ".join(map(assignments.quoted, words)) for words in (image.entrypoint, image.command))
     return (
         f"#!/bin/sh\nOCI_ENTRYPOINT={shlex.quote(entrypoint)}\nOCI_CMD={shlex.quote(command)}\n\n"

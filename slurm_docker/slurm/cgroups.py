@@ -39,7 +39,7 @@ class Place(NamedTuple):
 
 
 def parse(membership: str, mounts: list[mountinfo.Entry]) -> list[Cgroup]:
-    """The cgroups in the text of /proc/PID/cgroup, for each hierarchy that is mounted."""
+    """Returns the cgroups in the text of /proc/PID/cgroup, for each hierarchy that is mounted."""
     found = []
     for line in membership.split("\n")[:-1]:
         _, names, path = line.split(":", 2)
@@ -81,14 +81,17 @@ def _job_of_stepd(step_directory: str) -> int | None:
 
 
 def _of_slurm(cgroup: Cgroup) -> re.Match[str] | None:
-    """Anyone with a cgroup of their own can imitate Slurm's names, but not its owner."""
+    """Matches a cgroup that Slurm has made.
+
+    Anyone with a cgroup of their own can imitate Slurm's names, but not its owner.
+    """
     match = (V1 if cgroup.controllers else V2).fullmatch(cgroup.directory)
     # Only down to the job: Slurm 22.05 gives the v1 step directories to the user.
     return match if match and all(map(_is_roots, cgroup.upwards(match["top"]))) else None
 
 
 def job_directories(cgroups: list[Cgroup]) -> list[str]:
-    """The job's own in each hierarchy, as far as they still exist."""
+    """Returns the job's cgroup in each hierarchy, as far as those still exist."""
     found = []
     for cgroup in cgroups:
         # Gone, or too long: under Slurm 22.05 the user can name the cgroups below a step.
@@ -151,7 +154,7 @@ def _setting(path: str) -> str:
 
 
 def _values(cgroups: list[Cgroup], controller: str, v1_file: str, v2_file: str) -> Iterator[str]:
-    """A setting at every level from the task's upwards: Slurm puts limits on the step and the job."""
+    """Yields a setting at every level from the task's upwards: Slurm puts limits on the step and the job."""
     v1 = [cgroup for cgroup in cgroups if controller in cgroup.controllers]
     return (
         value
@@ -189,7 +192,7 @@ def pids(directory: str) -> list[int]:
 
 
 def tree(directory: str) -> Iterator[str]:
-    """Parents first. Not os.walk, which recurses before Python 3.12: a user may nest cgroups in a step's."""
+    """Yields a cgroup and those below it. os.walk recurses before Python 3.12, and a user may nest cgroups deeply."""
     waiting = [directory]
     while waiting:
         path = waiting.pop()
@@ -203,7 +206,7 @@ def is_populated(directory: str) -> bool:
 
 
 def of_extern_step(cgroups: list[Cgroup], place: Place) -> list[Cgroup] | None:
-    """Where a process must sit to last as long as the job: what `cgroups` would be in the extern step.
+    """Returns what `cgroups` would be in the extern step, where a process lasts as long as the job.
 
     From Slurm 25.05 on that step has no task, so one of these directories may not exist yet.
     """

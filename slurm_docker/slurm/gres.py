@@ -9,7 +9,7 @@ from . import conf
 
 
 def records(node: str) -> list[dict[str, str]]:
-    """The lines of gres.conf that hold for a node."""
+    """Returns the lines of gres.conf that hold for a node."""
     lines = map(dict, conf.read("gres.conf"))
     return [line for line in lines if "nodename" not in line or conf.includes(line["nodename"], node)]
 
@@ -33,7 +33,7 @@ def _gpu_count(node: str) -> int:
 
 
 def _listed(lines: Sequence[dict[str, str]], types: Sequence[str], name: str) -> list[tuple[str, ...]]:
-    """The files of each device of a GRES, grouped as Slurm does by the types in slurm.conf."""
+    """Returns the files of each device of a GRES, grouped as Slurm does by the types in slurm.conf."""
     own = [line for line in lines if line.get("name", "").lower() == name]
     own.sort(key=lambda line: types.index(line["type"]) if line.get("type") in types else len(types))
     found: list[tuple[str, ...]] = []
@@ -48,7 +48,7 @@ def listed_files(lines: Sequence[dict[str, str]]) -> list[str]:
 
 
 def devices(node: str) -> dict[str, list[tuple[str, ...]]]:
-    """For each GRES, the files of its devices by Slurm index. Shards and MPS are parts of the GPUs."""
+    """Returns the files of each GRES's devices, by Slurm's index. Shards and MPS are parts of the GPUs."""
     lines = records(node)
     names = {line["name"].lower() for line in lines if "name" in line} - {"shard", "mps"}
     return {name: _listed(lines, type_order(node, name), name) for name in sorted(names)}
@@ -60,12 +60,12 @@ def _gpu_with(files: Sequence[str], gpus: Sequence[Gpu]) -> Gpu | None:
 
 
 def _autodetect(lines: Sequence[dict[str, str]]) -> str:
-    """The last line that sets it wins."""
+    """Returns the value of the last AutoDetect."""
     return next((line["autodetect"].lower() for line in reversed(lines) if "autodetect" in line), "")
 
 
 def order(lines: Sequence[dict[str, str]], types: Sequence[str], gpus: Sequence[Gpu]) -> list[Gpu | None]:
-    """The GPUs by Slurm index. `gpus` is the whole node's, in the inventory's order."""
+    """Returns the GPUs by Slurm index. `gpus` is the whole node's, in the inventory's order."""
     listed = [_gpu_with(files, gpus) for files in _listed(lines, types, "gpu")]
     detect = _autodetect(lines)
     if listed and detect in ("", "off"):
@@ -75,7 +75,7 @@ def order(lines: Sequence[dict[str, str]], types: Sequence[str], gpus: Sequence[
 
 
 def numbered(gpus: Sequence[Gpu]) -> tuple[Gpu, ...]:
-    """The node's GPUs with their Slurm indices; None for one that Slurm doesn't manage."""
+    """Returns the node's GPUs with their Slurm indices; None for one that Slurm doesn't manage."""
     node = conf.node_name()
     working = [gpu for gpu in gpus if not gpu.is_lost]
     if len(working) < len(gpus) and _gpu_count(node) == len(working) and not listed_files(records(node)):
@@ -86,7 +86,7 @@ def numbered(gpus: Sequence[Gpu]) -> tuple[Gpu, ...]:
 
 
 def numbered_among_hidden(gpus: Sequence[Gpu], step: str, variables: Mapping[str, str]) -> tuple[Gpu, ...]:
-    """The same from under a device filter, where NVML shows only the task's GPUs and nothing can be counted.
+    """Numbers GPUs from under a device filter, where NVML shows only the task's and nothing can be counted.
 
     Slurm's variables are right only for a task that has all of its step's GPUs. Others get no index.
     """

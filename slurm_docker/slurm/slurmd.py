@@ -44,7 +44,7 @@ def _running() -> list[Installation]:
 
 
 def directories() -> list[str]:
-    """Those that may have its slurm.conf."""
+    """Returns the directories in which the running slurmd may have its slurm.conf."""
     return [os.path.dirname(each.file) or f"{each.prefix}/etc" for each in _running()]
 
 

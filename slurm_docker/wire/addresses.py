@@ -19,5 +19,8 @@ def own_directory() -> str:
 
 
 def of_own_keeper(job: int, scope: str) -> str:
-    """A user without a range can map only one group, so a task with another needs another keeper."""
+    """Returns its socket's path.
+
+    A user without a range can map only one group, so a task with another needs another keeper.
+    """
     return f"{own_directory()}/{job}.{os.getgid()}.{scope}"

@@ -78,7 +78,7 @@ class Manifest:
 
 
 def job_gpus(prolog_record: str) -> tuple[int, ...]:
-    """The prolog is a shell script, so its record is lines of KEY=VALUE."""
+    """Reads the job's GPU indices. The prolog is a shell script, so its record is lines of KEY=VALUE."""
     table = {key: value for key, _, value in (line.partition("=") for line in prolog_record.splitlines())}
     try:
         if table.get("version") == "1":

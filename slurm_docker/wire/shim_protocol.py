@@ -42,7 +42,7 @@ def parse_spec(data: bytes) -> tuple[list[str], dict[str, str], str]:
 
 
 def as_file(data: bytes) -> int:
-    """A spec can be larger than a message."""
+    """Returns the descriptor of a file with this data, since a spec can be larger than a message."""
     fd = os.memfd_create("sdocker-spec")
     with open(fd, "wb", closefd=False) as file:
         file.write(data)

@@ -26,7 +26,7 @@ def user_cache(config: Config, uid: int) -> str:
 
 
 def node_store(config: Config) -> str:
-    """The store of the images that were converted from the node's Docker."""
+    """Returns the store of the images that were converted from the node's Docker."""
     return f"{config.stores.cache_directory}/sdocker-node-images"
 
 

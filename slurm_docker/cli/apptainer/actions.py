@@ -117,7 +117,8 @@ def _with_gpus(request: RunRequest, options: Options, env: Mapping[str, str], ho
 def _with_mounts(request: RunRequest, options: Options, asked: Sequence[Mount]) -> tuple[RunRequest, tuple[str, ...]]:
     """Returns the sources that are to be created too."""
     here = request.task.directory
-    home, without = mounts.home(options, here), mounts.left_out(options)
+    home = mounts.home(options, here)
+    without = mounts.left_out(options)
     taken = [clean_path(mount.target) for mount in asked]
     usual = [mount for mount in mounts.usual(options, home, without, here) if clean_path(mount.target) not in taken]
     if home in usual:
@@ -161,7 +162,10 @@ def _new(request: RunRequest, options: Options, text: str) -> RunRequest:
 
 
 def _joining(request: RunRequest, options: Options, asked: Sequence[Mount], name: str) -> RunRequest:
-    """The keeper refuses a mount that the instance lacks. A command gets the GPUs that both it and the task have."""
+    """Makes the request one that enters an instance.
+
+    The keeper refuses a mount that the instance lacks. A command gets the GPUs that both it and the task have.
+    """
     if settled := [name for name in SETTLED if options.last(name) not in ("", "false")]:
         tell(f"warning: going on without {', '.join(settled)}: an instance gets those when it starts")
     here = request.task.directory
@@ -186,7 +190,8 @@ def build(
     lost = variables.of_slurm(host)
     os.environ.update(lost)
     task = observe.task(lost | host, (image, *command.arguments))
-    given, asked = variables.injected(options, host), mounts.asked(options, task.directory)
+    given = variables.injected(options, host)
+    asked = mounts.asked(options, task.directory)
     request = RunRequest(
         image="",
         task=task,

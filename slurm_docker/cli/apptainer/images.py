@@ -33,7 +33,7 @@ def _is_definition(path: str) -> bool:
 
 
 def _check_free(path: str, options: Options) -> None:
-    """Comes before the fetch, which may be long."""
+    """Refuses a path that can't be written, before a fetch that may be long."""
     if not os.path.isdir(os.path.dirname(path)):
         raise SdockerError(f"can't write {path}: its directory does not exist", "create that first")
     if not os.path.lexists(path):
@@ -46,7 +46,10 @@ def _check_free(path: str, options: Options) -> None:
 
 
 def _replace(path: str, write: Callable[[str], None]) -> None:
-    """For where a directory is the old image or the new one. The old one goes only once the new one is whole."""
+    """Replaces an image where the old or the new one is a directory.
+
+    The old one goes only once the new one is whole.
+    """
     fresh = f"{os.path.dirname(path)}/.sdocker-{os.urandom(6).hex()}"
     write(fresh)
     os.rename(path, old := f"{fresh}.old")
@@ -62,7 +65,8 @@ def _write(verb: str, options: Options, path: str, source: str, is_quiet: bool) 
         raise SdockerError(f"{source} is a definition file, and those can't be built", DEFINITION_HINT)
     if options.last("--arch"):
         check_platform(f"linux/{options.last('--arch')}")
-    name, path = actions.image_name(source), os.path.abspath(path)
+    name = actions.image_name(source)
+    path = os.path.abspath(path)
     flags.warn(verb, options, source.startswith(actions.REGISTRY))
     _check_free(path, options)
     known = Library(is_quiet)

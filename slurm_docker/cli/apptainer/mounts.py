@@ -61,7 +61,9 @@ def _short_form(text: str, here: str) -> Mount:
 def _long_form(text: str, here: str) -> Mount:
     names = {"src": "source", "dst": "target", "destination": "target", "readonly": "ro"}
     fields = {names.get(key, key): value for key, value in _options(values.csv_fields(text, "--mount")).items()}
-    kind, source, target = fields.pop("type", "bind"), fields.pop("source", ""), fields.pop("target", "")
+    kind = fields.pop("type", "bind")
+    source = fields.pop("source", "")
+    target = fields.pop("target", "")
     if kind != "bind" or not source or not target:
         raise SdockerError(f"--mount {text}: not a bind with a source and a target", mount_syntax.MOUNT_HINT)
     return _bind(source, target, fields, here, f"--mount {text}")
@@ -148,7 +150,7 @@ def of_directory(here: str, mounts: Sequence[Mount]) -> list[Mount]:
 
 
 def is_allowed(mount: Mount) -> bool:
-    """A default mount that the site's policy refuses is left out, and the command must not start in its place."""
+    """Whether to keep a mount. A default one that the site's policy refuses is left out, with a warning."""
     if mount.kind != "bind" or mount.origin != "default":
         return True
     refusal = source_refusal(os.path.realpath(mount.source), mount.origin, config.read())

@@ -57,7 +57,7 @@ def _after_gap(text: str, position: int) -> int:
 
 
 def _of_file(path: str, host: Mapping[str, str]) -> dict[str, str]:
-    """It is read and never run, so that it can do nothing outside the container."""
+    """Reads an --env-file. It is never run, so that it can do nothing outside the container."""
     # It may be a pipe, or one of the task's descriptors.
     delegation.leave_to_task()
     try:

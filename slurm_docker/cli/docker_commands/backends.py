@@ -38,7 +38,7 @@ def container_keeper(need: Need = "any") -> Keeper:
 
 
 def _is_direct_mode() -> bool:
-    """As `run` would decide, but without starting a keeper."""
+    """Decides as `run` would, but without starting a keeper."""
     mode = os.environ.get("SDOCKER_MODE") or "auto"
     if mode != "auto" or not os.access(config.read().docker.socket, os.W_OK):
         return mode == "direct"
@@ -61,7 +61,7 @@ def real_docker() -> str | None:
 
 
 def leave_to_docker_in_direct_mode() -> None:
-    """There Docker's images are the user's own, so Docker's own command takes this process's place."""
+    """In direct mode, executes Docker's own command with our words, since the images are Docker's there."""
     if not _is_direct_mode():
         return
     if docker := real_docker():

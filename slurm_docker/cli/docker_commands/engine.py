@@ -101,7 +101,8 @@ def compose(words: tuple[str, ...]) -> None:
 def status(as_json: bool) -> None:
     """Say whether it runs. Exits with 1 if not."""
     engine = _engine()
-    is_running, host = engine.answers(), f"unix://{engine.socket}"
+    is_running = engine.answers()
+    host = f"unix://{engine.socket}"
     facts = {"version": 1, "running": is_running, "host": host, "directory": engine.places.data}
     text = f"running at {host}, with its data in {engine.places.data}" if is_running else "not running"
     click.echo(json.dumps(facts, indent=2) if as_json else text)

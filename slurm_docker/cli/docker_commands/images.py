@@ -40,7 +40,8 @@ TITLES = {
 @click.argument("image", shell_complete=image_names)
 def pull(image: str, quiet: bool) -> None:
     """Fetch an image."""
-    known, name = library(quiet), references.parse(image)
+    known = library(quiet)
+    name = references.parse(image)
     if not (quiet or name.tag or name.digest):
         click.echo("Using default tag: latest")
     answer = known.pull(image)
@@ -193,7 +194,8 @@ def df(form: str | None) -> None:
     """Show the space that your images take."""
     from ...images import build_cache, cleaning
 
-    stores, rows = library().stores, []
+    stores = library().stores
+    rows = []
     for store, kind in zip(stores.writable, ("Images", "Node cache"), strict=False):
         used = cleaning.usage(store)
         sizes = {"Size": output.size(used.size), "Reclaimable": output.size(used.reclaimable)}

@@ -15,7 +15,10 @@ Answer = TypeVar("Answer")
 
 
 def _is_visible(directory: str) -> bool:
-    """A script that removes all of Docker's containers must not take those that were not made under that name."""
+    """Whether a kept container shows under the name that we were called by.
+
+    A script that removes all of Docker's containers must not take those that were not made under that name.
+    """
     if not is_docker():
         return True
     with contextlib.suppress(Unreadable):

@@ -38,7 +38,7 @@ def _running(name: str) -> op.ContainerInfo | None:
 
 
 def _start_detached(name: str) -> None:
-    """It is done in a child, since a start changes its process's limits and CPUs."""
+    """Starts it from a child, since a start changes its process's limits and CPUs."""
 
     def work() -> None:
         try:

@@ -60,7 +60,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
 
 
 def _parse(parts: Iterator[tuple[int, str]], depth: int) -> tuple[list[Any], list[str]]:
-    """The pieces up to an `else` or `end`, and that action's words."""
+    """Returns the pieces up to an `else` or `end`, and that action's words."""
     pieces: list[Any] = []
     for position, part in parts:
         words = WORD.findall(part)
@@ -120,7 +120,8 @@ def _evaluate(words: list[str], scope: dict[str, Any]) -> Any:
             first, *rest = *operands, *piped
             if not callable(first) and rest:
                 raise ValueError(f"{text_of(first)} is not a function")
-            piped, operands = [first(*rest) if callable(first) else first], []
+            piped = [first(*rest) if callable(first) else first]
+            operands = []
             if word == ")":
                 return piped[0]
         elif word == "(":
@@ -132,7 +133,7 @@ def _evaluate(words: list[str], scope: dict[str, Any]) -> Any:
 
 
 def _body_scopes(block: Block, scope: dict[str, Any]) -> list[dict[str, Any]]:
-    """A scope for each time that the block's body is rendered. The dot is the variable with no name."""
+    """Returns a scope for each time that the block's body is rendered. The dot is the variable with no name."""
     start = block.words.index(":=") + 1 if ":=" in block.words else 0
     names = [word for word in block.words[:start] if word.startswith("$")]
     value = _evaluate(block.words[start:], scope)

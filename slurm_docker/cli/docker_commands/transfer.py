@@ -130,7 +130,7 @@ def commit(container: str, name: str | None, changes: tuple[str, ...], message: 
 
 
 def _container_path(text: str) -> tuple[str, str]:
-    """As Docker reads it: the container is empty for a path of the node's."""
+    """Splits CONTAINER:PATH as Docker does. The container is empty for a path of the node's."""
     container, colon, path = text.partition(":")
     return (container, path) if colon and not text.startswith((".", "/")) else ("", text)
 
