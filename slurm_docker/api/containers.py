@@ -164,7 +164,9 @@ def listing(request: Request) -> Answer:
     filters = request.filters((*views.FILTERS, "before", "since"))
     limit = request.number("limit")
     ended_too = request.flag("all") or limit > 0 or bool(filters.keys() & {"status", "exited"})
-    found = [*node.ask(op.ListContainers(ended_too))]
+    found = [*map(restarts.shown, node.ask(op.ListContainers(ended_too or bool(restarts.policies))))]
+    if not ended_too:
+        found = [each for each in found if each.state not in ("created", "exited")]
     for key in ("before", "since"):
         for name in filters.pop(key, []) + request.query.get(key, []):
             moment = node.find(name)[0].created
@@ -176,9 +178,7 @@ def listing(request: Request) -> Answer:
 @route("GET", "/containers/{name}/json")
 def inspect(_: Request, name: str) -> Answer:
     container = node.find(name)[0]
-    found = views.inspection(container)
+    found = views.inspection(restarts.shown(container))
     if policy := restarts.policies.get(container.id):
         found["RestartCount"] = policy.count
-    if restarts.is_due(container):
-        found["State"] |= {"Status": "restarting", "Running": True, "Restarting": True}
     return found

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from ..common.errors import AlreadyRunning, NotFound, SdockerError
+from ..common.frozen import replace
 from ..wire import operations as op
 from ..wire import schema
 from ..wire.run import Settings
@@ -16,7 +17,8 @@ from . import node, views
 from .body import Fields
 from .http import BadRequest
 
-FIRST_PAUSE, LONGEST_PAUSE = 0.1, 60.0
+FIRST_PAUSE = 0.1
+LONGEST_PAUSE = 60.0
 # After a run of this many seconds the pauses begin anew.
 GOOD_RUN = 10
 Start = Callable[[op.ContainerInfo, Settings], None]
@@ -56,6 +58,11 @@ def is_due(container: op.ContainerInfo) -> bool:
     if policy is None or container.state != "exited" or container.signalled > container.started:
         return False
     return policy.name != "on-failure" or (container.status != 0 and not 0 < policy.most <= policy.count)
+
+
+def shown(container: op.ContainerInfo) -> op.ContainerInfo:
+    """To the keeper, one that waits for its restart has just ended."""
+    return replace(container, state="restarting") if is_due(container) else container
 
 
 def _restart(name: str, policy: Policy, start: Start) -> None:

@@ -56,8 +56,8 @@ def _stamp(moment: str) -> str:
 def status(container: ContainerInfo) -> str:
     if container.state == "created":
         return "Created"
-    if container.state == "exited":
-        return f"Exited ({container.status}) {since(seconds(container.ended))} ago"
+    if container.state in ("exited", "restarting"):
+        return f"{container.state.capitalize()} ({container.status}) {since(seconds(container.ended))} ago"
     text = f"Up {since(seconds(container.started))}"
     if container.state == "paused":
         return f"{text} (Paused)"
@@ -110,9 +110,9 @@ def _health(health: Health) -> dict[str, Any]:
 def _state(container: ContainerInfo) -> dict[str, Any]:
     return {
         "Status": container.state,
-        "Running": container.running,
+        "Running": container.running or container.state == "restarting",
         "Paused": container.state == "paused",
-        "Restarting": False,
+        "Restarting": container.state == "restarting",
         "Dead": False,
         "OOMKilled": container.is_oom_killed,
         "Health": container.health and _health(container.health),

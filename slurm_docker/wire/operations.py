@@ -45,7 +45,8 @@ class ContainerInfo:
 
     id: str
     name: str
-    state: Literal["created", "running", "paused", "exited"]
+    # Only the API's server, which has the restart policies, says `restarting`.
+    state: Literal["created", "running", "paused", "exited", "restarting"]
     status: int
     pid: int
     # These times are empty until it has come to that.

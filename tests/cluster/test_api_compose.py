@@ -28,6 +28,7 @@ def test_restart_policies(either):
     kill $(docker top shop-serves-1 -o pid | tail -1); await serves 2
     sdocker restart shop-serves-1 > /dev/null; await serves 3
     kill $(docker top shop-serves-1 -o pid | tail -1); await serves 4
+    until docker ps --format '{{.Names}} {{.Status}}' | grep 'loops-1 Restarting (0)' > /dev/null; do sleep 0.1; done
     if docker rm shop-loops-1; then exit 1; fi
     docker compose -p shop stop loops; sdocker kill shop-serves-1 > /dev/null
     before=$(runs loops); sleep 7; echo $(($(runs loops) - before))
