@@ -9,14 +9,18 @@ from lab.settings import CHECKOUT, OPTIONS
 
 
 def test_demo_shows_the_leak_and_the_fix():
-    lines = host.run(CHECKOUT / "scripts/lab", "demo").splitlines()
+    text = host.run(CHECKOUT / "scripts/lab", "demo")
+    newcomer, _, comparison = text.partition("serve no Docker API.")
+    refused, gpu, root, api = (line.strip() for line in newcomer.splitlines() if line.startswith("    "))
+    assert "permission denied" in refused and "GPU-1111" in gpu
+    assert (root, api) == ("newcomer is root", "hello from docker-py")
+    lines = comparison.splitlines()
     left, right = (
         "\n".join(line[part] for line in lines if line.startswith("  ")) for part in (slice(42), slice(42, None))
     )
-    assert len(lines) < 24 and max(map(len, lines)) <= 80
+    assert len(text.splitlines()) < 30 and max(map(len, text.splitlines())) <= 80
     assert left.count("1111 2222 3333 4444") == 2 and "unnoticed" in left and "still runs" in left
     assert right.count("GPU 1111\n") == right.count("GPU 2222\n") == 1 and "Out Of Memory" in right and "gone" in right
-    assert right.endswith("is root inside, and sees GPU 1111")
 
 
 def test_exec_passes_stdio_and_status():

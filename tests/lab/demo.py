@@ -1,9 +1,10 @@
-"""Plain `docker run` and `sdocker run` in the same three jobs, and a run with no admin. Every line is a real result."""
+"""A newcomer with no admin, and `docker run` beside `sdocker run` in the same three jobs. Every result is real."""
 
 import re
 import secrets
 import shutil
 import subprocess
+import textwrap
 import time
 
 from . import cleanup, driving, nodes, overrides
@@ -12,6 +13,16 @@ GPU = r"GPU-(\w{4})"
 SRUN = ["srun", "--nodelist=node1"]
 # docker1 may use Docker directly; user1 may not, and needs no such right for sdocker.
 SIDES = [("docker1", ["docker", "run", "--rm"]), ("user1", ["sdocker", "run", "--rm"])]
+DOCKER_PY = """
+import docker
+print(docker.from_env().containers.run("mine", "echo hello from docker-py", remove=True).decode())
+"""
+NEWCOMERS_LINES = [
+    "srun docker run mine true",
+    "srun --gres=gpu:1 sdocker run --rm --gpus all mine nvidia-smi -L",
+    "srun sdocker run -u 0 -e WHO=newcomer mine sh -c 'echo $WHO is $(id -un)'",
+    "srun sdocker as-docker python harness.py",
+]
 
 
 def _start(user, *argv):
@@ -57,22 +68,30 @@ def _cancel(user, run):
     return [verdict]
 
 
-def _with_no_admin():
-    """user2 has no range of ids, and may not use Docker."""
-    user = driving.User("user2", f"demo-{secrets.token_hex(4)}", "export SDOCKER_STORE=$PWD/store")
+def _newcomer():
+    """user2 has no range of ids and may not use Docker, and sdockerd is away."""
+    # The Python there has docker-py.
+    setup = "export SDOCKER_STORE=$PWD/store PATH=/opt/sdocker/bin:$PATH"
+    user = driving.User("user2", f"demo-{secrets.token_hex(4)}", setup)
     try:
+        user.write("harness.py", DOCKER_PY)
         user.out("sdocker tag lab/debian mine")
-        # The last job needs its epilog.
+        # An earlier job needs its epilog.
         driving.cancel_jobs()
         with overrides.no_admin():
-            seen = user.out(f"{' '.join(SRUN)} --gres=gpu:1 sdocker run -u 0 mine sh -c 'id -un; nvidia-smi -L'")
+            for line in NEWCOMERS_LINES:
+                done = user.run(line.replace("srun", "srun --quiet --nodelist=node1"))
+                first = (done.stdout or done.stderr).partition("\n")[0]
+                print(f"$ {line}\n    {textwrap.shorten(first, 76, placeholder=' ...')}", flush=True)
     finally:
         shutil.rmtree(user.files)
-    return f"is {seen.split()[0]} inside, and sees GPU {' '.join(re.findall(GPU, seen)) or 'none'}"
 
 
 def show():
     print("Real Slurm and Docker, on a node with 4 simulated GPUs.\n")
+    print("A newcomer, with no admin, no root and no access to Docker:", flush=True)
+    _newcomer()
+    print("pyxis and Apptainer take no `docker run` line, and serve no Docker API.\n")
     print(f"  {'srun ... docker run':40}srun ... sdocker run")
     for title, scene in (
         ("Two jobs at once, each with --gres=gpu:1, run nvidia-smi", _gpus),
@@ -82,5 +101,3 @@ def show():
         print(f"\n{title}", flush=True)
         for left, right in zip(*(scene(*side) for side in SIDES), strict=True):
             print(f"  {left:40}{right}", flush=True)
-    print("\nWith no admin, no daemon and no Docker, a job with --gres=gpu:1 runs with -u 0", flush=True)
-    print(f"  {'not possible':40}{_with_no_admin()}")
