@@ -164,7 +164,8 @@ def listing(request: Request) -> Answer:
     filters = request.filters((*views.FILTERS, "before", "since"))
     limit = request.number("limit")
     ended_too = request.flag("all") or limit > 0 or bool(filters.keys() & {"status", "exited"})
-    found = [*map(restarts.shown, node.ask(op.ListContainers(ended_too or bool(restarts.policies))))]
+    listed = node.ask(op.ListContainers(ended_too or bool(restarts.policies)))
+    found = [restarts.shown(each) for each in listed]
     if not ended_too:
         found = [each for each in found if each.state not in ("created", "exited")]
     for key in ("before", "since"):

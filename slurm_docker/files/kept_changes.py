@@ -22,7 +22,10 @@ NOTE = Note(message="a kept container's changes")
 
 
 def _layer(files: ContainerFiles, listed: Sequence[bytes]) -> Iterator[Member]:
-    """A file that is as sdocker has made it, such as /etc/passwd, may have been otherwise at an earlier save."""
+    """Yields the changes, and the image's version of each file that only sdocker has changed.
+
+    Such a file, as /etc/passwd, may have had changes of the user's at an earlier save.
+    """
     left_out = {os.fsdecode(entry[1:]) for entry in listed if entry[:1] != DELETED} & files.opened.traces.keys()
     for info, content in files.layer(listed):
         left_out.discard(info.name)
