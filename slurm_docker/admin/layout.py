@@ -12,8 +12,11 @@ COMMAND = "/usr/local/bin/sdocker"
 PACKAGED = "/usr/lib/sdocker/bin"
 PACKAGED_UNIT = "/usr/lib/systemd/system/sdockerd.service"
 PROFILE = "/etc/apparmor.d/sdocker-shim"
+LOADED_PROFILE = "/sys/kernel/security/apparmor/policy/profiles/sdocker-shim.*"
 # Where this is 1, as on Ubuntu 24.04, a user namespace is of use only to a program that has a profile.
 APPARMOR_SWITCH = "/proc/sys/kernel/apparmor_restrict_unprivileged_userns"
+# The file with which Ubuntu sets that. It shows the limit in a node image, which has another machine's kernel.
+APPARMOR_SETTING = "/usr/lib/sysctl.d/10-apparmor.conf"
 HOOKS = {"Prolog": "/etc/sdocker/prolog", "Epilog": "/etc/sdocker/epilog"}
 
 

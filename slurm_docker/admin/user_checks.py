@@ -1,6 +1,7 @@
 """The doctor's checks of what a user needs of the node to make containers."""
 
 import contextlib
+import glob
 import os
 import platform
 import re
@@ -43,10 +44,15 @@ def _obstacle() -> tuple[str, str] | None:
         if _sysctl(name) == "0":
             return f"the sysctl {name} is 0", f"echo {name}={value} >> /etc/sysctl.d/90-sdocker.conf; sysctl --system"
     program = os.path.realpath(launcher.PROGRAM)
-    if cgroups.read(layout.APPARMOR_SWITCH) == "1" and program not in cgroups.read(layout.PROFILE):
+    if cgroups.read(layout.APPARMOR_SWITCH) != "1":
+        return None
+    if program not in cgroups.read(layout.PROFILE):
         path = layout.PROFILE if os.getuid() == 0 else f"{layout.PROFILE}-{os.getuid()}"
         text = shlex.quote(layout.apparmor_profile(os.path.basename(path), program))
         return "AppArmor restricts user namespaces", f"echo {text} > {path}; apparmor_parser -r {path}"
+    if not glob.glob(layout.LOADED_PROFILE):
+        cause = "AppArmor restricts user namespaces, and sdocker's profile is not loaded"
+        return cause, f"apparmor_parser -r {layout.PROFILE}"
     return None
 
 

@@ -1,5 +1,6 @@
 """The doctor's lines for settings of the kernel, which the lab may not change."""
 
+import os
 import shlex
 
 import pytest
@@ -34,3 +35,11 @@ def test_apparmors_limit_gets_a_profile_for_this_installations_shim(refusing):
     assert "apparmor" not in refusing({layout.APPARMOR_SWITCH: "0"}).fix
     words = shlex.split(refusing({layout.APPARMOR_SWITCH: "1"}).fix)
     assert launcher.PROGRAM in words[1] and "{ userns, }" in words[1] and words[-3:-1] == ["apparmor_parser", "-r"]
+
+
+def test_a_profile_that_is_written_but_not_loaded_is_named(refusing, monkeypatch, tmp_path):
+    files = {layout.APPARMOR_SWITCH: "1", layout.PROFILE: os.path.realpath(launcher.PROGRAM)}
+    monkeypatch.setattr(layout, "LOADED_PROFILE", f"{tmp_path}/*")
+    assert refusing(files).fix == f"apparmor_parser -r {layout.PROFILE}"
+    (tmp_path / "loaded").touch()
+    assert "apparmor" not in refusing(files).fix
