@@ -42,6 +42,9 @@ class Target:
             return file.read()
         return ""
 
+    def matches(self, patterns: list[str]) -> list[str]:
+        return ["/" + path for each in patterns for path in glob.glob(each.lstrip("/"), root_dir=self.root)]
+
     def digest(self, path: str) -> str | None:
         """Returns the checksum of a file or a link, or None if there is neither."""
         if os.path.islink(self.path(path)):
@@ -79,6 +82,10 @@ class Target:
     def slurm_values(self, key: str) -> list[str]:
         lines = conf.read("slurm.conf", self.path(self.slurm_directory))
         return [value for line in lines for found, value in line if found == key.lower()]
+
+    def plugstack(self) -> str:
+        named = self.slurm_values("PlugStackConfig") or ["plugstack.conf"]
+        return os.path.join(self.slurm_directory, named[-1])
 
 
 def _digest(content: bytes) -> str:
@@ -150,11 +157,14 @@ def _plugstack_for_all_nodes(
     )
 
 
+def _includes(target: Target, stack: str) -> list[str]:
+    patterns = re.findall(r"^\s*include\s+(\S+)", target.text(stack), re.MULTILINE)
+    return [os.path.normpath(os.path.join(os.path.dirname(stack), pattern)) for pattern in patterns]
+
+
 def _plugstack(target: Target, line: str, manifest: dict[str, str]) -> tuple[Files, str | None]:
     """Returns the files to write, and the line that the admin has to add, if any."""
-    main = os.path.join(
-        target.slurm_directory, "".join(target.slurm_values("PlugStackConfig")[-1:]) or "plugstack.conf"
-    )
+    main = target.plugstack()
     if conf.is_copy(target.slurm_directory) or "configless" in ",".join(target.slurm_values("SlurmctldParameters")):
         return _plugstack_for_all_nodes(target, main, line, manifest)
     own = f"{os.path.dirname(main)}/plugstack.conf.d/sdocker.conf"
@@ -162,8 +172,7 @@ def _plugstack(target: Target, line: str, manifest: dict[str, str]) -> tuple[Fil
     files = {own: (f"{line}\n".encode(), 0o644)}
     if target.digest(main) in (None, manifest.get(main)):
         return files | {main: (f"{include}\n".encode(), 0o644)}, None
-    patterns = re.findall(r"^\s*include\s+(\S+)", target.text(main), re.MULTILINE)
-    if any(fnmatch.fnmatch(own, os.path.join(os.path.dirname(main), pattern)) for pattern in patterns):
+    if any(fnmatch.fnmatch(own, pattern) for pattern in _includes(target, main)):
         return files, None
     if re.search(r"^[^#\n]*spank_sdocker\.so", target.text(main), re.MULTILINE):
         return {}, None
@@ -204,15 +213,18 @@ def _basic_files(programs: str) -> Files:
 
 def _installed_prefix(target: Target, manifest: dict[str, str]) -> str | None:
     for path in manifest:
-        if path.endswith(".conf") and (match := re.search(r"prefix=(\S+)", target.text(path))):
+        if match := re.search(r"^required .* prefix=(\S+)", target.text(path)):
             return match[1]
     return None
 
 
 def _plugstacks(target: Target) -> list[str]:
-    directory = glob.escape(target.path(target.slurm_directory))
-    found = glob.glob(f"{directory}/plugstack.conf") + glob.glob(f"{directory}/plugstack.conf.d/*")
-    return ["/" + os.path.relpath(path, target.root) for path in found]
+    """Returns the files in which Slurm looks for plugins, with those that our own plugstack.conf would include."""
+    main = target.plugstack()
+    stacks = [main, *target.matches([f"{os.path.dirname(main)}/plugstack.conf.d/*.conf"])]
+    for stack in stacks:
+        stacks += [path for path in target.matches(_includes(target, stack)) if path not in stacks]
+    return stacks
 
 
 def _has_pyxis(target: Target) -> bool:
@@ -258,7 +270,10 @@ def _next_steps(target: Target, plugstack_note: str | None, has_profile: bool) -
 
 def _profile(target: Target) -> Files:
     """Returns AppArmor's profile if the node needs one. It names only the shim, which makes every user namespace."""
-    if target.text(layout.APPARMOR_SWITCH).strip() != "1":
+    is_set = re.search(
+        r"(?m)^kernel\.apparmor_restrict_unprivileged_userns *= *1", target.text(layout.APPARMOR_SETTING)
+    )
+    if target.text(layout.APPARMOR_SWITCH).strip() != "1" and not is_set:
         return {}
     text = layout.apparmor_profile("sdocker-shim", os.path.realpath(launcher.PROGRAM))
     return {layout.PROFILE: (f"{text}\n".encode(), 0o644)}
@@ -306,11 +321,22 @@ def _still_needed(target: Target, manifest: dict[str, str]) -> dict[str, str]:
 
 def _remove_if_ours(target: Target, path: str, digest: str) -> str:
     """Returns a line for the report. A plugstack.conf has to stay if it includes others' files."""
-    included = glob.glob(f"{glob.escape(target.path(path))}.d/*")
+    included = target.matches(_includes(target, path))
     if target.digest(path) not in (digest, None) or any(not name.endswith("/sdocker.conf") for name in included):
         return f"kept         {target.path(path)} (the site has changed it, or relies on it)"
     target.remove(path)
     return f"{'would remove' if target.dry_run else 'removed':12} {target.path(path)}"
+
+
+def _remove_empty_directories(target: Target) -> None:
+    directories = [layout.LIBRARY, os.path.dirname(config.PATH)]
+    plugins = f"{os.path.dirname(target.plugstack())}/plugstack.conf.d"
+    # Debian's Slurm brings that directory itself, with a plugstack.conf that includes it.
+    if plugins not in map(os.path.dirname, _includes(target, target.plugstack())):
+        directories.append(plugins)
+    for directory in directories:
+        with contextlib.suppress(OSError):
+            os.rmdir(target.path(directory))
 
 
 def uninstall(target: Target) -> Iterator[str]:
@@ -326,11 +352,10 @@ def uninstall(target: Target) -> Iterator[str]:
             del manifest[path]
     if manifest:
         target.save_manifest(manifest)
-    elif not target.dry_run:
+    else:
         target.remove(layout.MANIFEST)
-        for directory in (layout.LIBRARY, os.path.dirname(config.PATH)):
-            with contextlib.suppress(OSError):
-                os.rmdir(target.path(directory))
+    if not target.dry_run:
+        _remove_empty_directories(target)
     if target.root == "/":
         yield "\nThen, once no containers run:\n  systemctl disable --now sdockerd"
         yield "  rm -r /var/cache/sdocker /run/sdocker"

@@ -69,6 +69,13 @@ def test_the_shim_alone_gets_a_profile_where_apparmor_restricts_user_namespaces(
     assert not node[layout.PROFILE].exists()
 
 
+def test_an_image_of_ubuntu_gets_the_profile_under_any_kernel(node):
+    node[layout.APPARMOR_SETTING] = "# kernel.apparmor_restrict_unprivileged_userns = 1\n"
+    assert "apparmor" not in node.install()
+    node[layout.APPARMOR_SETTING] = "# Comment\nkernel.apparmor_restrict_unprivileged_userns = 1\n"
+    assert f"wrote       {node[layout.PROFILE]}" in node.install()
+
+
 def test_the_first_releases_manifest_is_read(node):
     node[layout.MANIFEST] = (Path(__file__).parent / "fixtures/v1/installed.json").read_text()
     node[config.PATH] = (Path(__file__).parent / "fixtures/v1/config.toml").read_text()
@@ -145,6 +152,39 @@ def test_our_plugstack_stays_if_it_includes_other_plugins(node):
     node[f"{STACK}.d/other.conf"] = "required other.so"
     node.uninstall()
     assert sorted(node.files()) == [node[STACK], node[f"{STACK}.d/other.conf"]]
+
+
+@pytest.mark.parametrize("stack", ["/site/stack", "/site/more/extra"])
+def test_the_plugin_stays_while_slurms_chosen_plugstack_names_it(node, stack):
+    node["/etc/slurm/slurm.conf"] = "PlugStackConfig=/site/stack"
+    node["/site/stack"] = "include more/*\ninclude stack"
+    node.install(plugin=True)
+    node[stack] = f"required {layout.PLUGIN}"
+    assert f"{stack} names it" in node.uninstall() and node[layout.PLUGIN].exists()
+    node[stack] = ""
+    node.uninstall()
+    assert not node[layout.LIBRARY].exists() and not node["/site/plugstack.conf.d"].exists()
+
+
+def test_our_plugstack_under_another_name_stays_if_it_includes_pyxis(node):
+    node["/etc/slurm/slurm.conf"] = "PlugStackConfig=/site/stack"
+    node["/site/plugstack.conf.d/pyxis.conf"] = "required spank_pyxis.so"
+    node.install(plugin=True)
+    assert "prefix=docker" in node["/site/plugstack.conf.d/sdocker.conf"].read_text()
+    node.uninstall()
+    assert node["/site/stack"].exists()
+    node["/site/stack"].unlink()
+    node["/site/plugstack.conf.d/pyxis.conf"].unlink()
+    node.install(plugin=True)
+    node.uninstall()
+    assert os.listdir(node["/site"]) == []
+
+
+def test_slurms_own_directory_for_plugins_stays(node):
+    node[STACK] = f"include {STACK}.d/*.conf"
+    node.install(plugin=True)
+    node.uninstall()
+    assert os.listdir(node[f"{STACK}.d"]) == []
 
 
 def test_a_python_that_was_built_for_old_systems_is_completed():
