@@ -9,7 +9,9 @@ Summary: Docker containers under Slurm
 License: MIT
 AutoReqProv: no
 Requires: (python3 >= 3.10 or python3.12 or python3.11)
-Recommends: gcc slurm-devel squashfuse squashfs-tools skopeo slirp4netns zstd
+Requires(preun): findutils
+# On RHEL 9, squashfs-tools is too old to store an image. EPEL has squashfs-tools-ng and squashfuse.
+Recommends: gcc slurm-devel squashfuse squashfs-tools squashfs-tools-ng skopeo slirp4netns zstd
 
 %description
 Runs a container with only the GPUs, CPUs and memory that Slurm gave the task.

@@ -15,12 +15,15 @@ from setuptools.errors import CompileError
 SHIM = Path("slurm_docker/launcher")
 SHIPPED = ("spank", "conf")
 PROGRAMS = ("sdocker", "sdocker-spank")
+COMPILER = shlex.split(os.environ.get("CC", "cc"))
+# The C programs need no libc, but common/syscalls.py calls the node's. This is the oldest that the tests run it on.
+PLATFORM = "manylinux_2_28"
 
 
 def _compile(program: Path, *arguments: str | Path) -> None:
     """Static, because the shim runs in images that have another libc or none, and a wheel then fits any host's."""
     command = [
-        *shlex.split(os.environ.get("CC", "cc")),
+        *COMPILER,
         *("-std=gnu11", "-D_GNU_SOURCE", "-O2", "-Wall", "-Wextra", "-static", "-s"),
         *shlex.split(os.environ.get("CFLAGS", "")),
     ]
@@ -63,14 +66,16 @@ class BuildScripts(Command):
 
 
 class PlatformWheel(bdist_wheel):
-    """The shim ties a wheel to a processor, but to no Python version."""
+    """The C programs tie a wheel to the compiler's processor, but to no Python version."""
 
     def finalize_options(self) -> None:
         super().finalize_options()
         self.root_is_pure = False
 
     def get_tag(self) -> tuple[str, str, str]:
-        return "py3", "none", super().get_tag()[2]
+        target = subprocess.run([*COMPILER, "-dumpmachine"], capture_output=True, text=True, check=True).stdout
+        processor = target.partition("-")[0].replace("powerpc", "ppc")
+        return "py3", "none", f"{PLATFORM}_{processor}"
 
 
 class Sdist(sdist):

@@ -232,6 +232,23 @@ def users_environment():
     return _conda("environment", "python", "pip", "squashfuse", "squashfs-tools", "skopeo", "slirp4netns")
 
 
+def oldest_environment():
+    """The same with the oldest Python, and with RHEL 8's glibc in a directory of its own."""
+    programs = ("pip", "squashfuse", "squashfs-tools")
+    return _conda("oldest", "python=3.10", "sysroot_linux-64=2.28", *programs)
+
+
+def python(version):
+    return _conda(f"python{version}", f"python={version}") / "env/bin/python"
+
+
+def pinned_wheels():
+    """Those that the packages bundle."""
+    pins = CHECKOUT / "packaging/requirements.txt"
+    download = ["-m", "pip", "download", "--no-deps", "--python-version=3.10", "--platform=manylinux2014_x86_64"]
+    return cached("pinned", pins.read_text(), lambda path: run(tools(), *download, "--dest", path, "-r", pins))
+
+
 def everything():
     with ThreadPoolExecutor(2) as pool:
         jobs = [pool.submit(node_root), *(pool.submit(image, name) for name in reversed(IMAGES)), pool.submit(wheels)]
