@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from typing import IO, NamedTuple
 
 from ..common.errors import SdockerError, tell
-from ..images import archives, build_cache
+from ..images import build_cache
 from ..images.packed import Packed
 from ..plan import references
 from . import images
@@ -29,13 +29,21 @@ class Input(NamedTuple):
     archive: IO[bytes] | None = None
 
 
-def _lend(cache: Layout, project: build_cache.Project, borrowed: Mapping[str, str]) -> list[str]:
-    """Links the blobs of the bases and of the last build into the layout, and returns the options that name it."""
+def _destinations(
+    cache: Layout, result: Layout, project: build_cache.Project, borrowed: Mapping[str, str]
+) -> list[str]:
+    """Links the blobs of the bases and of the last build into both layouts, and returns the options that name those.
+
+    BuildKit sends no blob that a layout has already, and an archive of the result would take most of a rebuild's time.
+    """
     manifest, blobs = project.last_build() or ("", {})
     os.makedirs(cache.blob(""))
     for digest, path in {**blobs, **borrowed}.items():
         os.symlink(path, cache.blob(digest))
-    words = [f"--cache-to=type=local,dest={cache.path},mode=max,compression=zstd,ignore-error=true"]
+    os.mkdir(result.path)
+    os.symlink(f"{cache.path}/blobs", f"{result.path}/blobs")
+    words = [f"--output=type=oci,tar=false,dest={result.path},compression=zstd"]
+    words.append(f"--cache-to=type=local,dest={cache.path},mode=max,compression=zstd,ignore-error=true")
     if manifest in blobs:
         words.append(f"--cache-from=type=local,src={cache.path},digest=sha256:{manifest}")
     return words
@@ -70,10 +78,14 @@ def build(
     names = [*map(exchange.library.new_name, names)]
     argv = ["buildx", "build", "--builder=default", "--provenance=false", f"--file={given.path}"]
     argv += [f"--build-arg={name}={value}" for name, value in arguments.items()]
+    # No registry has a newer version of a digest.
+    bases = [
+        name for name in exchange.usable(images.bases(given.text, arguments)) if "--pull" not in words or "@" in name
+    ]
+    engine.start(meanwhile=lambda: [*map(exchange.stored_base, bases)])
     borrowed: dict[str, str] = {}
-    for name in exchange.usable(images.bases(given.text, arguments)):
-        # No registry has a newer version of a digest.
-        base = None if "--pull" in words and "@" not in name else exchange.base(name)
+    for name in bases:
+        base = exchange.base(name)
         if base:
             argv.append(f"--build-context={name}={base.context()}")
             borrowed |= {digest: base.blob(digest) for digest in os.listdir(base.blob(""))}
@@ -83,15 +95,14 @@ def build(
         build_cache.opened(exchange.library.stores.own, identity) as project,
     ):
         cache = Layout(f"{scratch}/cache")
-        argv += [*words, *_lend(cache, project, borrowed)]
-        argv.append(f"--output=type=docker,dest={scratch}/image.tar,compression=zstd")
+        result = Layout(f"{scratch}/result")
+        argv += [*words, *_destinations(cache, result, project, borrowed)]
         # A quiet build prints only BuildKit's ID, which is not the one that the store gives.
         output = subprocess.DEVNULL if "--progress=quiet" in words else sys.stderr
         if engine.call(*argv, "--", given.context, stdin=given.archive, stdout=output).returncode:
             if engine.call("buildx", "version", capture_output=True).returncode:
                 raise SdockerError("BuildKit's client is not installed here", "for an admin: install docker-buildx")
             raise SdockerError("the build failed", "its output above has the cause")
-        with archives.opened(f"{scratch}/image.tar") as (built, *_):
-            image_id = exchange.store(_dated(built), names).entry.id
+        image_id = exchange.store(_dated(result.packed()), names).entry.id
         _keep(cache, project, borrowed, image_id)
     return image_id

@@ -9,7 +9,7 @@ import shutil
 import socket
 import subprocess
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NoReturn
 
 from ..common import programs, signals
@@ -127,13 +127,17 @@ class Engine:
         cause = " ".join(lines[-3:]).strip()[-600:] or f"it did not answer within {START_SECONDS} s"
         return SdockerError(f"the job's Docker did not start: {cause}", "`sdocker engine logs` has more")
 
-    def start(self) -> "Engine":
-        """Starts it unless it runs, and gives the containers that start from now on this task's surroundings."""
+    def start(self, meanwhile: Callable[[], object] = lambda: None) -> "Engine":
+        """Starts it unless it runs, and gives the containers that start from now on this task's surroundings.
+
+        dockerd sleeps for a second as it starts, and `meanwhile` can use that.
+        """
         task.record(self.places.data, self.places.subnet)
         with self._alone():
             if self.answers():
                 return self
             with open(self._spawn(), "rb", 0) as process:
+                meanwhile()
                 deadline = time.monotonic() + START_SECONDS
                 while not self.answers():
                     has_ended = select.select([process], [], [], 0.02)[0]

@@ -7,7 +7,7 @@ import os
 import re
 import string
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Literal, NamedTuple
 
 from ..common import programs
@@ -125,7 +125,7 @@ class Exchange:
         return found
 
     def _packed(self, name: str) -> Packed:
-        return exporting.packed(self.library.readable(name))
+        return exporting.unmeasured(self.library.readable(name))
 
     @contextlib.contextmanager
     def _saved(self, name: str) -> Iterator[Packed]:
@@ -166,23 +166,29 @@ class Exchange:
             return name
         return pinned
 
-    def base(self, name: str) -> Layout | None:
-        """Returns the newest image of this name as a layout. Given only the name, BuildKit would ask a registry."""
-        side = self.newer(name)
-        if side != "engine":
-            name = self._trusted(name)
-        found = self.in_engine(name) if side == "engine" else self._in_library(name)
-        if found is None:
-            return None
-        lasting = Layout(self._note("layouts", found.id))
+    def _layout(self, image_id: str, source: Callable[[], contextlib.AbstractContextManager[Packed]]) -> Layout:
+        """Returns the image's layout, which is written once in a job."""
+        lasting = Layout(self._note("layouts", image_id))
         if not os.path.exists(lasting.path):
-            source = self._saved(engine_name(name)) if side == "engine" else contextlib.nullcontext(self._packed(name))
-            with source as image, self._scratch_layout(image) as layout:
-                self._note_base(layout, found.id)
+            with source() as image, self._scratch_layout(image) as layout:
+                self._note_base(layout, image_id)
                 # Another step may have been quicker.
                 with contextlib.suppress(OSError):
                     os.rename(layout.path, lasting.path)
         return lasting
+
+    def stored_base(self, name: str) -> Layout | None:
+        """Returns the image that `run` knows by this name as a layout. The engine need not run."""
+        name = self._trusted(name)
+        found = self._in_library(name)
+        return self._layout(found.id, lambda: contextlib.nullcontext(self._packed(name))) if found else None
+
+    def base(self, name: str) -> Layout | None:
+        """Returns the newest image of this name as a layout. Given only the name, BuildKit would ask a registry."""
+        if self.newer(name) != "engine":
+            return self.stored_base(name)
+        found = self.in_engine(name)
+        return self._layout(found.id, lambda: self._saved(engine_name(name))) if found else None
 
     def put(self, name: str) -> None:
         """Copies an image that `run` knows into the engine."""

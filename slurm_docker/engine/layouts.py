@@ -1,14 +1,15 @@
 """Directories in OCI's layout, through which BuildKit and the engine are given images and the build cache."""
 
-import functools
 import hashlib
 import json
 import os
 import tarfile
 from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..common import streams
+from ..images import archives
 from ..images.packed import Layer, Packed
 
 OCI = "application/vnd.oci.image"
@@ -91,14 +92,19 @@ class Layout(NamedTuple):
         with open(f"{self.path}/index.json", "w") as file:
             json.dump({"schemaVersion": 2, "manifests": [top]}, file)
 
-    def _chunks(self, digest: str) -> Iterator[bytes]:
-        with open(self.blob(digest), "rb") as file:
-            yield from streams.chunks_of(file)
+    def _layer(self, descriptor: Any) -> Layer:
+        def read() -> Iterator[bytes]:
+            with open(self.blob(descriptor["digest"]), "rb") as file:
+                yield from archives.unpacked(file)
 
-    def packed(self, tag: str) -> Packed:
+        if descriptor["mediaType"].endswith(".tar"):
+            return Layer(read, descriptor["size"])
+        return Layer(read, compressed_size=descriptor["size"])
+
+    def packed(self, *names: str) -> Packed:
         manifest = self.read(self.top())
-        layers = [Layer(functools.partial(self._chunks, each["digest"]), each["size"]) for each in manifest["layers"]]
-        return Packed(b"".join(self._chunks(manifest["config"]["digest"])), layers, [tag])
+        config = Path(self.blob(manifest["config"]["digest"])).read_bytes()
+        return Packed(config, [*map(self._layer, manifest["layers"] or ())], names)
 
 
 def _with_known_owners(chunks: Iterable[bytes], owners: Owners) -> Iterator[bytes]:

@@ -3,6 +3,7 @@
 import json
 import tarfile
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 from ..common import streams
 from ..common.errors import SdockerError
@@ -12,9 +13,13 @@ from .index import Stored
 from .packed import Layer, Packed, measured
 
 
+def _as_tar(path: str) -> Iterator[bytes]:
+    return streams.archive(layering.for_docker(squashfs.members(path)))
+
+
 def layer_of(path: str) -> tuple[Layer, str]:
     """Returns one of a store's files as a layer, with its digest."""
-    return measured(lambda: streams.archive(layering.for_docker(squashfs.members(path))))
+    return measured(partial(_as_tar, path))
 
 
 def config_with(image: Stored, kept: int, new_layers: Sequence[str]) -> bytes:
@@ -37,6 +42,12 @@ def packed(image: Stored, names: Sequence[str] = ()) -> Packed:
     """Returns the image with one layer for each of the store's files, and so with another ID."""
     layers, digests = zip(*map(layer_of, image.paths()), strict=True)
     return Packed(config_with(image, 0, digests), layers, names)
+
+
+def unmeasured(image: Stored) -> Packed:
+    """The same with blank digests, which saves reading it twice where the reader works those out."""
+    layers = [Layer(partial(_as_tar, path)) for path in image.paths()]
+    return Packed(config_with(image, 0, [""] * len(layers)), layers)
 
 
 def docker_archive(images: Sequence[tuple[Stored, str]]) -> Iterator[bytes]:

@@ -121,7 +121,7 @@ def _build(context: str, given: dict[str, Any]) -> str:
             source = _on_stdin(given["file"], copy, scratch)
         else:
             source = _in_directory(context, path, text, is_in_place, scratch)
-        exchange = images.Exchange(engine.start(), known)
+        exchange = images.Exchange(engine, known)
         return building.build(exchange, source, given["tag"], arguments, _buildkits_words(given))
 
 
