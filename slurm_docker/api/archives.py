@@ -10,7 +10,7 @@ from ..common.frozen import replace
 from ..files import cp
 from ..files.container import ContainerFiles
 from ..files.trees import Description
-from ..images import archives, changing, configs
+from ..images import archives, configs, instructions
 from ..wire import operations as op
 from . import answers, image_work, images, node, views
 from .body import Fields
@@ -106,6 +106,6 @@ def commit(request: Request) -> Answer:
     }
     with answers.refusing(BadRequest):
         configs.checked_config(json.dumps({"config": note["settings"], "rootfs": {}}).encode())
-        changing.apply({}, tuple(request.query.get("changes", ())))
+        instructions.apply({}, tuple(request.query.get("changes", ())))
     name = images.new_name(request)
     return Response(201, workers.result(image_work.commit, container, name, note, request.flag("pause", True)))

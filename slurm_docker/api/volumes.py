@@ -3,7 +3,7 @@
 from typing import Any
 
 from ..common.errors import NotFound
-from ..images import cleaning, volumes
+from ..images import cleanup, volumes
 from ..plan.mounts import check_volume_name
 from ..wire import operations as op
 from . import answers, images, node, views
@@ -63,7 +63,7 @@ def usage(request: Request) -> Answer:
     store = volumes.own_store()
     found: dict[str, Any] = dict.fromkeys(("Images", "Containers", "Volumes", "BuildCache"))
     if "image" in kinds:
-        found |= {"LayersSize": cleaning.usage(store).size, "Images": images.summaries({})}
+        found |= {"LayersSize": cleanup.usage(store).size, "Images": images.summaries({})}
     if "container" in kinds:
         found["Containers"] = [views.summary(each) for each in node.ask(op.ListContainers(ended_too=True))]
     if "volume" in kinds:

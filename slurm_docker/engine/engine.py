@@ -36,13 +36,13 @@ CLIENT_DEFAULTS = {
 
 
 def _real_docker() -> str:
-    """Not the link that `as-docker` makes."""
+    """Returns the path of Docker's own command, and not of the link that `as-docker` makes."""
     found = (shutil.which("docker", path=directory) for directory in (*os.get_exec_path(), *SYSTEM_PATH.split(":")))
     return next(os.path.realpath(path) for path in found if path and not os.path.realpath(path).endswith("/sdocker"))
 
 
 def _path() -> str:
-    """The user may have brought the engine's programs themselves."""
+    """Returns the engine's PATH. The user may have brought its programs themselves."""
     found = [os.path.dirname(programs.require(name)) for name in ("dockerd", "rootlesskit", "slirp4netns")]
     system = SYSTEM_PATH.split(":")
     return ":".join([*(directory for directory in dict.fromkeys(found) if directory not in system), *system])
@@ -100,7 +100,7 @@ class Engine:
                 os.symlink(source, link)
 
     def _spawn(self) -> int:
-        """Returns its pidfd."""
+        """Has the keeper start rootlesskit, and returns a pidfd of that."""
         data, runtime = self.places.data, self.places.runtime
         with open("/proc/net/route") as table:
             chosen = settings.networks(self.places.subnet, settings.routed(table.read()))
@@ -146,12 +146,12 @@ class Engine:
         return self
 
     def stop_with_job(self) -> "Engine":
-        """For whoever may start containers."""
+        """Has the containers stopped gently at the job's end. Whoever may start some calls this."""
         self._keeper.ask(op.StopEngineWithJob())
         return self
 
     def stop(self) -> None:
-        """Its images and volumes stay until the job ends."""
+        """Stops the engine. Its images and volumes stay until the job ends."""
         with self._alone():
             self._keeper.ask(op.StopEngine())
 
@@ -161,7 +161,7 @@ class Engine:
         return Owners(uids, gids)
 
     def environment(self, given: Mapping[str, str]) -> dict[str, str]:
-        """For its clients."""
+        """Returns these variables with those that lead a client to the engine."""
         others = ("DOCKER_CONTEXT", "DOCKER_TLS_VERIFY", "DOCKER_CERT_PATH")
         env = CLIENT_DEFAULTS | {name: given[name] for name in given if name not in others}
         path = f"{os.path.dirname(self.docker)}:{given.get('PATH', SYSTEM_PATH)}"
@@ -173,7 +173,7 @@ class Engine:
         )
 
     def ask(self, *words: str, stdin: int | None = subprocess.DEVNULL) -> Any:
-        """What Docker's command prints as JSON, or None if it fails."""
+        """Returns what Docker's command prints as JSON, or None if it fails."""
         done = self.call(*words, capture_output=True, stdin=stdin)
         with contextlib.suppress(ValueError):
             return None if done.returncode else json.loads(done.stdout)

@@ -20,7 +20,7 @@ from .settings import HOOK
 
 
 def chosen(gpus: Sequence[Gpu], env: Mapping[str, str]) -> list[Gpu]:
-    """By the variables that NVIDIA's hook reads. A number counts the job's GPUs."""
+    """Returns the GPUs that the variables of NVIDIA's hook name. A number counts the job's GPUs."""
     found = []
     for name in (env.get("DOCKER_RESOURCE_GPU") or env.get("NVIDIA_VISIBLE_DEVICES", "")).split(","):
         named = [

@@ -12,7 +12,7 @@ from typing import Literal, NamedTuple
 
 from ..common import programs
 from ..common.errors import NotFound, SdockerError
-from ..images import archives, configs, exporting, writing
+from ..images import archives, configs, exports, writers
 from ..images.index import Stored, listed
 from ..images.library import Library
 from ..images.packed import Layer, Packed
@@ -23,7 +23,8 @@ from .layouts import Layout
 
 def bases(dockerfile: str, arguments: Mapping[str, str]) -> list[str]:
     """Returns the names that a Dockerfile may take images by. A wrong guess costs only a look."""
-    text, values = re.sub(r"\\[ \t]*\r?\n", " ", dockerfile), dict(arguments)
+    text = re.sub(r"\\[ \t]*\r?\n", " ", dockerfile)
+    values = dict(arguments)
     for name, default in re.findall(r"(?im)^\s*ARG\s+(\w+)=(\S*)", text):
         values.setdefault(name, string.Template(default.strip("\"'")).safe_substitute(values))
     text = re.sub(r"\$\{(\w+):-([^}]*)\}", lambda match: values.get(match[1]) or match[2], text)
@@ -125,7 +126,7 @@ class Exchange:
         return found
 
     def _packed(self, name: str) -> Packed:
-        return exporting.unmeasured(self.library.readable(name))
+        return exports.unmeasured(self.library.readable(name))
 
     @contextlib.contextmanager
     def _saved(self, name: str) -> Iterator[Packed]:
@@ -226,7 +227,7 @@ class Exchange:
         if ours and ours.id == stored.entry.id:
             self._mark_equal(name, ours, found)
 
-    def _on_stored_base(self, writer: writing.Writer, image: Packed) -> tuple[Packed, int]:
+    def _on_stored_base(self, writer: writers.Writer, image: Packed) -> tuple[Packed, int]:
         """Puts the store's own layers of the image's base in place of the engine's, and returns their number too."""
         config = json.loads(image.config)
         layers = config["rootfs"]["diff_ids"] or []

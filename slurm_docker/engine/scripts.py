@@ -55,7 +55,7 @@ def _python(module: str, argument: str) -> str:
 
 
 def write(data: str, path: str) -> None:
-    """`path` has the real programs."""
+    """Writes the scripts into the engine's directory. `path` is the PATH that has the real programs."""
     real = f"env PATH={shlex.quote(path)}"
     directory = f"{data}/bin"
     scripts = {

@@ -31,7 +31,7 @@ class Networks(NamedTuple):
 
 
 def routed(table: str) -> list[Network]:
-    """The networks in the text of /proc/net/route, apart from the default route."""
+    """Returns the networks in the text of /proc/net/route, apart from the default route."""
 
     def address(text: str) -> str:
         return str(ipaddress.IPv4Address(int(text, 16).to_bytes(4, sys.byteorder)))
@@ -72,7 +72,7 @@ def of_dockerd(engine: EnginePlaces, places: Places, chosen: Networks, gpus: Eng
 
 
 def cdi_spec(engine: EnginePlaces, gpus: EngineGpus) -> dict[str, Any]:
-    """The spec brings each GPU's own files, and the hook all else."""
+    """Returns a CDI spec that brings each GPU's own files, and has our hook bring all else."""
     devices = [
         {
             "name": name,

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 
 from ..common import streams
 from ..common.errors import SdockerError
-from ..images import archives, changing, configs
+from ..images import archives, configs, instructions
 from ..images.files import resolve
 from ..images.index import Stored
-from ..images.layering import Member
 from ..images.library import Library
-from ..images.writing import Writer
+from ..images.merger import Member
+from ..images.writers import Writer
 from ..plan import references
 from ..wire import operations as op
 from ..wire.store import LAYER
@@ -48,7 +48,7 @@ def with_layer(config: dict[str, Any], note: Note, command: str) -> bytes:
         "created": now,
         "comment": note.message,
         "author": note.author,
-        "config": changing.apply(settings, note.changes),
+        "config": instructions.apply(settings, note.changes),
         "history": [*(config.get("history") or ()), step],
         "rootfs": {"type": "layers", "diff_ids": layers},
     }
@@ -88,7 +88,7 @@ def commit(library: Library, container: op.ContainerInfo, name: str, note: Note,
     """Returns the image's ID."""
     names = _new_names(library, name)
     image = container.plan.image
-    changing.apply({}, note.changes)
+    instructions.apply({}, note.changes)
     with library.writing() as writer:
         base = _base(library, writer, image)
         below = base.config() if base else configs.new_config(image, (), 0)

@@ -8,8 +8,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Literal
 
 from ..common import streams
-from ..images import attributes, layering, squashfs, tree
-from ..images.layering import Member
+from ..images import attributes, merger, squashfs, tree
+from ..images.merger import Member
 from ..keeper.client import Keeper
 from ..wire import operations as op
 from ..wire import protocol
@@ -76,7 +76,7 @@ class ContainerFiles:
         return self._with_images_owners(self._without_traces(names))
 
     def exported(self) -> Iterator[bytes]:
-        return streams.archive(layering.for_docker(self.members()))
+        return streams.archive(merger.for_docker(self.members()))
 
     def _listed(self) -> list[bytes]:
         return b"".join(Keeper().download(op.ListChanges(self.container))).split(b"\0")[:-1]
@@ -121,7 +121,7 @@ class ContainerFiles:
             kind = entry[:1]
             path = entry[1:].decode(errors="surrogateescape")
             if kind == op.DELETED:
-                yield layering.whiteout(path)
+                yield merger.whiteout(path)
             elif kind == op.REPLACED and path not in self.opened.traces:
-                yield layering.opaque_mark(path)
+                yield merger.opaque_mark(path)
         yield from self.members([entry[1:] for entry in listed if entry[:1] != op.DELETED])

@@ -9,9 +9,9 @@ from collections.abc import Iterator, Sequence
 
 from ..common.errors import SdockerError
 from ..common.frozen import replace
-from ..images import cuts, kept, lasting, places, writing
+from ..images import cuts, kept, lasting, places, writers
 from ..images.index import Stored
-from ..images.layering import Member
+from ..images.merger import Member
 from ..wire import config
 from ..wire.lasting import SAVED, Kept
 from ..wire.operations import DELETED
@@ -33,7 +33,7 @@ def _layer(files: ContainerFiles, listed: Sequence[bytes]) -> Iterator[Member]:
     yield from files.images_members(sorted(left_out))
 
 
-def _merged(writer: writing.Writer, image: Stored, record: Kept) -> Stored:
+def _merged(writer: writers.Writer, image: Stored, record: Kept) -> Stored:
     """Merges its top files unless they differ much in size, so that their number and the rewriting stay small."""
     shared = len(os.path.commonprefix([[*record.base_files], [file.key for file in image.entry.files]]))
     count = cuts.saves_to_join([os.path.getsize(path) for path in image.paths()[shared:]])
@@ -62,7 +62,7 @@ def save(directory: str, pin: str, is_last: bool) -> None:
     # What an earlier save could not free may take the space that this one needs.
     with contextlib.suppress(OSError):
         kept.free_earlier(directory)
-    with writing.opened(store, places.of_node(config.read())) as writer:
+    with writers.opened(store, places.of_node(config.read())) as writer:
         below = store.find(record.image)
         if below is None:
             raise SdockerError(f"the image of {record.name} is gone from {store.path}", "`sdocker export` its files")

@@ -7,7 +7,7 @@ import stat
 import tarfile
 from collections.abc import Iterable, Iterator, Mapping
 
-from ..images.layering import Member
+from ..images.merger import Member
 from ..images.survey import opened
 from ..wire.operations import Trace
 

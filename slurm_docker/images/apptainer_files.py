@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterable, Iterator
 from ..common import streams
 from ..common.errors import SdockerError
 from ..plan import enroot, singularity
-from . import layering, replacing, sif, squashfs, staging
+from . import merger, replacement, sif, squashfs, staging
 from .index import Stored
-from .layering import Member
+from .merger import Member
 from .tree import Metadata
 
 # Apptainer mounts on these, and can't create them in a sandbox that it writes to.
@@ -50,20 +50,20 @@ def _with_settings(members: Iterable[Member], stored: Stored) -> Iterator[Member
     for name in (*DIRECTORIES, *OWN_DIRECTORIES):
         if name not in found and found.get(posixpath.dirname(name)):
             found[name] = True
-            yield layering.header(name, tarfile.DIRTYPE, Metadata(0o1777 if name.endswith("tmp") else 0o755, 0, 0)), ()
+            yield merger.header(name, tarfile.DIRTYPE, Metadata(0o1777 if name.endswith("tmp") else 0o755, 0, 0)), ()
     if not found.get(".singularity.d/env"):
         raise SdockerError("the image's /.singularity.d/env is no directory, where its settings go", "save a .tar")
     yield from (_file(path, text) for path, text in (missing | own).items() if found[posixpath.dirname(path)[1:]])
 
 
 def _write(image: Stored, write: Callable[[Iterator[Member]], None]) -> None:
-    layering.Merge([*map(squashfs.source, image.paths())]).run(lambda members: write(_with_settings(members, image)))
+    merger.Merge([*map(squashfs.source, image.paths())]).run(lambda members: write(_with_settings(members, image)))
 
 
 def write_sif(image: Stored, path: str) -> None:
     """Writes the file whole or not at all, and in the place of an earlier one."""
     hint = f"nothing was saved; is there room for {path}?"
-    with replacing.file(path) as partial:
+    with replacement.file(path) as partial:
         # Where Apptainer has the kernel mount an image, gzip is the only compressor that it is sure to know.
         _write(image, lambda members: squashfs.pack(partial, members, 4, hint, "gzip"))
         sif.wrap(partial)

@@ -27,9 +27,9 @@ class User:
         tell(f"warning: {text}")
 
     def fetch(self, stores: Stores, name: str, version: str, always: bool) -> Stored:
-        from . import fetching
+        from . import fetches
 
-        return fetching.Fetch(stores, self, name, version).run(always)
+        return fetches.Fetch(stores, self, name, version).run(always)
 
     def login(self, registry: str) -> Login | None:
         if not os.path.exists(os.environ.get("DOCKER_CONFIG") or os.path.expanduser("~/.docker")):

@@ -66,14 +66,18 @@ def once(
     # A node of another architecture fetches another image by this name.
     key = hashlib.sha256(os.fsencode(f"{architecture()} {name}")).hexdigest()[:32]
     directory = f"{pins.make_directory(store, 'claims')}/{key}"
-    seen, changed, told, pause = None, time.monotonic(), 0.0, 0.05
+    seen = None
+    changed = time.monotonic()
+    told = 0.0
+    pause = 0.05
     while True:
         number, text = latest = _latest(directory)
         if seen and number < 0:
             return
         if seen and text.startswith(FAILED):
             raise SdockerError(*text.split("\0", 2)[1:])
-        changed = changed if latest == seen else time.monotonic()
+        if latest != seen:
+            changed = time.monotonic()
         is_free = number < 0 or text.startswith(FAILED) or time.monotonic() > changed + DEAD_SECONDS
         if is_free and _create(directory, number + 1):
             _hold(f"{directory}/{number + 1}", work, progress)
@@ -83,6 +87,7 @@ def once(
         elif time.monotonic() > told + TELL_SECONDS and (line := "".join(text.split("\0")[2:])):
             told = time.monotonic()
             progress(line)
+        seen = latest
         # A thousand nodes may be waiting.
-        seen, pause = latest, min(2 * pause, 1)
+        pause = min(2 * pause, 1)
         time.sleep(pause * random.uniform(0.5, 1.5))

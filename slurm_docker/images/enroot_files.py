@@ -9,15 +9,15 @@ from ..common.errors import SdockerError
 from ..plan import enroot
 from ..wire.run import Description
 from ..wire.values import Image
-from . import configs, replacing, sif, squashfs
-from .layering import Member
+from . import configs, replacement, sif, squashfs
+from .merger import Member
 from .packed import Packed, measured
 from .roots import settings as settings
 from .squashfs import text_of as text_of
 
 
 def _without_attributes(members: Iterable[Member]) -> Iterator[Member]:
-    """Docker fails to load an attribute that its file system can't hold."""
+    """Drops all extended attributes, since Docker fails to load one that its file system can't hold."""
     for info, content in members:
         info.pax_headers = {}
         yield info, content
@@ -62,5 +62,5 @@ def check_destination(path: str) -> None:
 def write(path: str, archive: Iterable[bytes], plan: Description, original: Callable[[], Mapping[str, str]]) -> None:
     """Saves a container's files, whole or not at all. `original` gives what its image's /etc/environment sets."""
     members = _for_saving(archive, plan.image, original)
-    with replacing.file(path) as partial:
+    with replacement.file(path) as partial:
         squashfs.pack(partial, members, level=3, hint=f"nothing was saved; is there room for {path}?")

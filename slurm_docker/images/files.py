@@ -12,7 +12,7 @@ from ..wire.store import LAYER
 
 if TYPE_CHECKING:
     from .index import Stored
-    from .writing import Writer
+    from .writers import Writer
 
 PREFIXES = ("docker-archive:", "oci-archive:")
 ENDINGS = (".sqsh", ".squashfs", ".sqfs", ".tar", ".tar.gz", ".tgz", ".tar.xz", ".tar.bz2", ".tar.zst")

@@ -11,7 +11,7 @@ from ..wire import schema
 from ..wire.files import Unreadable
 from ..wire.lasting import Kept
 from ..wire.operations import ContainerInfo
-from . import cleaning, configs, lasting
+from . import cleanup, configs, lasting
 from .index import Store, listed
 
 KILLED = 137
@@ -50,7 +50,7 @@ def name_taken(name: str) -> SdockerError:
 
 
 def create(store: Store, record: Kept) -> str:
-    """For one who has a Writer. Returns its directory."""
+    """Makes a kept container, and returns its directory. The caller must have a Writer open."""
     directory = directory_of(store, record.name)
     if not lasting.create(directory, record, [f"images/{record.image[-64:]}"]):
         raise name_taken(record.name)
@@ -78,7 +78,7 @@ def free_earlier(directory: str) -> None:
     for image_id in _image_ids(directory):
         if image_id != record.image:
             os.rmdir(mark := f"{directory}/images/{image_id[-64:]}")
-            if not _is_known_by_id(record, image_id) and cleaning.collect(store, image_id) is None:
+            if not _is_known_by_id(record, image_id) and cleanup.collect(store, image_id) is None:
                 os.mkdir(mark)
 
 
@@ -99,7 +99,7 @@ def remove(directory: str) -> None:
     lasting.empty_trash(os.path.dirname(directory))
     with lasting.writing(directory):
         for image_id in images:
-            cleaning.collect(lasting.store_of(directory), image_id)
+            cleanup.collect(lasting.store_of(directory), image_id)
 
 
 def info(directory: str) -> ContainerInfo:

@@ -23,7 +23,7 @@ TRASH = ".removed-"
 
 
 class InUse(Conflict):
-    """A container has it. Docker's API answers that with a conflict."""
+    """A container uses what was to be removed. Docker's API answers that with a conflict."""
 
 
 class Pin(NamedTuple):
@@ -61,7 +61,7 @@ def exists(directory: str) -> bool:
 
 
 def read(kind: type[T], directory: str, hint: str) -> T:
-    """The hint is for a record that is damaged."""
+    """Returns the directory's record. The hint is for one that is damaged."""
     try:
         with open(f"{directory}/record", "rb") as file:
             return files.read(kind, file.read())
@@ -119,7 +119,7 @@ def pin(directory: str, container: str, text: str) -> str:
 
 
 def unpin(path: str) -> None:
-    """One that stays is removed when its job has ended."""
+    """Removes a pin if it can. One that stays is removed when its job has ended."""
     with contextlib.suppress(OSError):
         os.unlink(path)
 

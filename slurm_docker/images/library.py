@@ -13,10 +13,10 @@ from ..wire import config, sdockerd
 from ..wire.run import FILE_IMAGE
 from ..wire.site import NodeImage, RemovePrivateImage
 from ..wire.store import Name
-from . import build_cache, cleaning, downloads, files, migration, node_images, pins, places, staging, writing
+from . import build_cache, cleanup, downloads, files, migration, node_images, pins, places, staging, writers
 from .callbacks import User
 from .index import Store, Stored, Stores
-from .writing import Writer
+from .writers import Writer
 
 # The repository of the images that were given no name.
 UNNAMED = "unnamed"
@@ -127,7 +127,9 @@ class Library:
         else:
             stored = self._anywhere(text)
             stored.check_whole()
-            image_id, settings, size = stored.entry.id, stored.config(), sum(map(os.path.getsize, stored.paths()))
+            image_id = stored.entry.id
+            settings = stored.config()
+            size = sum(map(os.path.getsize, stored.paths()))
             is_unverified = stored.is_unverified()
             # Finding an image's other names means reading them all.
             names = [stored.name] if stored.name else [name for name in stored.store.names() if name.id == image_id]
@@ -153,7 +155,7 @@ class Library:
         return tuple(self._anywhere(text).config().get("history") or ())
 
     def writing(self) -> contextlib.AbstractContextManager[Writer]:
-        return writing.opened(self.stores.own, self.places)
+        return writers.opened(self.stores.own, self.places)
 
     def name(self, writer: Writer, image: Stored, names: Sequence[str]) -> None:
         """Gives an image these names. With none it gets one of `unnamed`, so that it can be listed."""
@@ -196,13 +198,14 @@ class Library:
 
     def collect(self, store: Store, only: str = "") -> int:
         """Returns the bytes freed."""
-        grace = cleaning.SITE_GRACE_SECONDS if store.path in self.places.site_stores else 0
-        if (freed := cleaning.collect(store, only, grace)) is None:
+        grace = cleanup.SITE_GRACE_SECONDS if store.path in self.places.site_stores else 0
+        if (freed := cleanup.collect(store, only, grace)) is None:
             self.user.progress(f"something is being written to {store.path}; `sdocker image prune` frees space later")
         return freed or 0
 
     def _remove_stored(self, stored: Stored, key: str, force: bool) -> list[str]:
-        store, image_id = stored.store, stored.entry.id
+        store = stored.store
+        image_id = stored.entry.id
         names = [stored.name] if stored.name else [name for name in store.names() if name.id == image_id]
         if "@" in key and stored.name and stored.name.name != key:
             names = store.names_by_digest(key)
@@ -211,7 +214,7 @@ class Library:
             raise Conflict(f"{image_id[7:19]} has several names: {listed}", "give one of them, or -f to remove all")
         try:
             for name in names:
-                cleaning.unname(store, name.name)
+                cleanup.unname(store, name.name)
             self.collect(store, image_id)
         except OSError as error:
             raise staging.cannot_write(store, error) from None
@@ -248,17 +251,17 @@ class Library:
         stores = [store for store in self.stores.writable if os.path.isdir(store.path)]
 
         def size() -> int:
-            return sum(cleaning.usage(store).size for store in stores) + build_cache.size(self.stores.own)
+            return sum(cleanup.usage(store).size for store in stores) + build_cache.size(self.stores.own)
 
         before = size()
         if cached_too and self.stores.cache:
             for name in self.stores.cache.names():
-                cleaning.unname(self.stores.cache, name.name)
+                cleanup.unname(self.stores.cache, name.name)
         unnamed = [f"{UNNAMED}:{row.tag}" for row in self.listing() if row.repository == UNNAMED]
         lines = [line for name in (unnamed if ids is None else ids) for line in self.remove(name, force=True)]
         for store in stores:
             self.collect(store)
-            cleaning.remove_old_claims(store)
+            cleanup.remove_old_claims(store)
             before += downloads.prune(store)
         build_cache.prune(self.stores.own, everything=cached_too)
         return lines, max(0, before - size())

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from ..common import delegation
 from ..common.errors import SdockerError
 from ..wire.store import Places
-from . import claims, writing
+from . import claims, writers
 from .index import Stored
 
 
@@ -18,7 +18,7 @@ def migrated(stored: Stored, places: Places, progress: Callable[[str], None]) ->
     delegation.leave_to_task()
 
     def work(tell: Callable[[str], None]) -> None:
-        with writing.opened(store, places) as writer:
+        with writers.opened(store, places) as writer:
             current = store.find(stored.entry.id)
             if current and current.needs_migration():
                 tell(f"updating {stored.entry.id[7:19]} to this release's format")

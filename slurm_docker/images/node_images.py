@@ -77,7 +77,7 @@ def listing(config: Config) -> list[NodeImage]:
 def _move_to_own_store(image: NodeImage, config: Config, progress: Callable[[str], None]) -> Stored:
     """Takes a private image of release 0.1 out of Docker. Its tag there goes only when the store has all of it."""
     delegation.leave_to_task()
-    from . import archives, claims, writing
+    from . import archives, claims, writers
 
     stores = Stores(places.of_node(config))
 
@@ -86,7 +86,7 @@ def _move_to_own_store(image: NodeImage, config: Config, progress: Callable[[str
             return
         tell_others(f"moving {image.name} from the Docker of {os.uname().nodename} into {stores.own.path}")
         archive = sdockerd.download(requests.SavePrivateImage(image.name))
-        with writing.opened(stores.own, stores.places) as writer, archives.opened(image.name, archive) as (packed, *_):
+        with writers.opened(stores.own, stores.places) as writer, archives.opened(image.name, archive) as (packed, *_):
             writer.name(writer.add_packed(packed, image.id), image.name, image.digest)
         sdockerd.ask(requests.RemovePrivateImage(image.name))
 

@@ -14,7 +14,7 @@ from ..common.units import parse_size, show_size
 from ..wire import protocol, site
 from ..wire.config import Config
 from ..wire.site import NodeImage
-from . import archives, cleaning, places, writing
+from . import archives, cleanup, places, writers
 from .index import Store, listed
 
 # An image that has lost its last name stays for so long, for the tasks that have just looked it up.
@@ -35,14 +35,14 @@ def _free_unused(store: Store, names: Sequence[NodeImage]) -> None:
     in_docker = {(name.name, name.id) for name in names}
     for name in store.names():
         if (name.name, name.id) not in in_docker:
-            cleaning.unname(store, name.name)
+            cleanup.unname(store, name.name)
     # This is how Linux tells the holder of a lease that somebody is opening the file.
     signal.signal(signal.SIGIO, signal.SIG_IGN)
     for image_id in listed(f"{store.path}/images"):
         stored = store.find(image_id) if "." not in image_id else None
         if stored and _is_open(stored.paths()[-1]):
             os.utime(store.entry_path(image_id))
-    cleaning.collect(store, grace=GRACE_SECONDS)
+    cleanup.collect(store, grace=GRACE_SECONDS)
 
 
 def _make_room(store: Store, image: NodeImage, config: Config) -> None:
@@ -54,7 +54,7 @@ def _make_room(store: Store, image: NodeImage, config: Config) -> None:
         raise SdockerError(message, "tell the admins, who can remove unused images from Docker")
 
 
-def _convert(writer: writing.Writer, image: NodeImage, sdockerd: socket.socket) -> None:
+def _convert(writer: writers.Writer, image: NodeImage, sdockerd: socket.socket) -> None:
     tempfile.tempdir = writer.directory
     sdockerd.send(b"?")
     try:
@@ -68,7 +68,7 @@ def update(config: Config, names: Sequence[NodeImage], wanted: NodeImage | None,
     """`names` are all of Docker's. If the store lacks the wanted image, sdockerd is asked for its archive."""
     store = Store(site.node_store(config))
     _free_unused(store, names)
-    with writing.opened(store, places.of_node(config)) as writer:
+    with writers.opened(store, places.of_node(config)) as writer:
         known = store.find(wanted.id) if wanted else None
         if wanted and not (known and known.is_whole()):
             _make_room(store, wanted, config)

@@ -94,7 +94,8 @@ class Remote:
             latest = size_below(self._directory)
             self._check_size(latest)
             if latest != size:
-                size, changed = latest, now
+                size = latest
+                changed = now
             if now > changed + self._places.stall_seconds:
                 raise Failed(f"nothing arrived for {self._places.stall_seconds} s")
             if size and now > told + TELL_SECONDS:

@@ -10,8 +10,8 @@ from types import ModuleType
 
 from ..common import programs, streams
 from ..common.errors import SdockerError
-from . import attributes, layering, sif, squashfs_ng, squashfs_tools, tree
-from .layering import Member, Merge, Source
+from . import attributes, merger, sif, squashfs_ng, squashfs_tools, tree
+from .merger import Member, Merge, Source
 from .survey import Survey
 from .tree import DAMAGED, Directory
 
@@ -105,11 +105,11 @@ def members(path: str, fds: Sequence[int] = ()) -> Iterator[Member]:
         is_opaque = OPAQUE_ATTRIBUTE in info.pax_headers
         info.pax_headers = attributes.kept(info.pax_headers)
         if info.ischr() and (info.devmajor, info.devminor) == (0, 0):
-            yield layering.whiteout(info.name)
+            yield merger.whiteout(info.name)
         else:
             yield info, content
         if is_opaque:
-            yield layering.opaque_mark(info.name)
+            yield merger.opaque_mark(info.name)
 
 
 def source(path: str, fds: Sequence[int] = ()) -> Source:

@@ -6,8 +6,8 @@ import tarfile
 from collections.abc import Iterable, Iterator, Sequence
 
 from ..common import programs, streams
-from . import layering
-from .layering import Member
+from . import merger
+from .merger import Member
 from .tree import Metadata
 
 # A record of `rdsquashfs --describe`. It quotes a name that has a space or a quote, and escapes only quotes.
@@ -41,7 +41,7 @@ def headers(path: str, hint: str) -> Iterator[tarfile.TarInfo]:
         kind = tarfile.DIRTYPE if record["kind"] == "dir" else tarfile.REGTYPE
         if record["kind"] == "nod" and record["rest"] == " c 0 0":
             kind = tarfile.CHRTYPE
-        yield layering.header(name, kind, Metadata(int(record["mode"], 8), int(record["uid"]), int(record["gid"])))
+        yield merger.header(name, kind, Metadata(int(record["mode"], 8), int(record["uid"]), int(record["gid"])))
 
 
 def entries(path: str, hint: str, fds: Sequence[int] = ()) -> Iterator[Member]:

@@ -15,7 +15,7 @@ from typing import IO
 from ..common import programs, streams
 from ..common.errors import SdockerError
 from . import attributes, sif
-from .layering import Member
+from .merger import Member
 
 # By default the two programs take a quarter of the node's memory, and 512 MiB.
 PACKING_MEMORY = ("-mem", "64M")

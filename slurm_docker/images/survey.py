@@ -20,7 +20,7 @@ from . import sif
 if TYPE_CHECKING:
     import tarfile
 
-    from .layering import Member
+    from .merger import Member
 
 MARK = b"sdocker survey 1\n"
 MAX_SIZE = 16 * 2**20

@@ -8,7 +8,7 @@ from ..common.errors import SdockerError
 from ..common.frozen import replace
 from ..plan import references
 from ..plan.references import Reference
-from . import archives, exporting, files, skopeo, uploads, writing
+from . import archives, exports, files, skopeo, uploads, writers
 from .index import Stored
 from .library import Library
 
@@ -33,7 +33,7 @@ def load(known: Library, path: str) -> Iterator[str]:
 def save(known: Library, images: Sequence[str]) -> Iterator[bytes]:
     """Returns an archive of Docker's."""
     names = ["" if files.is_file(text) or references.is_id(text) else known.allowed(text) for text in images]
-    return exporting.docker_archive([*zip(map(known.readable, images), names, strict=True)])
+    return exports.docker_archive([*zip(map(known.readable, images), names, strict=True)])
 
 
 def to_push(known: Library, text: str, all_tags: bool) -> list[Reference]:
@@ -47,7 +47,7 @@ def _record_digest(known: Library, image: Stored, name: Reference, digest: str) 
     """Makes the digest a name of the image, in the store that has it."""
     if image.store not in known.stores.writable:
         return
-    with writing.opened(image.store, known.places) as writer:
+    with writers.opened(image.store, known.places) as writer:
         # The tag may be one of the node's Docker, or may have been moved during the push.
         tagged = image.store.find(str(name))
         if tagged and tagged.entry.id == image.entry.id:

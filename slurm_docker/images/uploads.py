@@ -7,7 +7,7 @@ from typing import Any
 
 from ..common.errors import SdockerError
 from ..plan.references import Reference
-from . import exporting, skopeo
+from . import exports, skopeo
 from .index import Stored
 
 # The media types of a manifest, a config and a new layer. skopeo sees for itself that the layer needs compressing.
@@ -51,7 +51,7 @@ class Upload:
 
     def _convert(self, path: str) -> dict[str, Any]:
         if path not in self._converted:
-            layer, digest = exporting.layer_of(path)
+            layer, digest = exports.layer_of(path)
             _write(f"{self._directory}/{digest[7:]}", layer.read())
             self._converted[path] = {"digest": digest, "size": layer.size}
         return self._converted[path]
@@ -64,7 +64,7 @@ class Upload:
         pulled = [{"mediaType": blob.media_type, "digest": blob.digest, "size": blob.size} for blob in blobs]
         new = [{"mediaType": layer_type, **self._convert(path)} for path in paths]
 
-        config = exporting.config_with(self._image, kept, [layer["digest"] for layer in new])
+        config = exports.config_with(self._image, kept, [layer["digest"] for layer in new])
         config_hash = hashlib.sha256(config).hexdigest()
         _write(f"{self._directory}/{config_hash}", [config])
         manifest = {

@@ -48,7 +48,7 @@ def provide(directory: str, labels: Mapping[str, str] = {}) -> None:
 
 
 def labels(directory: str) -> Mapping[str, str]:
-    """A volume whose record is damaged has none."""
+    """Returns a volume's labels, or none if its record is damaged."""
     try:
         return lasting.read(Volume, directory, "").labels
     except Unreadable:

@@ -8,7 +8,7 @@ import sys
 import pytest
 from lab import releases, stacks
 
-from slurm_docker.images import archives, cleaning, pins, places, writing
+from slurm_docker.images import archives, cleanup, pins, places, writers
 from slurm_docker.images.callbacks import User
 from slurm_docker.images.finder import Finder
 from slurm_docker.images.index import Store
@@ -85,16 +85,16 @@ def test_a_job_that_reads_the_old_files_keeps_them(store, monkeypatch):
     for_a_job("ghost")
     monkeypatch.setattr(pins, "remove_ended", lambda _: None)
     monkeypatch.setenv("SLURM_JOB_ID", "another")
-    cleaning.collect(store)
+    cleanup.collect(store)
     assert old.is_whole()
     shutil.rmtree(f"{store.path}/pins")
-    assert cleaning.collect(store) and not old.is_whole() and store.find(whole("ghost")).is_whole()
+    assert cleanup.collect(store) and not old.is_whole() and store.find(whole("ghost")).is_whole()
 
 
 def test_a_load_does_not_reuse_a_wrongly_merged_file(store):
     assert "/file4" not in files(store.find(whole("chain9")).paths())
     archive = stacks.image_archive(CHAIN, "chain9")
-    with writing.opened(store, PLACES) as writer, archives.opened("test", [archive]) as (image,):
+    with writers.opened(store, PLACES) as writer, archives.opened("test", [archive]) as (image,):
         writer.name(writer.add_packed(image), whole("chain9"))
     stored = store.find(whole("chain9"))
     assert files(stored.paths()) == stacks.reference(CHAIN)

@@ -9,7 +9,7 @@ import pytest
 
 from slurm_docker.common.frozen import replace
 from slurm_docker.common.units import architecture
-from slurm_docker.images import exporting, places, registry, signatures, skopeo, uploads
+from slurm_docker.images import exports, places, registry, signatures, skopeo, uploads
 from slurm_docker.images.index import Store, Stored
 from slurm_docker.plan import references
 from slurm_docker.wire.config import Config
@@ -138,6 +138,6 @@ def test_a_push_converts_each_file_that_has_a_layer_which_the_registry_lacks(ava
     config = json.dumps({"rootfs": {"diff_ids": [*"abcdef"]}, "history": steps})
     image = Stored(Store("/s"), Entry("id", config, (LayerFile("x", 2), LayerFile("y", 3), LayerFile("z", 1))))
     assert uploads._split(image, available) == (kept, image.paths()[3 - converted :])
-    sent = json.loads(exporting.config_with(image, kept, ["new"] * converted))
+    sent = json.loads(exports.config_with(image, kept, ["new"] * converted))
     assert sent["rootfs"]["diff_ids"] == [*"abcdef"[:kept], *["new"] * converted]
     assert sum(not step.get("empty_layer") for step in sent["history"]) == kept + converted

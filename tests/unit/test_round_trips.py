@@ -16,7 +16,7 @@ from lab import stacks
 
 from slurm_docker.common import streams
 from slurm_docker.common.errors import SdockerError
-from slurm_docker.images import archives, cuts, exporting, layering, places, squashfs, writing
+from slurm_docker.images import archives, cuts, exports, merger, places, squashfs, writers
 from slurm_docker.images.index import Store
 from slurm_docker.images.packed import Layer, Packed
 from slurm_docker.wire.config import Config
@@ -33,7 +33,7 @@ def seeds(count):
 
 @pytest.fixture
 def writer(tmp_path, squashfs_programs):
-    with writing.opened(Store(f"{tmp_path}/store"), places.of_node(Config())) as opened:
+    with writers.opened(Store(f"{tmp_path}/store"), places.of_node(Config())) as opened:
         yield opened
 
 
@@ -72,7 +72,7 @@ def test_a_merge_gives_the_references_files(seed):
     """With no program to start, this tries many more stacks than the others."""
     for each in range(seed * SEEDS, (seed + 1) * SEEDS):
         layers, results = stacks.random_layers(each), []
-        merge = layering.Merge([*map(source, layers)])
+        merge = merger.Merge([*map(source, layers)])
         merge.run(lambda members, results=results: results.append(b"".join(streams.archive(members))))
         assert stacks.reference(results) == stacks.reference(layers), f"seed {each}"
 
@@ -87,10 +87,10 @@ def test_an_image_comes_back_as_it_went_in(writer, tmp_path, seed):
     stored = load(writer, layers)
     assert mounted(stored.paths()) == wanted
 
-    saved = b"".join(exporting.docker_archive([(stored, "test:1")]))
+    saved = b"".join(exports.docker_archive([(stored, "test:1")]))
     assert stacks.reference(stacks.layers_of(saved)) == wanted
 
-    exporting.write_squashfs(stored, f"{tmp_path}/one.sqsh")
+    exports.write_squashfs(stored, f"{tmp_path}/one.sqsh")
     assert {path: file for path, file in mounted([f"{tmp_path}/one.sqsh"]).items() if path[:4] != "/etc"} == wanted
 
     (tmp_path / "unpacked").mkdir()
@@ -205,7 +205,7 @@ def test_a_purged_file_is_written_again(writer):
 def test_a_commit_lies_on_its_own_bases_files(writer, tmp_path):
     """Its base comes from another store, and this one has that base's layers in other files."""
     layers = [stacks.layer(name) for name in "abcd"]
-    with writing.opened(Store(f"{tmp_path}/cache"), writer.places) as cache:
+    with writers.opened(Store(f"{tmp_path}/cache"), writer.places) as cache:
         load(cache, layers[:1])
         base = load(cache, layers[:3])
     load(writer, layers[:2])

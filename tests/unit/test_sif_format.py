@@ -14,7 +14,7 @@ from lab import stacks
 from slurm_docker.common import streams
 from slurm_docker.common.errors import SdockerError
 from slurm_docker.common.units import architecture
-from slurm_docker.images import apptainer_files, files, places, sif, squashfs, survey, writing
+from slurm_docker.images import apptainer_files, files, places, sif, squashfs, survey, writers
 from slurm_docker.images.index import Store
 from slurm_docker.plan import references
 from slurm_docker.plan.command import DEFAULT_PATH, SCRIPTS
@@ -140,7 +140,7 @@ def writer(tmp_path, squashfs_programs, monkeypatch):
     if not (shutil.which("tar2sqfs") or shutil.which("mksquashfs")):
         pytest.skip("needs squashfs-tools")
     monkeypatch.setenv("SDOCKER_STORE", f"{tmp_path}/store")
-    with writing.opened(Store(f"{tmp_path}/store"), places.of_node(Config())) as opened:
+    with writers.opened(Store(f"{tmp_path}/store"), places.of_node(Config())) as opened:
         yield opened
 
 

@@ -13,7 +13,7 @@ from lab import stacks
 
 from slurm_docker.common import streams
 from slurm_docker.common.errors import SdockerError
-from slurm_docker.images import changing, cleaning, configs, cuts, index, places, writing
+from slurm_docker.images import cleanup, configs, cuts, index, instructions, places, writers
 from slurm_docker.images.index import Store
 from slurm_docker.images.packed import Layer, Packed
 from slurm_docker.wire.config import Config
@@ -36,14 +36,14 @@ def store(tmp_path):
 
 
 def add(store, image, name=NAME, digest=""):
-    with writing.opened(store, places.of_node(Config())) as writer:
+    with writers.opened(store, places.of_node(Config())) as writer:
         return writer.name(writer.add_packed(image), name, digest)
 
 
 def test_a_rebuild_comes_to_write_only_what_changed(store):
     first, second, third = (add(store, packed("a", "b", last)).entry.files for last in "xyz")
     assert [[file.layers for file in files] for files in (first, second, third)] == [[3], [2, 1], [2, 1]]
-    assert second[0] == third[0] and cleaning.collect(store) and len(os.listdir(f"{store.path}/layers")) == 2
+    assert second[0] == third[0] and cleanup.collect(store) and len(os.listdir(f"{store.path}/layers")) == 2
 
 
 @pytest.mark.parametrize(
@@ -65,7 +65,7 @@ def test_a_bad_image_leaves_the_store_as_it_was(store, image, words):
 
 def test_a_name_means_the_right_image_for_each_architecture(store, monkeypatch):
     def on(machine):
-        for module in (index, writing, configs):
+        for module in (index, writers, configs):
             monkeypatch.setattr(module, "architecture", lambda: machine)
 
     stored = {}
@@ -74,8 +74,8 @@ def test_a_name_means_the_right_image_for_each_architecture(store, monkeypatch):
         assert store.find(NAME) is None
         stored[machine] = add(store, packed(machine, architecture=machine))
     assert store.find(stored["amd64"].entry.id) is None
-    cleaning.unname(store, NAME)
-    assert cleaning.collect(store) and not stored["arm64"].is_whole()
+    cleanup.unname(store, NAME)
+    assert cleanup.collect(store) and not stored["arm64"].is_whole()
     on("amd64")
     assert store.find(NAME).entry == stored["amd64"].entry and stored["amd64"].is_whole()
 
@@ -109,21 +109,21 @@ def test_a_stack_is_shortened_without_its_large_files():
 
 def test_nothing_is_removed_while_a_writer_may_count_on_it(store):
     stored = add(store, packed("a"))
-    cleaning.unname(store, stored.name.name)
-    with writing.opened(store, places.of_node(Config())):
-        assert cleaning.collect(store) is None and os.path.exists(stored.paths()[0])
-    assert cleaning.collect(store) and not os.path.exists(stored.paths()[0])
+    cleanup.unname(store, stored.name.name)
+    with writers.opened(store, places.of_node(Config())):
+        assert cleanup.collect(store) is None and os.path.exists(stored.paths()[0])
+    assert cleanup.collect(store) and not os.path.exists(stored.paths()[0])
 
 
 def test_what_a_killed_cleaner_set_aside_is_put_back(store):
     (path,) = add(store, packed("a")).paths()
-    os.rename(path, path + cleaning.TRASH)
-    assert cleaning.collect(store) == 0 and os.path.exists(path)
+    os.rename(path, path + cleanup.TRASH)
+    assert cleanup.collect(store) == 0 and os.path.exists(path)
 
 
 def test_changes():
     lines = ("ENV PATH=/a:$PATH B='x y'", "env C two words", 'CMD ["a"]', "ENTRYPOINT b c", "WORKDIR d", "EXPOSE 80")
-    assert changing.apply({"Env": ["PATH=/bin"], "WorkingDir": "/w"}, lines) == {
+    assert instructions.apply({"Env": ["PATH=/bin"], "WorkingDir": "/w"}, lines) == {
         "Env": ["PATH=/a:/bin", "B=x y", "C=two words"],
         "Cmd": ["a"],
         "Entrypoint": ["/bin/sh", "-c", "b c"],
@@ -135,6 +135,6 @@ def test_changes():
 @given(st.sampled_from(["ENV", "LABEL", "CMD", "VOLUME", "RUN", ""]), st.text("a= \"'[]$\\"))
 def test_any_change_is_applied_or_refused(word, text):
     try:
-        assert len(changing.apply({}, (f"{word} {text}",))) <= 1
+        assert len(instructions.apply({}, (f"{word} {text}",))) <= 1
     except SdockerError as error:
         assert "--change" in error.message

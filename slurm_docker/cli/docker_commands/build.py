@@ -18,7 +18,7 @@ from .backends import Command, library
 from .images import platform_option, push
 
 if TYPE_CHECKING:
-    from ...engine.building import Input
+    from ...engine.buildkit import Input
 
 MAX_DOCKERFILE = 16 * 1024 * 1024
 # These go to BuildKit as they are.
@@ -48,7 +48,7 @@ def _dockerfile(path: str) -> tuple[str, bool]:
 
 
 def _in_directory(context: str, path: str, text: str, is_in_place: bool, scratch: str) -> "Input":
-    from ...engine.building import Input
+    from ...engine.buildkit import Input
 
     if not is_in_place:
         path = f"{scratch}/Dockerfile"
@@ -77,7 +77,7 @@ def _archived_dockerfile(file: IO[bytes], path: str | None) -> tuple[str, str]:
 
 def _on_stdin(path: str | None, copy: IO[bytes], scratch: str) -> "Input":
     """Reads a context's archive from stdin, or else a Dockerfile, which gets an empty context."""
-    from ...engine.building import Input
+    from ...engine.buildkit import Input
     from ...images.archives import UNPACKERS
 
     if path == "-":
@@ -107,7 +107,7 @@ def _buildkits_words(given: dict[str, Any]) -> list[str]:
 
 
 def _build(context: str, given: dict[str, Any]) -> str:
-    from ...engine import building, images
+    from ...engine import buildkit, images
     from ...engine.engine import Engine
 
     known = library(given["quiet"])
@@ -122,7 +122,7 @@ def _build(context: str, given: dict[str, Any]) -> str:
         else:
             source = _in_directory(context, path, text, is_in_place, scratch)
         exchange = images.Exchange(engine, known)
-        return building.build(exchange, source, given["tag"], arguments, _buildkits_words(given))
+        return buildkit.build(exchange, source, given["tag"], arguments, _buildkits_words(given))
 
 
 @click.command(cls=Command)

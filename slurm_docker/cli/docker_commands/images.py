@@ -192,12 +192,12 @@ def prune(cached_too: bool) -> None:
 @output.format_option
 def df(form: str | None) -> None:
     """Show the space that your images take."""
-    from ...images import build_cache, cleaning
+    from ...images import build_cache, cleanup
 
     stores = library().stores
     rows = []
     for store, kind in zip(stores.writable, ("Images", "Node cache"), strict=False):
-        used = cleaning.usage(store)
+        used = cleanup.usage(store)
         sizes = {"Size": output.size(used.size), "Reclaimable": output.size(used.reclaimable)}
         rows.append(
             {"Type": kind, "TotalCount": str(used.images), "Active": str(used.in_use), **sizes, "Path": store.path}

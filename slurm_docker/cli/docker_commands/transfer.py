@@ -27,7 +27,7 @@ def _note_options(command: Callable[..., Any]) -> Callable[..., Any]:
 
 def _write_archive(path: str | None, archive: Iterable[bytes]) -> None:
     """Writes to stdout, a pipe or a device as it comes. A file appears whole or not at all."""
-    from ...images import replacing
+    from ...images import replacement
 
     if not path and sys.stdout.isatty():
         raise SdockerError("an archive can't go to a terminal", "name a file with -o FILE, or pipe it")
@@ -37,7 +37,7 @@ def _write_archive(path: str | None, archive: Iterable[bytes]) -> None:
         with click.open_file(path or "-", "wb") as file:
             file.writelines(archive)
     else:
-        with replacing.file(path) as partial, open(partial, "wb") as file:
+        with replacement.file(path) as partial, open(partial, "wb") as file:
             file.writelines(archive)
 
 
@@ -63,7 +63,7 @@ def load(path: str) -> None:
 @several
 def save(images: tuple[str, ...], path: str | None, form: str | None) -> None:
     """Write images to an archive, or one to a .sqsh or a .sif."""
-    from ...images import apptainer_files, exporting, replacing, transfers
+    from ...images import apptainer_files, exports, replacement, transfers
 
     known = library()
     form = form or FORMATS.get(os.path.splitext(path or "")[1], "docker")
@@ -75,8 +75,8 @@ def save(images: tuple[str, ...], path: str | None, form: str | None) -> None:
         apptainer_files.write_sif(known.readable(images[0]), path)
     else:
         stored = known.readable(images[0])
-        with replacing.file(path) as partial:
-            exporting.write_squashfs(stored, partial)
+        with replacement.file(path) as partial:
+            exports.write_squashfs(stored, partial)
 
 
 @click.command("import", cls=Command)

@@ -18,9 +18,9 @@ from ..plan import references
 from ..wire import schema
 from ..wire.store import MAX_FILES, Entry, LayerFile, Name, Places
 from ..wire.values import Image
-from . import archives, configs, cuts, layering, squashfs, staging
+from . import archives, configs, cuts, merger, squashfs, staging
 from .index import Store, Stored, is_whole, listed
-from .layering import Source
+from .merger import Source
 from .packed import Layer, Packed
 from .tree import DAMAGED, Directory
 
@@ -58,7 +58,7 @@ class Stack:
     def __init__(self, writer: "Writer", files: Sequence[LayerFile] = ()) -> None:
         self.files = [*files]
         self._writer = writer
-        self._budget = layering.Budget(writer.places.max_size, writer.places.max_files)
+        self._budget = merger.Budget(writer.places.max_size, writer.places.max_files)
         self._is_abandoned = False
 
     def path(self, key: str) -> str:
@@ -80,7 +80,7 @@ class Stack:
         if is_whole(self.path(key)):
             return
         try:
-            squashfs.write(f"{self._writer.directory}/{key}", layering.Merge(sources, listing, self._budget))
+            squashfs.write(f"{self._writer.directory}/{key}", merger.Merge(sources, listing, self._budget))
         except archives.DAMAGE as error:
             raise SdockerError(f"a layer is cut short or damaged: {error}", DAMAGED) from None
 
@@ -128,7 +128,7 @@ class Stack:
         count = cuts.files_to_join([os.path.getsize(self.path(file.key)) for file in self.files])
         joined = self.files[-count:]
         del self.files[-count:]
-        self._budget = layering.Budget()
+        self._budget = merger.Budget()
         sources = [squashfs.source(self.path(file.key)) for file in joined]
         self.add(self.key([file.key for file in joined]), sum(file.layers for file in joined), sources)
 
@@ -143,7 +143,7 @@ class Stack:
 
 
 class Writer:
-    """While it has its directory, nothing is removed from the store."""
+    """Adds images and names to a store. While it has its directory, nothing is removed from the store."""
 
     def __init__(self, store: Store, places: Places, directory: str) -> None:
         self.store = store

@@ -53,7 +53,7 @@ def header(path: str, kind: bytes, metadata: Metadata, pax_headers: Mapping[str,
 
 
 def _renamed(given: tarfile.TarInfo, path: str, inode: Inode) -> tarfile.TarInfo:
-    """A plain header for an entry, whatever dialect of tar it came in."""
+    """Returns a plain header for an entry, whatever dialect of tar it came in."""
     if not (given.isreg() or given.issym() or given.isdev()):
         raise SdockerError(f"a layer has {path[:200]!r} with the unknown type {given.type!r}", DAMAGED)
     info = header(path, tarfile.REGTYPE if given.isreg() else given.type, inode.metadata, given.pax_headers)
@@ -132,13 +132,13 @@ class Merge:
 
 
 def whiteout(path: str) -> Member:
-    """The member of an OCI layer that removes this path."""
+    """Returns the member of an OCI layer that removes this path."""
     directory, slash, name = path.rpartition("/")
     return streams.header(directory + slash + tree.WHITEOUT + name, 0), ()
 
 
 def opaque_mark(directory: str) -> Member:
-    """The member of an OCI layer that empties this directory."""
+    """Returns the member of an OCI layer that empties this directory."""
     return streams.header(f"{directory}/{tree.OPAQUE}", 0), ()
 
 

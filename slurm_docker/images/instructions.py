@@ -12,7 +12,7 @@ KNOWN = "CMD, ENTRYPOINT, ENV, EXPOSE, LABEL, STOPSIGNAL, USER, VOLUME and WORKD
 
 
 def _listed(text: str) -> list[str] | None:
-    """The words of the JSON form."""
+    """Returns the words of a command in JSON form, or None if it has another."""
     try:
         words = json.loads(text)
     except (ValueError, RecursionError):

@@ -11,14 +11,14 @@ from ..common.files import refresh
 from ..plan import references
 from ..wire.run import FILE_IMAGE
 from ..wire.values import Login
-from . import archives, claims, downloads, pins, registry, skopeo, staging, writing
+from . import archives, claims, downloads, pins, registry, skopeo, staging, writers
 from .callbacks import User
 from .index import Stored, Stores
 
 
 class Fetch:
     def __init__(self, stores: Stores, user: User, name: str, version: str = "") -> None:
-        """An archive's name has its path, and `version` tells whether it has changed."""
+        """For an archive, `name` has its path, and `version` tells whether it has changed."""
         self.stores = stores
         self.user = user
         self.name = name
@@ -35,11 +35,11 @@ class Fetch:
         except SdockerError as error:
             raise SdockerError(f"can't use {self.label}: {error.message}", error.hint) from None
 
-    def _import(self, writer: writing.Writer) -> None:
+    def _import(self, writer: writers.Writer) -> None:
         with archives.only_image(self.label) as image, self._naming_the_image():
             writer.name(writer.add_packed(image), self.name, self.version)
 
-    def _pull(self, writer: writing.Writer, progress: Callable[[str], None]) -> None:
+    def _pull(self, writer: writers.Writer, progress: Callable[[str], None]) -> None:
         name = references.parse(self.name)
         directory = downloads.directory(writer.store, self.label)
         try:
@@ -62,7 +62,7 @@ class Fetch:
 
     def _work(self, progress: Callable[[str], None]) -> None:
         self.user.progress(f"{'importing' if self.version else 'pulling'} {self.label} on {os.uname().nodename}")
-        with writing.opened(self.stores.own, self.stores.places) as writer:
+        with writers.opened(self.stores.own, self.stores.places) as writer:
             if self.version:
                 self._import(writer)
             else:

@@ -8,13 +8,13 @@ from functools import partial
 from ..common import streams
 from ..common.errors import SdockerError
 from ..plan import enroot, references
-from . import archives, layering, squashfs, tree
+from . import archives, merger, squashfs, tree
 from .index import Stored
 from .packed import Layer, Packed, measured
 
 
 def _as_tar(path: str) -> Iterator[bytes]:
-    return streams.archive(layering.for_docker(squashfs.members(path)))
+    return streams.archive(merger.for_docker(squashfs.members(path)))
 
 
 def layer_of(path: str) -> tuple[Layer, str]:
@@ -45,7 +45,7 @@ def packed(image: Stored, names: Sequence[str] = ()) -> Packed:
 
 
 def unmeasured(image: Stored) -> Packed:
-    """The same with blank digests, which saves reading it twice where the reader works those out."""
+    """Returns the image as `packed` does, but with blank digests. A reader who works those out then reads it once."""
     layers = [Layer(partial(_as_tar, path)) for path in image.paths()]
     return Packed(config_with(image, 0, [""] * len(layers)), layers)
 
@@ -68,9 +68,9 @@ def write_squashfs(image: Stored, path: str) -> None:
         raise SdockerError("the image's /etc is no directory, so a .sqsh has no place for its settings", "save a .tar")
     files = enroot.settings_files(image.image(""))
 
-    def on_top() -> Iterator[layering.Member]:
-        yield layering.header("etc", tarfile.DIRTYPE, etc.metadata), ()
+    def on_top() -> Iterator[merger.Member]:
+        yield merger.header("etc", tarfile.DIRTYPE, etc.metadata), ()
         for name, text in files.items():
             yield streams.header(name, len(text.encode())), [text.encode()]
 
-    squashfs.write(path, layering.Merge([*map(squashfs.source, image.paths()), on_top]))
+    squashfs.write(path, merger.Merge([*map(squashfs.source, image.paths()), on_top]))

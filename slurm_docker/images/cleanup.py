@@ -8,7 +8,7 @@ from collections.abc import Set
 from typing import NamedTuple
 
 from ..common.files import size_of
-from . import pins, replacing, staging
+from . import pins, replacement, staging
 from .index import Store, listed
 
 # Users can't pin an image in a store of the site's, so there one without a name is kept for their jobs this long.
@@ -85,7 +85,7 @@ def collect(store: Store, only: str = "", grace: int = 0) -> int | None:
 
     Files are set aside first. So a writer or a job that comes meanwhile either misses them, or is seen by us.
     """
-    replacing.remove_leftovers(store)
+    replacement.remove_leftovers(store)
     _put_back([path.removesuffix(TRASH) for path in _files(store) if path.endswith(TRASH)])
     if staging.other_writers(store):
         return None
