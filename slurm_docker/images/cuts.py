@@ -11,7 +11,7 @@ MAX_FETCHED_FILES = MAX_FILES - 2
 
 
 def ends(sizes: Sequence[int]) -> set[int]:
-    """Returns after how many layers each file ends. It looks from the bottom up, so images on one base are cut alike."""
+    """Returns after how many layers each file ends. It starts at the bottom, so images on one base are cut alike."""
     file_sizes = {}
     size = 0
     for count, layer_size in enumerate(sizes[:-1], 1):

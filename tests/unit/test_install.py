@@ -190,7 +190,8 @@ def test_slurms_own_directory_for_plugins_stays(node):
 def test_a_python_that_was_built_for_old_systems_is_completed():
     script = """if True:
         import os, signal
-        del os.memfd_create, os.pidfd_open, signal.pidfd_send_signal
+        for module, name in ((os, "memfd_create"), (os, "pidfd_open"), (signal, "pidfd_send_signal")):
+            vars(module).pop(name, None)
         import slurm_docker
         fd = os.memfd_create("name")
         assert "memfd:name" in os.readlink(f"/proc/self/fd/{fd}") and not os.get_inheritable(fd)

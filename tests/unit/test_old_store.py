@@ -1,6 +1,7 @@
 """A store that release 0.2 wrote opens whole, loses its ghosts, and is not built on by what is fetched anew."""
 
 import os
+import posix
 import shutil
 import subprocess
 import sys
@@ -34,6 +35,8 @@ IMAGES = {
 
 @pytest.fixture(scope="module")
 def written(tmp_path_factory):
+    if not hasattr(posix, "memfd_create"):
+        pytest.skip("that release can't run on a Python without memfd_create, such as conda-forge's 3.10")
     top = tmp_path_factory.mktemp("released")
     source = subprocess.check_output([*releases.GIT, "archive", releases.WITH_STORES, "slurm_docker"])
     subprocess.run(["tar", "-x", "-C", top], input=source, check=True)

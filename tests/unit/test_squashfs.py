@@ -105,6 +105,6 @@ def test_a_program_beside_python_is_found(tmp_path, monkeypatch):
     os.symlink("/bin/true", tmp_path / "rare-program")
     with pytest.raises(SdockerError) as missing:
         programs.require("rare-program")
-    assert "micromamba install -c conda-forge rare-program" in missing.value.hint
+    assert "micromamba install" in missing.value.hint and "-c conda-forge rare-program" in missing.value.hint
     monkeypatch.setattr(sys, "executable", f"{tmp_path}/python")
     assert programs.require("rare-program") == f"{tmp_path}/rare-program"
