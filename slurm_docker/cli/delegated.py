@@ -20,6 +20,7 @@ from .. import launcher
 from ..common import delegation, syscalls
 from ..common.delegation import Declined
 from ..common.errors import NotFound, SdockerError, report, tell
+from ..common.forks import doing
 from ..devices import observe
 from ..images import finder  # noqa: F401
 from ..images.callbacks import User
@@ -252,7 +253,8 @@ class Delegate(Connection):
         assert self._run
         request = self._run.request
         self._held.close()
-        with self._as_task():
+        # It is too late to leave it to the task, which would find the container's name taken.
+        with self._as_task(), doing("hand the container to its task", "try again"):
             for warning in started.warnings:
                 tell(f"warning: {warning}")
             if started.cpus:
@@ -264,6 +266,8 @@ class Delegate(Connection):
             spec_fd = shim_protocol.as_file(spec)
             try:
                 socket.send_fds(self.socket, [answer], [spec_fd, *fds], socket.MSG_NOSIGNAL)
+            except ConnectionError:
+                raise protocol.Hangup("the task has gone") from None
             finally:
                 os.close(spec_fd)
         # A reader of the task's stderr must not wait for our copy.

@@ -1,5 +1,6 @@
 """Reads Slurm's configuration files on this node."""
 
+import contextlib
 import functools
 import itertools
 import os
@@ -153,7 +154,9 @@ def release() -> str | None:
     env = environment()
     for name in ("sinfo", "slurmd"):
         if program := shutil.which(name, path=env["PATH"]):
-            output = subprocess.run([program, "-V"], capture_output=True, text=True, env=env, check=False).stdout
-            if match := re.search(r"\d+\.\d+", output):
-                return match[0]
+            # Without its files, a command asks the controller for them.
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                done = subprocess.run([program, "-V"], capture_output=True, text=True, env=env, timeout=5, check=False)
+                if match := re.search(r"\d+\.\d+", done.stdout):
+                    return match[0]
     return None

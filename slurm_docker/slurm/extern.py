@@ -7,6 +7,8 @@ import signal
 
 from . import cgroups, conf, steps
 
+SLEEPS_ARGUMENT = "\x00100000000\x00"
+
 
 @functools.cache
 def learn_release() -> str | None:
@@ -26,5 +28,7 @@ def keep_from_signals(place: cgroups.Place) -> None:
     """
     for pid in steps.tasks(f"{os.path.dirname(place.step_cgroup)}/step_extern"):
         with contextlib.suppress(OSError), open(os.pidfd_open(pid), "rb", 0) as process:
-            if "\nUid:\t0\t0\t0\t0\n" in cgroups.read(f"/proc/{pid}/status"):
+            is_roots = "\nUid:\t0\t0\t0\t0\n" in cgroups.read(f"/proc/{pid}/status")
+            # Another plugin may have a process of root's there too.
+            if is_roots and cgroups.read(f"/proc/{pid}/cmdline").endswith(SLEEPS_ARGUMENT):
                 signal.pidfd_send_signal(process.fileno(), signal.SIGSTOP)
