@@ -68,7 +68,7 @@ def test_detached_outlives_its_step_and_ends_with_the_job(either):
     until sdocker exec c cat /tmp/f 2> /dev/null; do sleep 0.2; done
     sdocker logs c | grep -o 'step_[a-z0-9]*' | sort -u
     """
-    home = "step_extern" if either.mode == "site" and versions.slurm_release() >= "24.05" else "step_1"
+    home = "step_extern" if either.mode == "site" and versions.has_sites_keepers() else "step_1"
     assert either.job(script, "--gres=gpu:2") == ["1", "0", "No devices found.", "[]", "later", home]
 
 

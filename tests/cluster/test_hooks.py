@@ -5,7 +5,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from lab import cgroups, cleanup, driving, nodes, overrides
+from lab import cgroups, cleanup, driving, nodes, overrides, versions
 
 HOLD = "srun --gres=gpu:{} sdocker run lab/busybox sh -c 'echo job $SLURM_JOB_ID.; cat'"
 
@@ -49,6 +49,7 @@ def kill_keeper(user, job):
 
 
 def test_epilog_removes_only_its_jobs_files_and_needs_no_sdockerd(user, other):
+    versions.require_sites_keepers()
     bystander = other.start(HOLD.format(1))
     spared = bystander.expect(r"job (\d+)\.")[1]
     number = user.start(HOLD.format(1)).expect(r"job (\d+)\.")[1]
@@ -59,6 +60,7 @@ def test_epilog_removes_only_its_jobs_files_and_needs_no_sdockerd(user, other):
 
 
 def test_a_missed_epilog_leaks_nothing(user, root):
+    versions.require_sites_keepers()
     with overrides.replaced("/etc/sdocker/epilog", "#!/bin/sh", mode=0o755):
         number = user.start(HOLD.format(1)).expect(r"job (\d+)\.")[1]
         with without("sdockerd"):
@@ -70,6 +72,7 @@ def test_a_missed_epilog_leaks_nothing(user, root):
 
 
 def test_a_reboot_leaks_nothing(user, root):
+    versions.require_sites_keepers()
     with overrides.replaced("/etc/sdocker/epilog", "#!/bin/sh", mode=0o755):
         number = user.start(HOLD.format(1)).expect(r"job (\d+)\.")[1]
         with without("sdockerd"):

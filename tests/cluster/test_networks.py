@@ -1,7 +1,7 @@
 """Containers' own networks. All traffic stays between the lab's nodes."""
 
 import pytest
-from lab import overrides
+from lab import overrides, versions
 
 # Gives node2's address for every name, until its stdin ends.
 NAME_SERVER = r"""
@@ -124,7 +124,8 @@ def test_bridges_lead_out_and_nowhere_else(either, root):
     assert lines[11:13] == ["peers closed closed served served", "controls served served"]
     assert lines[13] == "outside served served closed closed"
     # Each keeper has one slirp4netns. With no admin, the script had a keeper of its own before the first -d.
-    assert lines[14:] == ["1" if either.mode == "site" else "2", "served", "lo", "1"]
+    keepers = "1" if either.mode == "site" and versions.has_sites_keepers() else "2"
+    assert lines[14:] == [keepers, "served", "lo", "1"]
     assert server.finish() == 0
 
 

@@ -51,7 +51,7 @@ def test_the_task_ends_with_a_message_if_its_server_dies(user):
 
 
 def test_a_server_that_hangs_stalls_only_its_own_job(user, other):
-    versions.require_slurm("24.05", "an extern step that can hold a keeper")
+    versions.require_sites_keepers()
     job = user.batch(
         "sdocker run ./image.sqsh echo up; until [ -e go ]; do sleep 0.1; done\n"
         "sdocker run -w /a/b ./image.sqsh md5sum /late"

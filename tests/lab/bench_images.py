@@ -133,7 +133,14 @@ def _publish_large_image(user):
 
 
 def _apptainer(bench):
-    return bench.ways["apptainer"] and bench.ways["apptainer"].partition(" exec")[0]
+    """Returns its command if there is one, and gives node2 the programs."""
+    if not bench.ways["apptainer"]:
+        return None
+    copy = nodes.path("node2", build.apptainer())
+    if not copy.exists():
+        copy.mkdir(parents=True)
+        host.run("cp", "-a", build.apptainer() / "env", copy)
+    return bench.ways["apptainer"].partition(" exec")[0]
 
 
 def files(bench):

@@ -37,6 +37,15 @@ def require_slurm(release, feature):
         pytest.skip(f"Slurm has {feature} from {release} on")
 
 
+def has_sites_keepers():
+    """Whether sdockerd starts keepers, in the extern step."""
+    return slurm_release() >= "24.05"
+
+
+def require_sites_keepers():
+    require_slurm("24.05", "an extern step that can hold a keeper")
+
+
 def require_mpich_across_nodes():
     import pytest
 
