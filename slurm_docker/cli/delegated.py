@@ -20,7 +20,6 @@ from .. import launcher
 from ..common import delegation, syscalls
 from ..common.delegation import Declined
 from ..common.errors import NotFound, SdockerError, report, tell
-from ..common.forks import doing
 from ..devices import observe
 from ..images import finder  # noqa: F401
 from ..images.callbacks import User
@@ -140,6 +139,17 @@ def _wanted(words: Sequence[str], host: Mapping[str, str]) -> tuple[client.Conta
     return run.from_words(options, rest, host, arguments[1:]), answer
 
 
+@contextlib.contextmanager
+def _too_late_to_decline() -> Iterator[None]:
+    """A task that tried again for itself would find its container's name taken."""
+    try:
+        yield
+    except (ConnectionError, ProcessLookupError):
+        raise protocol.Hangup("the task has gone") from None
+    except OSError as error:
+        raise SdockerError(f"can't hand the container to its task: {error.strerror}", "try again") from None
+
+
 class Delegate(Connection):
     """Does the task's part of a start, in the keeper's thread. Leaving its `with` block tells the task of any error."""
 
@@ -253,8 +263,7 @@ class Delegate(Connection):
         assert self._run
         request = self._run.request
         self._held.close()
-        # It is too late to leave it to the task, which would find the container's name taken.
-        with self._as_task(), doing("hand the container to its task", "try again"):
+        with self._as_task(), _too_late_to_decline():
             for warning in started.warnings:
                 tell(f"warning: {warning}")
             if started.cpus:
@@ -266,8 +275,6 @@ class Delegate(Connection):
             spec_fd = shim_protocol.as_file(spec)
             try:
                 socket.send_fds(self.socket, [answer], [spec_fd, *fds], socket.MSG_NOSIGNAL)
-            except ConnectionError:
-                raise protocol.Hangup("the task has gone") from None
             finally:
                 os.close(spec_fd)
         # A reader of the task's stderr must not wait for our copy.

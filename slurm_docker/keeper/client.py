@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Literal, TypeVar
 
-from ..common.errors import OutsideJob, SdockerError, tell
+from ..common.errors import NotFound, OutsideJob, SdockerError, tell
 from ..images.callbacks import User
 from ..plan import networks
 from ..rootfs import sources
@@ -19,7 +19,7 @@ from ..wire.store import MAX_FILES
 from ..wire.values import Port, Selection
 
 if TYPE_CHECKING:
-    from ..wire.operations import Operation
+    from ..wire.operations import ContainerInfo, Operation
 
 T = TypeVar("T")
 # `run` prefers its step's keeper, so that all ranks get the same. What must outlive the step needs the job's.
@@ -138,6 +138,8 @@ class Keeper:
         self._has_keepers_mounts = connection is not None
         self._unused: socket.socket | None = connection or connect(need, is_anywhere)
         self._request = RunRequest("")
+        # The address of the keeper that got the last request.
+        self._asked = ""
 
     def _serve(self, frame: protocol.Frame) -> bool:
         """Does what the keeper asks for on the way to its answer. Returns whether this was such a message."""
@@ -184,10 +186,30 @@ class Keeper:
             protocol.send(self.connection, message, fds)
         return self._next()
 
+    def _steps_keeper(self) -> socket.socket | None:
+        """Calls our step's own keeper, unless we have just asked it. It has what was started before the job's came."""
+        place = cgroups.own_place() if self._need == "any" and not self._has_keepers_mounts else None
+        if place is None:
+            return None
+        address = addresses.of_own_keeper(place.job, place.step)
+        return _call(address) if address != self._asked else None
+
     def _open(self, request: object) -> protocol.Frame:
+        try:
+            return self._send_first(request)
+        except NotFound as error:
+            # Its subclasses are for a container that was found, or for an image.
+            self._unused = self._steps_keeper() if type(error) is NotFound else None
+            if self._unused is None:
+                raise
+        self.connection.close()
+        return self._send_first(request)
+
+    def _send_first(self, request: object) -> protocol.Frame:
         """A step's keeper ends with its last client, and so may end just as we come."""
         for attempt in range(ATTEMPTS):
             self.connection, self._unused = self._unused or connect(self._need, self._is_anywhere), None
+            self._asked = self.connection.getpeername()
             try:
                 return self._exchange(request)
             except protocol.Hangup:
@@ -227,6 +249,17 @@ class Keeper:
 
     def download(self, operation: "Operation[None]") -> Iterator[bytes]:
         return (data for data, _ in self.follow(operation))
+
+    def containers(self, ended_too: bool) -> "list[ContainerInfo]":
+        """Returns all that this process can name, the newest first."""
+        from ..wire.operations import ListContainers
+
+        found = self.ask(ListContainers(ended_too))
+        self._unused = self._steps_keeper()
+        if self._unused:
+            found += self.ask(ListContainers(ended_too))
+        # If the step's keeper has just ended, the job's has answered twice.
+        return [*{each.id: each for each in found}.values()]
 
     def gpus(self, task: TaskView) -> Selection:
         from ..wire.operations import ListGpus

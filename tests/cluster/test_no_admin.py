@@ -53,6 +53,21 @@ def test_a_task_uses_only_a_keeper_that_outlasts_it(alone):
     assert alone.job(script) == ["step_0", "", "step_batch", "step_batch", "step_1 step_batch", "step_2 step_batch"]
 
 
+def test_a_container_is_still_found_once_the_job_has_a_keeper_of_its_own(either):
+    script = """
+    sdocker run lab/busybox sh -c 'echo > up; exec sleep 600' &
+    until [ -e up ]; do sleep 0.1; done
+    first=$(sdocker ps -q)
+    sdocker run -d --name service lab/busybox sleep 600 > /dev/null
+    sdocker ps -q | wc -l
+    sdocker exec $first echo found
+    sdocker stop -t 0 $(sdocker ps -q) | wc -l
+    wait
+    sdocker ps -q | wc -l
+    """
+    assert either.job(script) == ["2", "found", "2", "0"]
+
+
 def test_a_steps_keeper_is_gone_before_its_last_task(alone):
     """Slurm sleeps for a second if a step's tasks leave a process behind."""
     script = """

@@ -193,7 +193,7 @@ def rm(containers: tuple[str, ...], force: bool) -> None:
 @click.option("--force", "-f", is_flag=True, expose_value=False, help="It never asks.")
 def prune() -> None:
     """Remove this job's ended containers."""
-    found = container_keeper().ask(op.ListContainers(ended_too=True))
+    found = container_keeper().containers(ended_too=True)
     ended = tuple(each.id for each in found if not (each.running or each.has_unsaved_files or kept.meant_by(each.id)))
     all_at_once(ended, lambda name: op.RemoveContainer(name, force=False), missing_is_fine=True)
 

@@ -82,7 +82,7 @@ def with_kept(ended_too: bool) -> list[op.ContainerInfo]:
     directories = lasting.directories(f"{volumes.own_store().path}/kept") if ended_too else []
     found: list[op.ContainerInfo] = []
     try:
-        found = [*container_keeper().ask(op.ListContainers(ended_too))]
+        found = container_keeper().containers(ended_too)
     except OutsideJob:
         if not ended_too or "SLURM_JOB_ID" in os.environ:
             raise
