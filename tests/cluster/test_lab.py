@@ -38,7 +38,7 @@ def test_installs_from_a_git_url_and_from_a_wheel(tmp_path):
         host.run(*git, *command)
     pip = [sys.executable, "-m", "pip"]
     host.run(*pip, "wheel", "--no-deps", "--no-build-isolation", "--wheel-dir", tmp_path, f"git+file://{repository}")
-    (wheel,) = tmp_path.glob("*-py3-none-linux_*.whl")
+    (wheel,) = tmp_path.glob("*-py3-none-manylinux_2_28_*.whl")
     host.run(*pip, "install", "--no-deps", "--target", tmp_path / "site", wheel)
     env = {"PYTHONPATH": str(tmp_path / "site")}
     assert "--gpus" in host.run(tmp_path / "site/bin/sdocker", "run", "--help", cwd="/", env=env)
