@@ -152,15 +152,10 @@ static void read_cgroups(const char **job, const char **step)
     close(fd);
 }
 
-/* The variables only lead the way. A keeper asks the kernel which job we are in. */
-static int find_keeper(void)
+/* Returns a connection to a keeper that runs already, or -1. The batch script has no `step`. */
+static int find_keeper(const char *job, const char *step)
 {
-    const char *job = getenv("SLURM_JOB_ID"), *step = getenv("SLURM_STEP_ID");
     int keeper = -1;
-    if (!job)
-        read_cgroups(&job, &step);
-    if (!job)
-        return -1;
     if (step)
         keeper = call(address_of(OWN_KEEPER, getuid(), job, getgid(), step));
     if (keeper < 0)
@@ -169,8 +164,11 @@ static int find_keeper(void)
         keeper = call(address_of(OWN_KEEPER, getuid(), job, getgid(), "job"));
     if (keeper < 0 && !step)
         keeper = call(address_of(OWN_KEEPER, getuid(), job, getgid(), "batch"));
-    if (keeper >= 0)
-        return keeper;
+    return keeper;
+}
+
+static int ask_sdockerd(const char *job)
+{
     int daemon = call(address_of(SDOCKERD));
     char answer;
     if (!request(daemon, "StartKeeper") || TEMP_FAILURE_RETRY(read(daemon, &answer, 1)) != 1)
@@ -179,14 +177,11 @@ static int find_keeper(void)
 }
 
 /*
- * Without sdockerd, it takes Python to start a keeper. Of a step's ranks, one gets the turn to do so, and the others
- * wait until it closes that socket. Returns the socket, or -1 after the wait. Whoever then finds no keeper goes on alone.
+ * To start a keeper takes a fork of sdockerd, or else Python. Of a step's ranks, one gets the turn to do so, and the
+ * others wait until it closes that socket. Returns the socket, or -1 after the wait.
  */
-static int take_turn(void)
+static int take_turn(const char *job, const char *step)
 {
-    const char *job = getenv("SLURM_JOB_ID"), *step = getenv("SLURM_STEP_ID");
-    if (!job || !step)
-        return -1;
     struct sockaddr_un address = address_of(TURN, getuid(), job, step);
     int fd = socket(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0);
     if (!bind(fd, (struct sockaddr *)&address, sizeof address) && !listen(fd, SOMAXCONN))
@@ -196,6 +191,31 @@ static int take_turn(void)
         poll(&(struct pollfd){fd, POLLIN, 0}, 1, TURN_MILLISECONDS);
     close(fd);
     return -1;
+}
+
+/*
+ * Returns a connection to the job's keeper, or -1. Then `turn` may be ours, for Python to close when it has started one.
+ * The variables only lead the way. A keeper asks the kernel which job we are in.
+ */
+static int reach_keeper(int *turn)
+{
+    const char *job = getenv("SLURM_JOB_ID"), *step = getenv("SLURM_STEP_ID");
+    if (!job)
+        read_cgroups(&job, &step);
+    if (!job)
+        return -1;
+    int keeper = find_keeper(job, step);
+    if (keeper < 0 && step) {
+        *turn = take_turn(job, step);
+        keeper = find_keeper(job, step);
+    }
+    if (keeper < 0)
+        keeper = ask_sdockerd(job);
+    if (keeper >= 0 && *turn >= 0) {
+        close(*turn);
+        *turn = -1;
+    }
+    return keeper;
 }
 
 static bool send_task(int keeper, int description)
@@ -292,12 +312,8 @@ int main(int argc, char **argv)
     *strrchr(directory, '/') = '\0';
 
     int turn = -1;
-    if (can_delegate(called, argc, argv)) {
-        int keeper = find_keeper();
-        if (keeper < 0 && (turn = take_turn()) < 0)
-            keeper = find_keeper();
-        delegate(keeper, directory, called, argc, argv);
-    }
+    if (can_delegate(called, argc, argv))
+        delegate(reach_keeper(&turn), directory, called, argc, argv);
     char turns_number[16];
     snprintf(turns_number, sizeof turns_number, "%d", turn);
 

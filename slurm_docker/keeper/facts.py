@@ -3,7 +3,8 @@
 import contextlib
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 from ..common.frozen import replace
 from ..devices import cdi, inventory, observe, published
@@ -19,6 +20,14 @@ from .storage import Storage
 
 # Ranks that arrive within this time share one look-up of their image.
 RANKS_SECONDS = 2
+FIRST_LOOK_SECONDS = 1
+
+
+class Found(NamedTuple):
+    image: Image
+    # It has the descriptors of the image's parts.
+    lower: Lower
+    until: float
 
 
 class Memory:
@@ -28,9 +37,33 @@ class Memory:
         # By the devices that the task could open.
         self.inventories: dict[tuple[str, ...], Inventory] = {}
         self.asking_nvml = threading.Lock()
-        # For each launch, until when its image holds, and that image with the descriptors of its parts.
-        self.launches: dict[object, tuple[float, Image, Lower]] = {}
-        self.lock = threading.Lock()
+        # These two are by launch.
+        self._images: dict[object, Found] = {}
+        self._looking: dict[object, threading.Event] = {}
+        self._lock = threading.Lock()
+
+    @contextlib.contextmanager
+    def first_look(self, launch: object) -> Iterator[None]:
+        """Has later ranks wait for the first, though not long: if that pulls, they should show its progress too."""
+        done = threading.Event()
+        first = self._looking.setdefault(launch, done)
+        if first is not done:
+            first.wait(FIRST_LOOK_SECONDS)
+        try:
+            yield
+        finally:
+            if first is done:
+                del self._looking[launch]
+                done.set()
+
+    def image_of(self, launch: object) -> Found | None:
+        with self._lock:
+            self._images = {key: each for key, each in self._images.items() if each.until > time.monotonic()}
+            return self._images.get(launch)
+
+    def note(self, launch: object, image: Image, below: Lower) -> None:
+        with self._lock:
+            self._images[launch] = Found(image, below, time.monotonic() + RANKS_SECONDS)
 
 
 class TaskFacts:
@@ -100,17 +133,12 @@ class TaskFacts:
         if not request.task.launch or request.dry_run or request.pull == "always":
             return self._ask_for_image(request)
         key = (self._connection.place.step, request.task.launch, request.image)
-        with self._memory.lock:
-            launches = {key: each for key, each in self._memory.launches.items() if each[0] > time.monotonic()}
-            self._memory.launches = launches
-        if key in launches:
-            _, image, known = launches[key]
-            self._parts = known.parts
-            return image
-        # The first few may each look, since waiting for one that pulls would hide its progress and failure.
-        image = self._ask_for_image(request)
-        with self._memory.lock:
-            self._memory.launches[key] = time.monotonic() + RANKS_SECONDS, image, self.lower(image, None)
+        with self._memory.first_look(key):
+            if known := self._memory.image_of(key):
+                self._parts = known.lower.parts
+                return known.image
+            image = self._ask_for_image(request)
+            self._memory.note(key, image, self.lower(image, None))
         return image
 
     def account(self, image: Image, user: str) -> Account:
